@@ -1,30 +1,23 @@
-"""One connection to one server, blocking or asyncio. redis-py's own retries are off."""
+"""One connection to one server, and what it has learnt of that server."""
 
 from __future__ import annotations
 
-import asyncio
-import os
-import struct
-import threading
 import time
 from abc import ABC, abstractmethod
-from socket import SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET
+from collections.abc import Awaitable
 from typing import Any
 
+import hiredis
 import redis
-import redis.asyncio
+from redis.connection import DefaultParser
 
 from echomq.backends import confirming
 from echomq.backends.requests import pack
-from echomq.backends.urls import Address, Target
+from echomq.backends.urls import Target
 from echomq.errors import Misconfigured
 from echomq.model.job import KEPT_CAP
-from echomq.styles import Style
 
 SILENCE = 3.0  # A server that says nothing for this long is taken to be gone.
-_CHUNK = (
-    1 << 20
-)  # Each of these gets its own time, so that a slow network is not taken for silence.
 _RECHECK = 2.0  # How often a connection looks at whether the server has replicas.
 
 
@@ -32,49 +25,25 @@ def silence_for(target: Target) -> float:
     return min(SILENCE, target.timeout)
 
 
-def open_socket(module: Any, target: Target, address: Address, timeout: float | None) -> Any:
-    """A connection from `redis` or `redis.asyncio`, not yet connected."""
-    options = {
-        "db": target.db,
-        "username": target.username,
-        "password": target.password,
-        "protocol": 2,
-        "driver_info": None,
-        "socket_timeout": timeout,
-        "socket_connect_timeout": silence_for(target),
-    }
-    if target.kind == "unix":
-        return module.UnixDomainSocketConnection(path=address[0], **options)
-    options.update(host=address[0], port=address[1], socket_keepalive=True)
-    return (
-        module.SSLConnection(**options, **target.tls)
-        if target.tls
-        else module.Connection(**options)
-    )
-
-
 class Connection(ABC):
     def __init__(self, target: Target) -> None:
         self._target = target
         self._silence = silence_for(target)
+        self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self.replicas = 0
         self.waits: list[bytes] = []  # What confirms a write.
         self.kept_cap = KEPT_CAP
         self.check_at = 0.0
 
-    @staticmethod
-    def create(style: Style, target: Target, address: Address) -> Connection:
-        return _Blocking(target, address) if style.blocking else _Awaiting(target, address)
-
     @abstractmethod
     async def connect(self) -> None: ...
 
     @abstractmethod
-    async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
+    def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
         """Send commands and read their replies; the server's errors are among those."""
 
     @abstractmethod
-    async def is_stale(self) -> bool:
+    def is_stale(self) -> bool:
         """Whether the server hung up while the connection lay idle."""
 
     @abstractmethod
@@ -127,124 +96,3 @@ class Connection(ABC):
             problem = "cannot give durability=fsync, which needs version 7.2 and appendonly yes"
         if problem:
             raise Misconfigured(f"{target} {problem}")
-
-
-class _Blocking(Connection):
-    """Off the main thread, the kernel times the socket.
-
-    Python would poll before each call and retake the GIL in between, so a worker's next request
-    would wait for its running jobs. But each signal restarts the kernel's count, and signals go to
-    the main thread.
-    """
-
-    def __init__(self, target: Target, address: Address) -> None:
-        super().__init__(target)
-        self._socket = open_socket(redis, target, address, self._silence)
-        self._python_times = True
-        self._kernel_can_time = False
-
-    async def connect(self) -> None:
-        self._socket.connect()
-        raw = self._socket._get_socket()
-        if os.name == "posix" and type(raw).__module__ == "socket":  # Neither TLS nor gevent.
-            timeval = struct.pack("ll", int(self._silence), int(self._silence % 1 * 1_000_000))
-            for option in (SO_RCVTIMEO, SO_SNDTIMEO):
-                raw.setsockopt(SOL_SOCKET, option, timeval)
-            self._kernel_can_time = True
-
-    def _switch_timer(self) -> None:
-        self._python_times = not self._python_times
-        timeout = self._silence if self._python_times else None
-        self._socket._get_socket().settimeout(timeout)
-        self._socket.update_parser_timeout(timeout)
-
-    async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
-        socket, answers = self._socket, []
-        is_main = threading.get_ident() == threading.main_thread().ident
-        if is_main is not self._python_times and self._kernel_can_time:
-            self._switch_timer()
-        chunks: Any = (packed,)
-        if len(packed) > _CHUNK:
-            chunks = [memoryview(packed)[n : n + _CHUNK] for n in range(0, len(packed), _CHUNK)]
-        socket.send_packed_command(chunks, False)
-        for _ in range(replies):
-            try:
-                if blocks:
-                    answers.append(socket.read_response(timeout=self._silence + blocks))
-                else:
-                    answers.append(socket.read_response())
-            except redis.ResponseError as error:
-                answers.append(error)
-        return answers
-
-    async def is_stale(self) -> bool:
-        try:
-            return bool(self._socket.can_read())
-        except redis.ConnectionError:
-            return True
-
-    async def close(self) -> None:
-        self._socket.disconnect()
-
-
-class _Awaiting(Connection):
-    """One lazy timer watches for silence, which is cheaper than a timeout around each call."""
-
-    def __init__(self, target: Target, address: Address) -> None:
-        super().__init__(target)
-        self._socket = open_socket(redis.asyncio, target, address, None)
-        # This is for a whole reply, which may be large, and not for each read.
-        self._silence = max(self._silence, target.timeout / 4)
-        self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
-        self._caller: asyncio.Task[Any] | None = None
-        self._deadline = 0.0
-        self._timed_out = False
-
-    async def connect(self) -> None:
-        async with asyncio.timeout(self._silence):
-            await self._socket.connect()
-
-    async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
-        socket, answers = self._socket, []
-        caller = self._caller = asyncio.current_task(self._loop)
-        self._deadline = time.monotonic() + blocks + self._silence * (1 + len(packed) / _CHUNK)
-        if self._timer is None:
-            self._timer = self._loop.call_later(self._silence, self._check_silence)
-        try:
-            await socket.send_packed_command(packed, False)
-            for _ in range(replies):
-                try:
-                    answers.append(await socket.read_response())
-                except redis.ResponseError as error:
-                    answers.append(error)
-        except asyncio.CancelledError:
-            if self._timed_out and caller and caller.uncancel() == 0:
-                raise redis.TimeoutError("the server did not answer") from None
-            raise
-        finally:
-            self._caller = None
-        return answers
-
-    def _check_silence(self, confirming: bool = False) -> None:
-        self._timer = None
-        if self._caller is None:
-            return
-        left = self._deadline - time.monotonic()
-        if left <= 0 and confirming:
-            self._timed_out = True
-            self._caller.cancel()
-        else:
-            # A loop that was blocked gets a moment to read the reply that is waiting for it.
-            self._timer = self._loop.call_later(max(left, 0.05), self._check_silence, left <= 0)
-
-    async def is_stale(self) -> bool:
-        try:
-            return bool(await self._socket.can_read())
-        except redis.ConnectionError:
-            return True
-
-    async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        await self._socket.disconnect(nowait=True)

@@ -11,23 +11,21 @@ from typing import Any, TypeVar
 
 from redis import exceptions
 
-from echomq.backends import confirming, failures, replies, requests, urls
+from echomq.backends import failures, urls
 from echomq.backends.connections import Connection
+from echomq.backends.evaluating import REGISTRY, Evaluator
 from echomq.backends.port import Backend, Listener, Queues
-from echomq.backends.requests import pack
-from echomq.backends.scripts import script
 from echomq.backends.senders import Pools, Sender
+from echomq.backends.sockets import BlockingConnection, LoopConnection
+from echomq.backends.standing import Standing
 from echomq.backends.subscriber import Subscriber
 from echomq.backends.topology import Topology
-from echomq.backends.traits import FLEETING, READING, no_number_left
 from echomq.forks import reset_after_fork
 from echomq.model import Command
-from echomq.model.job import SECOND
 from echomq.styles import Style
 
 R = TypeVar("R")
 
-_REGISTRY = ""  # Stands where a queue's name would, for the key that numbers the queues.
 _FIRST_CONTACT = 2.0  # A server that was never reached is more likely a wrong URL than an outage.
 _IDLE = 0.002  # After this long, a connection is checked before anything is written to it.
 
@@ -50,9 +48,7 @@ class Connector(Backend):
     ) -> None:
         self.target = urls.parse(url, prefix=prefix, durability=durability, timeout=timeout)
         self._clock = clock
-        # Channels are shared by all of a server's databases.
-        self._channel = f"{self.target.prefix}:events:{self.target.db}".encode()
-        self._remember_ms = b"%d" % round(max(60, self.target.timeout * 2 + 30) * 1000)
+        self._evaluator = Evaluator(self.target, clock, self._connection)
         self._reached = False
         reset_after_fork(self)
 
@@ -62,21 +58,21 @@ class Connector(Backend):
         self._subscriber: Subscriber | None = None
         self._subscribing = threading.Lock()
 
-    def key(self, queue: str, name: str) -> bytes:
-        # No queue's name has a "#", so the registry shares its key with none.
-        return f"{self.target.prefix}:{{{queue or '#'}}}:{name}".encode()
-
     def send(
         self, style: Style, queue: str, command: Command[R], hurry: bool = False
     ) -> Coroutine[Any, Any, R]:
         if type(command) is Queues:  # type: ignore[comparison-overlap]
-            return self._persist(style, hurry, self._list_queues, _REGISTRY, None)
-        return self._persist(style, hurry, self._evaluate, queue, command)
+            return self._persist(style, hurry, self._list_queues, REGISTRY, None)
+        return self._persist(style, hurry, self._evaluator.evaluate, queue, command)
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
-        markers = {self.key(queue, "marker"): queue for queue in queues}
+        markers = {self.target.key(queue, "marker"): queue for queue in queues}
         popped = await self._persist(style, True, self._pop, queues[0], (markers, timeout))
         return markers[popped[0]] if popped else None
+
+    def standing_claim(self, queue: str) -> Standing | None:
+        # An injected clock is read before the wait, and would be out of date after it.
+        return None if self._clock else Standing(self._persist, self._evaluator, queue)
 
     def wait_groups(self, queues: Sequence[str]) -> list[list[str]]:
         return [[queue] for queue in queues] if self.target.kind == "cluster" else [list(queues)]
@@ -87,7 +83,7 @@ class Connector(Backend):
 
     def listen(self, listener: Listener) -> None:
         with self._subscribing:
-            subscriber = self._subscriber or Subscriber(self.target, self._topology, self._channel)
+            subscriber = self._subscriber or Subscriber(self.target, self._topology)
             if listener not in subscriber.listeners:
                 subscriber.listeners.append(listener)
             if self._subscriber is None:
@@ -123,7 +119,9 @@ class Connector(Backend):
             while True:
                 try:
                     connection = sender.routes.get(queue)
-                    if not connection or began > sender.used + _IDLE or began > connection.check_at:
+                    if connection and began > sender.used + _IDLE and connection.is_stale():
+                        raise exceptions.ConnectionError("the server closed the connection")
+                    if not connection or began > connection.check_at:
                         connection = await self._connection(sender, queue)
                     return await action(sender, connection, queue, argument)
                 except failures.FAILURES as error:
@@ -156,14 +154,13 @@ class Connector(Backend):
 
     async def _connection(self, sender: Sender, queue: str) -> Connection:
         style = sender.style
-        address = await self._topology.locate(style, self.key(queue, "meta"))
+        address = await self._topology.locate(style, self.target.key(queue, "meta"))
         connection = sender.connections.get(address)
-        if connection and await connection.is_stale():
+        if connection and connection.is_stale():
             raise exceptions.ConnectionError("the server closed the connection")
         if connection is None:
-            connection = sender.connections[address] = Connection.create(
-                style, self.target, address
-            )
+            kind = BlockingConnection if style.blocking else LoopConnection
+            connection = sender.connections[address] = kind(self.target, address)
             await connection.connect()
         if time.monotonic() > connection.check_at:
             replicas = connection.replicas
@@ -171,76 +168,13 @@ class Connector(Backend):
             if connection.replicas < replicas:
                 raise exceptions.ConnectionError("a replica left, perhaps to become the primary")
             if not connection.replicas:
-                await self._topology.confirm(style, self.key(queue, "meta"), address)
+                await self._topology.confirm(style, self.target.key(queue, "meta"), address)
         self._reached = True
         sender.routes[queue] = connection
         return connection
 
-    async def _evaluate(
-        self, sender: Sender, connection: Connection, queue: str, command: Any
-    ) -> Any:
-        kind = type(command)
-        name, arguments = requests.encode(command, self._channel, connection.kept_cap)
-        preamble = sender.preambles.get((name, queue)) or self._preamble(sender, name, queue)
-        now = round(self._clock() * SECOND) if self._clock else b""
-        packed = pack((*preamble, b"%d" % sender.number, self._remember_ms, now, *arguments))
-        waits = () if kind in FLEETING else connection.waits
-        if waits:
-            packed = b"".join([packed, *waits])
-        for tries_left in range(4, -1, -1):
-            was_in_doubt, sender.in_doubt = sender.in_doubt, kind not in READING
-            reply, *confirmed = await connection.exchange(packed, 1 + len(waits))
-            if not isinstance(reply, Exception):
-                if confirmed:
-                    confirming.check(confirmed[-1], connection.replicas)
-                # A body that has gone went with its job, which the next answer will leave out.
-                unread = replies.unread_bodies(command, reply) if type(reply) is list else None
-                if (
-                    not unread
-                    or await self._read(connection, queue, reply, unread)
-                    or not tries_left
-                ):
-                    return replies.decode(name, command, reply)
-                continue
-            sender.in_doubt = was_in_doubt
-            if isinstance(reply, exceptions.NoScriptError):
-                await connection.call("SCRIPT", "LOAD", script(name).source)
-            elif str(reply).startswith("ECHOMQ_UNREGISTERED"):
-                await self._register(sender, connection, queue)
-            else:
-                raise reply
-        raise exceptions.TryAgainError("its scripts or keys keep being flushed")
-
-    async def _read(self, connection: Connection, queue: str, reply: Any, at: list[int]) -> bool:
-        """Fill in the long bodies of a reply, and say whether all were there."""
-        bodies = await connection.call(
-            "HMGET", self.key(queue, "data"), *(reply[n - 1] for n in at)
-        )
-        for position, body in zip(at, bodies, strict=True):
-            reply[position] = body or b""
-        return all(bodies)
-
-    def _preamble(self, sender: Sender, name: str, queue: str) -> tuple[object, ...]:
-        _, sha, keys = script(name)
-        names = [f"sender:{sender.id}" if key == "sender" else key for key in keys]
-        preamble = (b"EVALSHA", sha, b"%d" % len(keys), *(self.key(queue, key) for key in names))
-        sender.preambles[name, queue] = preamble
-        return preamble
-
-    async def _register(self, sender: Sender, connection: Connection, queue: str) -> None:
-        registry = await self._connection(sender, _REGISTRY)
-        key = self.key(_REGISTRY, "queues")
-        number = await registry.call("EVAL", script("number").source, 1, key, queue)
-        if not number:
-            raise no_number_left(queue)
-        if waits := registry.waits:
-            confirmed = await registry.exchange(b"".join(waits), len(waits))
-            confirming.check(confirmed[-1], registry.replicas)
-        meta = self.key(queue, "meta")
-        await connection.call("EVAL", script("register").source, 1, meta, queue, number)
-
     async def _list_queues(self, sender: Sender, connection: Connection, *_: Any) -> Any:
-        flat = await connection.call("HGETALL", self.key(_REGISTRY, "queues"))
+        flat = await connection.call("HGETALL", self.target.key(REGISTRY, "queues"))
         return {name.decode(): int(n) for name, n in zip(flat[::2], flat[1::2], strict=True)}
 
     async def _pop(self, sender: Sender, connection: Connection, queue: str, argument: Any) -> Any:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from echomq.model import Command, Job
+from echomq.model import Command, Exchange, Exchanged, Job
 from echomq.model.state import Draft
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
 
@@ -28,6 +28,14 @@ class Listener(Protocol):
         """Changes may have been missed or, with an error, cannot be heard at all."""
 
 
+class StandingClaim(Protocol):
+    def place(self, command: Exchange, timeout: float) -> Exchanged:
+        """Block until the queue's marker is set or time is up, when the store runs `command`."""
+
+    def withdraw(self) -> None:
+        """From any thread, have `place` wait no more, now or later. It may still give a job."""
+
+
 class Backend(ABC):
     @abstractmethod
     def send(
@@ -46,6 +54,10 @@ class Backend(ABC):
     @abstractmethod
     async def shut(self, style: Style) -> None:
         """Let go of connections and threads. A later command opens new ones."""
+
+    def standing_claim(self, queue: str) -> StandingClaim | None:
+        """None where it would be no quicker than `wait` and then `send`."""
+        return None
 
     def wait_groups(self, queues: Sequence[str]) -> list[list[str]]:
         """Split queues into those that one `wait` can cover."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hiredis
 import msgpack
 
 from echomq import ids, model
-from echomq.backends.rows import INLINE, LETTERS, write_pages
+from echomq.backends.rows import INLINE, LETTERS, LONG, write_pages
 
 _FIRST_BODY = 5  # Its position in ARGV.
 _DEFAULTS = model.Options()
@@ -18,18 +19,29 @@ Bodies = list[bytes]
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
-def encode(command: Any, channel: bytes, cap: int) -> tuple[str, tuple[Any, ...]]:
-    """A command's script, and its arguments from ARGV[4] on."""
+def pack_long(arguments: list[bytes]) -> bytes:
+    """`pack`, with one copy of each argument and not three."""
+    parts = [b"*%d\r\n" % len(arguments)]
+    for argument in arguments:
+        parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
+    return b"".join(parts)
+
+
+def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], Bodies | None]:
+    """A command's script, its arguments from ARGV[4] on, and the fields and payloads to stow."""
     kind = type(command)
-    if kind is model.Enqueue and len(command.runs) == 1:
-        options, payloads = command.runs[0]
-        if options.is_plain:
-            return "push", (b"%d" % options.keep, *payloads)
     bodies: Bodies = []
-    fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command
+    stowed: Bodies = []
+    if kind is model.Enqueue:
+        options, payloads = command.runs[0] if len(command.runs) == 1 else (None, ())
+        if options and options.is_plain and max(map(len, payloads)) <= LONG:
+            return "push", (b"%d" % options.keep, *payloads), None
+        fields = _enqueue(command, bodies, stowed)
+    else:
+        fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command
     # The server's msgpack has no binary type.
     packed = msgpack.packb((channel, cap, *fields), use_bin_type=False)
-    return kind.__name__.lower(), (packed, *bodies)
+    return kind.__name__.lower(), (packed, *bodies), stowed
 
 
 def _body(value: bytes, bodies: Bodies) -> bytes | int:
@@ -51,10 +63,15 @@ def _options(options: model.Options) -> dict[str, Any]:
     return changed
 
 
-def _enqueue(command: model.Enqueue, bodies: Bodies) -> Any:
+def _enqueue(command: model.Enqueue, bodies: Bodies, stowed: Bodies) -> Any:
     for _, payloads in command.runs:
         bodies += payloads
-    return ([(_options(options), len(payloads)) for options, payloads in command.runs],)
+    sizes = {n: len(payload) for n, payload in enumerate(bodies) if len(payload) > LONG}
+    for n in sizes:
+        # Each send has names of its own, so a resend's copies are always known to be spare.
+        stowed += b"~" + secrets.token_urlsafe(15).encode(), bodies[n]
+        bodies[n] = stowed[-2]
+    return [(_options(options), len(payloads)) for options, payloads in command.runs], sizes
 
 
 def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
@@ -110,7 +127,6 @@ def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
 
 
 _ENCODERS: dict[type, Callable[[Any, Bodies], Any]] = {
-    model.Enqueue: _enqueue,
     model.Exchange: _exchange,
     model.Record: _with_body,
     model.Signal: _with_body,

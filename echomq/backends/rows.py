@@ -12,7 +12,8 @@ import msgpack
 from echomq.model import Job, Lane, Page, State
 
 FORMAT = 1
-INLINE = 512
+INLINE = 512  # A longer body is kept beside its row.
+LONG = 16384  # A longer one does not pass through Lua.
 STATES = {
     b"s": State.SCHEDULED,
     b"b": State.BLOCKED,
@@ -43,23 +44,23 @@ def read_jobs(
         if not extras_size:
             jobs.append(_new(Job, fields + _REST_OF_PLAIN_JOB))
             continue
-        rest, is_split = _read_extras(row[size:start])
+        rest, is_split, stowed_as = _read_extras(row[size:start])
         if is_split:
-            payload = bodies.get(f"{id}p".encode(), fields[5])
+            payload = bodies.get((stowed_as or f"{id}p").encode(), fields[5])
             fields = (*fields[:5], payload, bodies.get(f"{id}r".encode(), fields[6]))
         jobs.append(_new(Job, fields + rest))
     return jobs
 
 
 @functools.lru_cache(maxsize=2048)
-def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool]:
-    """A job's fields after its result, and whether it has a body outside its row."""
+def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
+    """A job's fields after its result, whether a body is outside the row, and its `stowed`."""
     # Lua has one kind of string, and progress is the only extra that may not be text.
     extras = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     if "progress" in extras:
         extras["progress"] = extras["progress"].encode(errors="surrogateescape")
     rest = tuple(map(extras.get, _EXTRAS, _REST_OF_PLAIN_JOB))
-    return rest, "payload_size" in extras or "result_size" in extras
+    return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 
 
 def is_whole(row: bytes) -> bool:

@@ -9,19 +9,20 @@ from typing import Any
 import redis
 
 from echomq.backends import failures
-from echomq.backends.connections import open_socket, silence_for
+from echomq.backends.connections import silence_for
 from echomq.backends.port import Listener
 from echomq.backends.replies import decode_changes
+from echomq.backends.sockets import open_socket
 from echomq.backends.topology import Topology
 from echomq.backends.urls import Target
 from echomq.styles import BLOCKING, block
 
 
 class Subscriber(threading.Thread):
-    def __init__(self, target: Target, topology: Topology, channel: bytes) -> None:
+    def __init__(self, target: Target, topology: Topology) -> None:
         super().__init__(name="echomq-subscriber", daemon=True)
         self.listeners: list[Listener] = []
-        self._target, self._topology, self._channel = target, topology, channel
+        self._target, self._topology, self._channel = target, topology, target.channel
         self._stopping = threading.Event()
         self._socket: Any = None
 

@@ -40,6 +40,15 @@ class Target:
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.addresses)
 
+    @property
+    def channel(self) -> bytes:
+        """Channels are shared by all of a server's databases, so this one names its own."""
+        return f"{self.prefix}:events:{self.db}".encode()
+
+    def key(self, queue: str, name: str) -> bytes:
+        # No queue's name has a "#", so the registry shares its key with none.
+        return f"{self.prefix}:{{{queue or '#'}}}:{name}".encode()
+
     def scrub(self, error: BaseException) -> str:
         """An error's text without the passwords, which some servers repeat back."""
         text = str(error) or type(error).__name__

@@ -26,6 +26,7 @@ _NEARLY_FULL = 0.9
 NEEDED = (
     *("PING", "INFO", "TIME", "WAIT 0 0", "SCRIPT LOAD x", "EVAL x 1 K", "EVALSHA x 1 K"),
     *("PUBLISH C x", "SUBSCRIBE C", "EXISTS K", "GET K", "SET K x", "BZPOPMIN K 1"),
+    *("MULTI", "EXEC"),
     *("HGET K x", "HMGET K x", "HSET K x x", "HSETNX K x x", "HDEL K x", "HEXISTS K x"),
     *("HGETALL K", "HKEYS K", "HVALS K", "HLEN K", "SADD K x", "SREM K x", "SMISMEMBER K x"),
     *("RPUSH K x", "LINDEX K 0", "LRANGE K 0 0", "LTRIM K 0 0", "ZADD K 0 x", "ZREM K x"),
@@ -158,6 +159,6 @@ class _Server:
         return Level.WARN, f"{user} needs no password", "whoever reaches it can run your tasks"
 
     def _may(self, command: str) -> bool:
-        key = self._connector.key(self._queue, "meta")
+        key = self._connector.target.key(self._queue, "meta")
         names = {"K": key, "C": f"{self._target.prefix}:events:{self._target.db}"}
         return bool(self._call("EVAL", _MAY, 1, key, *(names.get(w, w) for w in command.split())))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from echomq.errors import StoreError
 from echomq.model import Completion, Exchange, Exchanged, Setback, Verdict
@@ -34,6 +34,7 @@ class Claimer:
         self.lock = threading.Lock()
         self.appetite = Appetite(slots)
         self.quota = float("inf")  # How many more jobs it may claim.
+        self.standing = False  # A claim for one job is waiting at the server.
         self.timed = False
         self.turned_at = time.monotonic()
         self.sleeps_until = 0.0
@@ -47,12 +48,38 @@ class Claimer:
             if self.turn() < self.sleeps_until:
                 self._slots.claimer_bell.ring()
 
+    def begin_standing(self) -> tuple[Exchange, float] | None:
+        """If the only line is idle and a slot is free, a claim for it and how long it may wait."""
+        [line] = self.lines
+        with self.lock:
+            if line.more or not line.is_up or not self._room()[0]:
+                return None
+            self.standing = True
+            # It comes back just before the line's next look, and does for that.
+            return self._command(line, (), (), 1, 0), LOOK_EVERY * 0.85
+
+    def end_standing(self, reply: Exchanged | StoreError) -> None:
+        [line] = self.lines
+        with self.lock:
+            self.standing = False
+            if isinstance(reply, StoreError):
+                return self._note_outage(line, reply)
+            is_outdated, look_at = reply.now <= line.server_time, line.look_at
+            self._take(line, reply, reply.more or (is_outdated and line.more), False)
+            if is_outdated:  # An exchange that ran after it may have learnt of something sooner.
+                line.look_at = min(line.look_at, look_at)
+            if self._next_turn() < self.sleeps_until or self.quota <= 0:
+                self._slots.claimer_bell.ring()
+
     def turn(self) -> float:
         """Give each line the exchange that it needs, and say when to come back. Hold the lock."""
         now = self.turned_at = time.monotonic()
         for line in self._order.copy() if len(self._order) > 1 else self._order:
             if line.is_up and (line.ended or line.more or line.look_at <= now):
                 self._serve(line, now)
+        return self._next_turn()
+
+    def _next_turn(self) -> float:
         now = time.monotonic()
         back_at = min(self._intake.flush(now), now + LOOK_EVERY)
         has_room = any(self._room())
@@ -67,6 +94,8 @@ class Claimer:
         if self.quota <= 0 or self.is_stalled():
             return 0, 0
         want = min(len(slots.free), appetite.most, BATCH)
+        if self.standing:
+            return int(max(min(want, self.quota) - 1, 0)), 0
         ahead = appetite.ahead - len(slots.ready)
         if want:
             ahead = max(ahead, self._intake.wanted())
@@ -91,32 +120,45 @@ class Claimer:
         if not (line.ended or line.look_at <= now or (line.more and want + ahead)):
             return
         runs, completions, setbacks = _take_outcomes(line)
-        reap = line.server_time if now >= line.reap_from else 0
-        command = Exchange(
-            completions, setbacks, True, reap, want, ahead, self._lease, _LAG, self.timed
-        )
+        command = self._command(line, completions, setbacks, want, ahead)
         began = time.monotonic()
         try:
             reply = line.queue.backend.run(line.queue.name, command, hurry=True)
         except StoreError as error:
             line.ended.extendleft(reversed(runs))
             return self._note_outage(line, error)
-        now = time.monotonic()
         line.held.difference_update(runs)
-        self.quota -= len(reply.jobs)
-        self.appetite.note_exchange(now - began, reply.more)
+        self.appetite.note_exchange(time.monotonic() - began, reply.more)
         if ahead and not want and not reply.jobs:  # What is left may not be claimed ahead.
             self.appetite.ahead = 0
-        self._intake.admit(line, reply.jobs, now, reply.costly)
         # With no room, a marker that it sets is for other workers: it must not wait on that one.
         is_full = want == 0 and (line.more or 0 < reply.wake <= reply.now + SECOND)
-        self._note_reply(line, reply, now, reply.more or (is_full and bool(reply.wake)))
-        self.on_reply(line, reply, bool(runs))
+        self._take(line, reply, reply.more or (is_full and bool(reply.wake)), bool(runs))
         if reply.refused:
             _log_refusals(reply.refused, [*completions, *setbacks])
         if reply.jobs and not self._strict and len(self._order) > 1:
             self._order.remove(line)
             self._order.append(line)
+
+    def _command(
+        self,
+        line: Line,
+        completions: Sequence[Completion],
+        setbacks: Sequence[Setback],
+        want: int,
+        ahead: int,
+    ) -> Exchange:
+        reap = line.server_time if time.monotonic() >= line.reap_from else 0
+        return Exchange(
+            completions, setbacks, True, reap, want, ahead, self._lease, _LAG, self.timed
+        )
+
+    def _take(self, line: Line, reply: Exchanged, more: bool, settled: bool) -> None:
+        now = time.monotonic()
+        self.quota -= len(reply.jobs)
+        self._intake.admit(line, reply.jobs, now, reply.costly)
+        self._note_reply(line, reply, now, more)
+        self.on_reply(line, reply, settled)
 
     def _note_reply(self, line: Line, reply: Exchanged, now: float, more: bool) -> None:
         if line.was_down:

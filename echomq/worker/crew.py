@@ -23,6 +23,7 @@ from echomq.worker.keeper import Keeper
 from echomq.worker.presence import Reporter, resident_memory
 from echomq.worker.processes import Processes
 from echomq.worker.run import Line
+from echomq.worker.sentry import Sentry
 from echomq.worker.shutdown import shut_down
 from echomq.worker.slots import Executor, Slots
 from echomq.worker.threads import Threads
@@ -68,7 +69,7 @@ class Crew:
         # Lines that may be on different servers share no thread that waits on one.
         self._keepers: list[Keeper] = []
         self._heartbeats: list[Heartbeat] = []
-        self._waiters: dict[Line, Waiters] = {}
+        self._waiters: dict[Line, Waiters | Sentry] = {}
         describe = Reporter(worker, self).describe
         for names in app.bus.backend.wait_groups(queues):
             group = [line for line in lines if line.queue.name in names]
@@ -76,6 +77,9 @@ class Crew:
             self._heartbeats.append(Heartbeat(app, group, worker.id, describe, self._on_beat))
             on_marker = functools.partial(self._guard, claimer.on_marker)
             self._waiters.update(dict.fromkeys(group, Waiters(app.bus.backend, group, on_marker)))
+        self.sentry: Sentry | None = None
+        if len(lines) == 1 and not burst and (claim := app.bus.backend.standing_claim(queues[0])):
+            self.sentry = self._waiters[lines[0]] = Sentry(claimer, claim)
 
     def _is_stopping(self) -> bool:
         return self._worker.is_stopping or self._over.is_set()
@@ -98,6 +102,8 @@ class Crew:
         for keeper, heartbeat in zip(self._keepers, self._heartbeats, strict=True):
             self._repeat(self._renew, keeper)
             self._repeat(self._beat, heartbeat)
+        if self.sentry:
+            self._repeat(self.sentry.stand)
         while not self._worker.is_stopping:
             self._worker.bell.block()
         shut_down(self._worker, self)

@@ -28,6 +28,8 @@ _LAST_WORDS = 2.0
 
 def shut_down(worker: Worker, crew: Crew) -> None:
     slots = crew.slots
+    if crew.sentry:
+        crew.sentry.close()
     if count := len(slots.running):
         logger.info("stopping; the running jobs (%d) have %g s to finish", count, worker.grace)
     _wait(worker.grace, lambda: _is_quiet(crew) or worker.is_hurried)
@@ -61,7 +63,7 @@ def _is_quiet(crew: Crew) -> bool:
 
 
 def _is_settled(crew: Crew) -> bool:
-    is_busy = crew.claimer.lock.locked() or crew.courier.is_busy
+    is_busy = crew.claimer.standing or crew.claimer.lock.locked() or crew.courier.is_busy
     return not is_busy and not any(line.held for line in crew.lines)
 
 

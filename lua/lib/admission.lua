@@ -8,7 +8,7 @@ function create(id, options, payload)
     x = {group = options.group, priority = options.priority, cost = options.cost},
   }
   job.x.expires = expires
-  if #payload > INLINE then set_body(job, 'payload', payload) end
+  if type(payload) == 'table' or #payload > INLINE then set_payload(job, payload) end
   return job
 end
 
@@ -52,7 +52,7 @@ function admit(options, payload)
     local job = options.debounce and load_job(owner)
     if not (job and job.x.latest) then return owner, 'duplicate' end
     leave(job)
-    set_body(job, 'payload', payload)
+    set_payload(job, payload)
     ready(job, math.min(due, job.x.latest))
     return owner, 'replaced'
   end

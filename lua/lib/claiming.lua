@@ -35,7 +35,7 @@ function start_many(haul, ids, first, last)
       if x.expires or x.latest then break end
       if x.payload_size then
         size = size + x.payload_size
-        list_body(haul.bodies, id .. 'p', x.payload_size)
+        list_payload(haul.bodies, id, x)
       end
     end
     if attempts ~= prefix_attempts then
@@ -294,7 +294,7 @@ function recall_haul(memo)  -- Seldom
     local job = load_job(id)
     if fence(job, tokens[n]) == 'ok' then
       held[#held + 1], found[#held + 1] = id, rows[id]
-      if job.x.payload_size then list_body(bodies, id .. 'p', job.x.payload_size) end
+      list_payload(bodies, id, job.x)
     end
   end
   return reply_with(news, table.concat(held, ' '), found, bodies)

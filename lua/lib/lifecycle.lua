@@ -134,7 +134,7 @@ function delete(job)
   if x.faults then
     for n = 0, math.min(x.faults, MAX_FAULTS) - 1 do defer('HDEL', K.data, id .. 'f' .. n) end
   end
-  if x.payload_size then defer('HDEL', K.data, id .. 'p') end
+  if x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
   if x.result_size then defer('HDEL', K.data, id .. 'r') end
   if x.parents then post('drop', id, PARENTS, x.parents) end
   if x.dependants then post('drop', id, DEPENDANTS, x.dependants) end

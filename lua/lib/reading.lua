@@ -35,7 +35,7 @@ function page_of_jobs(ids, payloads, results)
     found[n] = job and not has_lapsed(job) and rows[id] or false
     if found[n] and payloads then
       size = size + payload_size(job)
-      if job.x.payload_size then list_body(bodies, id .. 'p', job.x.payload_size) end
+      list_payload(bodies, id, job.x)
     end
     if found[n] and results then
       size = size + result_size(job)

@@ -102,15 +102,31 @@ function save_rows()  -- Seldom
   end
 end
 
--- `part` is 'payload' or 'result'.
-function set_body(job, part, value)
-  local size_field, field = part .. '_size', job.id .. string.sub(part, 1, 1)
-  if #value > INLINE then
-    defer('HSET', K.data, field, value)
-    job[part], job.x[size_field] = '', #value
+function payload_field(id, x)
+  return x.stowed or id .. 'p'
+end
+
+-- `payload` is the bytes or, if the client has stowed them in the data hash, their field and size.
+function set_payload(job, payload)
+  local x = job.x
+  if x.payload_size then defer('HDEL', K.data, payload_field(job.id, x)) end
+  job.payload, x.payload_size, x.stowed = '', nil, nil
+  if type(payload) == 'table' then
+    x.payload_size, x.stowed = payload.size, payload.field
+  elseif #payload > INLINE then
+    defer('HSET', K.data, job.id .. 'p', payload)
+    x.payload_size = #payload
   else
-    if job.x[size_field] then defer('HDEL', K.data, field) end
-    job[part], job.x[size_field] = value, nil
+    job.payload = payload
+  end
+end
+
+function set_result(job, result)
+  if #result > INLINE then
+    defer('HSET', K.data, job.id .. 'r', result)
+    job.x.result_size = #result
+  else
+    job.result = result
   end
 end
 
@@ -135,6 +151,10 @@ end
 
 function list_body(bodies, field, size)
   bodies[#bodies + 1], bodies[#bodies + 2] = field, size
+end
+
+function list_payload(bodies, id, x)
+  if x.payload_size then list_body(bodies, payload_field(id, x), x.payload_size) end
 end
 
 -- Jobs that ended or made progress. Only those that someone watches are published.

@@ -48,7 +48,7 @@ function complete(id, token, result)
     if job.x.cancelling then
       finish(job, CANCELLED)
     else
-      if #result > INLINE then set_body(job, 'result', result) else job.result = result end
+      set_result(job, result)
       finish(job, COMPLETED)
     end
   end

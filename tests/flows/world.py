@@ -55,9 +55,9 @@ def leftovers(backend, queue):
         return names - _MODEL_BOOKKEEPING
 
     def call(command, name):
-        return block(backend.call(BLOCKING, queue, command, backend.key(queue, name)))
+        return block(backend.call(BLOCKING, queue, command, backend.target.key(queue, name)))
 
-    names = {key.removeprefix(backend.key(queue, "")).decode() for key in call("KEYS", "*")}
+    names = {key.removeprefix(backend.target.key(queue, "")).decode() for key in call("KEYS", "*")}
     return {name for name in names - _BOOKKEEPING if call("TTL", name) == -1}
 
 

@@ -23,6 +23,7 @@ from echomq.testing import FakeClock
 WRITTEN_AT = datetime(2030, 1, 1, tzinfo=UTC)
 QUEUES = ["main", "leaves", "children", "limited"]
 LARGE = "large " * 200
+STOWED = "stowed " * 2400
 OWN_ID = "JOB0NbAb1xcFCy"
 HOUR = 3600
 
@@ -157,6 +158,7 @@ def _waiting(sample):
         "json": sample.app.handle(as_json.id),
         "typed": sample.echo.enqueue(VALUES),
         "large payload": sample.echo.enqueue(LARGE),
+        "stowed payload": sample.echo.enqueue(STOWED),
         "headers": sample.headers.using(headers={"trace": "1"}).enqueue(),
         "signalled": sample.approve.enqueue(),
     }

@@ -54,6 +54,7 @@ def exercise(url, **options):
             assert waiting.result(WAIT) == 2010
             with pytest.raises(echomq.JobFailed, match="as planned"):
                 failing.result(WAIT)
+            assert add.enqueue(*range(10_000)).result(WAIT) == sum(range(10_000))  # A long payload.
             late = add.using(delay=3600, unique="late").enqueue()
             assert add.using(unique="late").enqueue().id == late.id
             assert late.why()

@@ -26,11 +26,16 @@ def test_a_flushed_script_cache_goes_unnoticed(open_queue, own_server):
 
 def test_a_flush_between_the_batches_of_one_bulk_goes_unnoticed(own_server):
     def flushing_clock():  # It is read just before each command is sent.
-        own_server.call("SCRIPT", "FLUSH")
+        if (written := own_server.call("ZCARD", "echomq:{default}:pending")) not in flushed_at:
+            flushed_at.append(written)
+            own_server.call("SCRIPT", "FLUSH")
         return 1_900_000_000
+
+    flushed_at = []
 
     with echomq.connect(own_server.url, clock=flushing_clock) as bus:
         bus.queue().enqueue_many(numbered(2500))
+        assert flushed_at == [0, 1000, 2000]
         assert claimable(bus.queue()) == numbered(2500)
 
 
