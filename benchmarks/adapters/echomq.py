@@ -13,7 +13,7 @@ from benchmarks.child.settings import RESULT_TIMEOUT, SLEEP_CONCURRENCY
 from echomq import App
 
 app = App(settings.url)
-task = app.task(handlers.job) if settings.results else app.task(keep=0)(handlers.job)
+task = app.task(handlers.job, name="job", **({} if settings.results else {"keep": 0}))
 total = app.task(handlers.total)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from echomq.backends.failures import Unconfirmed
-from echomq.backends.requests import pack
+from echomq.backends.packing import pack
 
 _PATIENCE_MS = 1500
 

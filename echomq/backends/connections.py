@@ -12,7 +12,7 @@ import redis
 from redis.connection import DefaultParser
 
 from echomq.backends import confirming
-from echomq.backends.requests import pack
+from echomq.backends.packing import pack
 from echomq.backends.urls import Target
 from echomq.errors import Misconfigured
 from echomq.model.job import KEPT_CAP

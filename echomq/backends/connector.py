@@ -110,7 +110,8 @@ class Connector(Backend):
         if not style.blocking:
             loop = asyncio.get_running_loop()
             pool = self._pools.by_loop.get(loop) or await self._pools.open_for(loop)
-            if action != self._pop:  # A wait for work must not keep commands from their turns.
+            # A wait for work must not keep commands from their turns.
+            if pool.lent and action != self._pop:
                 room = await pool.wait_for_room(self.target)
         sender = pool.take()
         sender.number += 1

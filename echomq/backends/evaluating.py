@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from redis import exceptions
 
 from echomq.backends import confirming, replies, requests
 from echomq.backends.connections import Connection
-from echomq.backends.requests import pack, pack_long
+from echomq.backends.packing import Start, pack, pack_after, pack_long, start_of
 from echomq.backends.scripts import script
 from echomq.backends.senders import Sender
 from echomq.backends.traits import FLEETING, READING, no_number_left
@@ -46,10 +46,13 @@ class Evaluator:
         """With `blocks`, the server first waits so long for the queue's marker."""
         kind = type(command)
         name, arguments, stowed = requests.encode(command, self._channel, connection.kept_cap)
-        preamble = sender.preambles.get((name, queue)) or self._preamble(sender, name, queue)
         now = round(self._clock() * SECOND) if self._clock else b""
-        call = (*preamble, b"%d" % sender.number, self._remember_ms, now, *arguments)
-        commands = self._stowing(name, queue, call, stowed) if stowed else [pack(call)]
+        arguments = (sender.number, self._remember_ms, now, *arguments)
+        if stowed:
+            commands = self._stowing(sender, name, queue, arguments, stowed)
+        else:
+            start = sender.starts.get((name, queue)) or self._start(sender, name, queue)
+            commands = [pack_after(start, arguments)]
         if blocks:
             commands.insert(0, pack(("BZPOPMIN", self._target.key(queue, "marker"), blocks)))
         own = len(commands)
@@ -76,20 +79,17 @@ class Evaluator:
                 return replies.decode(name, command, reply)
         return await self.evaluate(sender, connection, queue, command, tries=tries - 1)
 
-    def _preamble(self, sender: Sender, name: str, queue: str) -> tuple[object, ...]:
-        _, sha, keys = script(name)
-        names = [f"sender:{sender.id}" if key == "sender" else key for key in keys]
-        preamble = (
-            b"EVALSHA",
-            sha,
-            b"%d" % len(keys),
-            *(self._target.key(queue, n) for n in names),
-        )
-        sender.preambles[name, queue] = preamble
-        return preamble
+    def _keys(self, sender: Sender, name: str, queue: str) -> tuple[object, ...]:
+        names = [f"sender:{sender.id}" if key == "sender" else key for key in script(name).keys]
+        return (len(names), *(self._target.key(queue, name) for name in names))
+
+    def _start(self, sender: Sender, name: str, queue: str) -> Start:
+        start = start_of(("EVALSHA", script(name).sha, *self._keys(sender, name, queue)))
+        sender.starts[name, queue] = start
+        return start
 
     def _stowing(
-        self, name: str, queue: str, call: tuple[Any, ...], stowed: list[bytes]
+        self, sender: Sender, name: str, queue: str, arguments: Sequence[Any], stowed: list[bytes]
     ) -> list[bytes]:
         """Write long payloads with a plain command, as Lua hashes every string that it is given.
 
@@ -97,7 +97,8 @@ class Evaluator:
         transaction and is sent whole.
         """
         stow = pack_long([b"HSET", self._target.key(queue, "data"), *stowed])
-        return [_MULTI, stow, pack((b"EVAL", script(name).source, *call[2:])), _EXEC]
+        call = pack(("EVAL", script(name).source, *self._keys(sender, name, queue), *arguments))
+        return [_MULTI, stow, call, _EXEC]
 
     async def _read(self, connection: Connection, queue: str, reply: Any, at: list[int]) -> bool:
         """Fill in the long bodies of a reply, and say whether all were there."""

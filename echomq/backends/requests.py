@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import hiredis
 import msgpack
 
 from echomq import ids, model
@@ -16,15 +15,6 @@ _FIRST_BODY = 5  # Its position in ARGV.
 _DEFAULTS = model.Options()
 
 Bodies = list[bytes]
-pack: Callable[[Any], bytes] = hiredis.pack_command
-
-
-def pack_long(arguments: list[bytes]) -> bytes:
-    """`pack`, with one copy of each argument and not three."""
-    parts = [b"*%d\r\n" % len(arguments)]
-    for argument in arguments:
-        parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
-    return b"".join(parts)
 
 
 def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], Bodies | None]:
@@ -35,7 +25,7 @@ def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], 
     if kind is model.Enqueue:
         options, payloads = command.runs[0] if len(command.runs) == 1 else (None, ())
         if options and options.is_plain and max(map(len, payloads)) <= LONG:
-            return "push", (b"%d" % options.keep, *payloads), None
+            return "push", (options.keep, *payloads), None
         fields = _enqueue(command, bodies, stowed)
     else:
         fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import AsyncGenerator
 
 from echomq.backends.connections import Connection
+from echomq.backends.packing import Start
 from echomq.backends.urls import Address, Target
 from echomq.errors import Unavailable
 from echomq.styles import ASYNCIO, BLOCKING, Style
@@ -28,7 +29,7 @@ class Sender:
         self.used = 0.0
         self.connections: dict[Address, Connection] = {}
         self.routes: dict[str, Connection] = {}  # By queue.
-        self.preambles: dict[tuple[str, str], tuple[object, ...]] = {}  # By script and queue.
+        self.starts: dict[tuple[str, str], Start] = {}  # By script and queue.
 
     async def hang_up(self) -> None:
         connections, self.connections, self.routes = self.connections, {}, {}
@@ -43,7 +44,8 @@ class Pool:
         self._style = style
         self.idle: list[Sender] = []
         self.closed = False
-        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
+        self.lent = 0  # A loop's lone caller needs no room, and is spared the semaphore.
 
     async def wait_for_room(self, target: Target) -> asyncio.Semaphore:
         if not self._room.locked():
@@ -57,12 +59,14 @@ class Pool:
         return self._room
 
     def take(self) -> Sender:
+        self.lent += 1
         try:
             return self.idle.pop()
         except IndexError:
             return Sender(self._style)
 
     def give_back(self, sender: Sender) -> bool:
+        self.lent -= 1
         wanted = not self.closed and len(self.idle) < _MAX_IDLE
         if wanted:
             self.idle.append(sender)

@@ -11,6 +11,7 @@ from echomq.errors import InvalidArguments, InvalidInput, TooLarge
 from echomq.model import Options
 from echomq.queue import checks
 from echomq.queue.checks import MAX_BODY, JobOptions
+from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.call import Call, Inputs, Wiring
 from echomq.tasks.codec import Codec, pack_plain
@@ -87,10 +88,10 @@ class Enqueuer(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Add a job. It returns once the store has it."""
-        return self.prepare(*args, **kwargs).enqueue()
+        return block(self._task.app.submit_one(BLOCKING, self.prepare(*args, **kwargs)))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
-        return await self.prepare(*args, **kwargs).aenqueue()
+        return await self._task.app.submit_one(ASYNCIO, self.prepare(*args, **kwargs))
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Wiring | None]:
         task, inputs = self._task, Inputs()

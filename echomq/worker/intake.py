@@ -39,6 +39,8 @@ class Intake:
                 prefix, task, executor = self._last = self._route(job.payload)
             run = Run(job, task, line, now)
             hold(run)
+            if costly:
+                run.costly = True
             if task is None:
                 self._refuse(run, task_name(job.payload))
                 continue
@@ -53,8 +55,6 @@ class Intake:
                 members.append(run)
                 if len(members) >= task.batch[0]:
                     ready.append(Run.of_batch(self._forming.pop(task), now))
-        for run in ready if costly else ():
-            run.costly = True
         self._slots.ready += ready
         if self._is_stopping():
             self._slots.release(self._slots.ready, float("inf"))

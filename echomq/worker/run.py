@@ -60,6 +60,7 @@ class Run(Context):
         first = members[0]
         batch = cls(first.job, first.task, first.line, now)
         batch.members, batch.executor = members, first.executor
+        batch.costly = any(member.costly for member in members)
         return batch
 
     def setback_of(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from echomq.backends.port import StandingClaim
 from echomq.errors import StoreError
 from echomq.styles import ThreadBell
@@ -9,6 +11,7 @@ from echomq.worker.claimer import Claimer
 from echomq.worker.run import Line
 
 _RETRY = 0.2
+_HEAD_START = 0.0002  # For a job to begin, before the next claim competes with it for the GIL.
 
 
 class Sentry:
@@ -30,6 +33,8 @@ class Sentry:
         except StoreError as error:
             return self._claimer.end_standing(error)
         self._claimer.end_standing(reply)
+        if reply.jobs:
+            time.sleep(_HEAD_START)
 
     def close(self) -> None:
         self._claim.withdraw()

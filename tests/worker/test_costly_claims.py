@@ -48,6 +48,20 @@ def test_a_forming_batch_spends_no_rate_on_jobs_that_have_no_slot(app):
     assert app.queue().counts().completed == 8
 
 
+def test_a_batch_whose_wait_runs_out_with_no_slot_free_keeps_the_rate_that_it_spent(app):
+    @app.batch(size=100, wait=0.05)
+    def batched(items): ...
+
+    @app.task
+    def slow():
+        time.sleep(0.3)
+
+    app.queue().limit(rate="2/h")
+    app.enqueue_many([batched.prepare(0), slow.prepare()])
+    Worker(app, concurrency=1).run(burst=True)
+    assert app.queue().counts().completed == 2
+
+
 @pytest.mark.parametrize("rate", [None, "5/h"])
 def test_jobs_start_on_a_loop_that_is_always_busy(app, rate):
     @app.task

@@ -74,14 +74,14 @@ def test_tearing_the_loop_down_gives_jobs_back_with_no_retry_spent(app, waiter):
     assert (status.state, status.failures, status.lost) == ("pending", 0, 0)
 
 
-def test_a_worker_that_has_stopped_claims_nothing(app):
+def test_a_worker_that_has_stopped_waiting_on_its_queues_claims_nothing(app):
     task, before = app.task(lambda: None), set(threading.enumerate())
 
     def threads():
         return [t for t in set(threading.enumerate()) - before if t.name == "echomq-waiter"]
 
     async def host():
-        async with Worker(app):
+        async with Worker(app, ["default", "other"]):
             await asyncio.to_thread(wait_until, threads, "the worker to wait for work")
 
     asyncio.run(host())

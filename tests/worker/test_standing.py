@@ -1,0 +1,114 @@
+"""An idle worker's claim waits at the server. Here it never times out, so only a marker ends it."""
+
+import threading
+
+import pytest
+
+from echomq import App, Worker, WornOut
+from echomq.worker import claimer
+from tests.faults.rig import calls_of, working
+from tests.worker.fixtures import PATIENCE, reaches
+from tools.proxy import Proxy
+from tools.waiting import wait_until
+
+
+@pytest.fixture(autouse=True)
+def no_regular_look(monkeypatch):
+    monkeypatch.setattr(claimer, "LOOK_EVERY", 3600)
+
+
+@pytest.fixture
+def proxy(own_server):
+    with Proxy(own_server) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def app(proxy, ran):
+    """The worker's, behind the proxy."""
+    with App(proxy.url) as app:
+        app.task(ran.append, name="note")
+        yield app
+
+
+@pytest.fixture
+def note(own_server):
+    """A producer's task, which goes around the proxy."""
+    with App(own_server.url) as direct:
+        yield direct.task(lambda value: None, name="note")
+
+
+def falls_idle(server):
+    wait_until(lambda: server.info("clients")["blocked_clients"], "the claim to stand")
+
+
+def test_a_job_is_leased_with_no_word_from_the_worker_and_outlives_a_lost_reply(
+    app, note, ran, proxy, own_server
+):
+    with working(app):
+        falls_idle(own_server)
+        proxy.stall()
+        handle = note.enqueue("once")
+        reaches(handle, "active")
+        proxy.resume()
+        proxy.cut()
+        handle.result(PATIENCE)
+    assert (ran, handle.status().attempts) == (["once"], 1)
+
+
+def test_a_job_that_it_took_unheard_as_the_worker_stopped_is_given_back(
+    app, note, ran, proxy, own_server
+):
+    with working(app):
+        falls_idle(own_server)
+        proxy.abandon()
+        handle = note.enqueue("unheard")
+        reaches(handle, "active")
+        app.close()  # Its idle connections are half-open too, and would only slow the test.
+    status = handle.status()
+    assert (ran, status.state, status.lost, status.failures) == ([], "pending", 0, 0)
+
+
+def test_a_worker_that_has_stopped_claims_nothing(app, note, own_server):
+    with working(app):
+        falls_idle(own_server)
+    status = note.enqueue("late").status()
+    assert (status.state, status.attempts) == ("pending", 0)
+
+
+def test_it_keeps_a_slot_for_its_job_while_the_claimer_takes_others(app, note, own_server, gate):
+    app.task(gate.wait, name="hold")
+    hold = note.app.task(lambda: None, name="hold")
+    with working(app, concurrency=2):
+        falls_idle(own_server)
+        handles = note.app.enqueue_many(hold.using(delay=0.05).prepare() for _ in range(5))
+        wait_until(lambda: note.app.queue().counts()[:2] == (3, 2), "the slots to fill")
+        gate.set()
+        for handle in handles:
+            handle.result(PATIENCE)
+    assert [handle.status().attempts for handle in handles] == [1] * 5
+
+
+def test_it_counts_towards_max_jobs(app, note, ran, own_server):
+    def run():
+        with pytest.raises(WornOut, match="it has run 2 jobs"):
+            Worker(app, max_jobs=2).run()
+
+    worker = threading.Thread(target=run)
+    worker.start()
+    falls_idle(own_server)
+    note.app.enqueue_many(note.using(delay=0.05).prepare(n) for n in range(4))
+    worker.join(PATIENCE)
+    assert (worker.is_alive(), sorted(ran)) == (False, [0, 1])
+
+
+def test_a_server_that_refuses_the_wait_is_polled_and_not_flooded(app, note, own_server):
+    own_server.call("ACL", "SETUSER", "default", "-bzpopmin")
+    with working(app):
+        note.using(delay=1).enqueue("polled").result(PATIENCE)
+    assert calls_of(own_server)["evalsha"] < 100
