@@ -17,18 +17,13 @@ from echomq.backends.urls import Target
 from echomq.errors import Misconfigured
 from echomq.model.job import KEPT_CAP
 
-SILENCE = 3.0  # A server that says nothing for this long is taken to be gone.
 _RECHECK = 2.0  # How often a connection looks at whether the server has replicas.
-
-
-def silence_for(target: Target) -> float:
-    return min(SILENCE, target.timeout)
 
 
 class Connection(ABC):
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._silence = silence_for(target)
+        self._silence = target.silence
         self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self.replicas = 0
         self.waits: list[bytes] = []  # What confirms a write.

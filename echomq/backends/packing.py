@@ -22,9 +22,9 @@ def pack_after(start: Start, arguments: tuple[Any, ...]) -> bytes:
     return count + start[1] + pack(arguments).partition(b"\n")[2]
 
 
-def pack_long(arguments: list[bytes]) -> bytes:
-    """`pack`, with one copy of each argument and not three."""
+def parts_of(arguments: list[bytes]) -> list[bytes]:
+    """What `pack` gives, in parts to join later, as it would copy each argument twice."""
     parts = [b"*%d\r\n" % len(arguments)]
     for argument in arguments:
         parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
-    return b"".join(parts)
+    return parts

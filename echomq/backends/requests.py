@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import msgpack
 
 from echomq import ids, model
 from echomq.backends.rows import INLINE, LETTERS, LONG, write_pages
+from echomq.backends.stowing import Stowage
 
 _FIRST_BODY = 5  # Its position in ARGV.
 _DEFAULTS = model.Options()
@@ -17,21 +17,22 @@ _DEFAULTS = model.Options()
 Bodies = list[bytes]
 
 
-def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], Bodies | None]:
-    """A command's script, its arguments from ARGV[4] on, and the fields and payloads to stow."""
-    kind = type(command)
-    bodies: Bodies = []
-    stowed: Bodies = []
-    if kind is model.Enqueue:
-        options, payloads = command.runs[0] if len(command.runs) == 1 else (None, ())
-        if options and options.is_plain and max(map(len, payloads)) <= LONG:
+def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], Stowage | None]:
+    """A command's script, its arguments from ARGV[4] on, and any payloads that go around it."""
+    kind, stowage = type(command), None
+    if kind is model.Enqueue and len(command.runs) == 1:
+        options, payloads = command.runs[0]
+        if options.is_plain and max(map(len, payloads)) <= LONG:
             return "push", (options.keep, *payloads), None
-        fields = _enqueue(command, bodies, stowed)
-    else:
-        fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command
+    bodies: Bodies = []
+    fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command
+    if kind is model.Enqueue and max(map(len, bodies), default=0) > LONG:
+        stowage, sizes = Stowage(), {n: len(b) for n, b in enumerate(bodies) if len(b) > LONG}
+        bodies = [stowage.add(body) if n in sizes else body for n, body in enumerate(bodies)]
+        fields = (*fields, stowage.ticket, sizes)
     # The server's msgpack has no binary type.
     packed = msgpack.packb((channel, cap, *fields), use_bin_type=False)
-    return kind.__name__.lower(), (packed, *bodies), stowed
+    return kind.__name__.lower(), (packed, *bodies), stowage
 
 
 def _body(value: bytes, bodies: Bodies) -> bytes | int:
@@ -53,15 +54,10 @@ def _options(options: model.Options) -> dict[str, Any]:
     return changed
 
 
-def _enqueue(command: model.Enqueue, bodies: Bodies, stowed: Bodies) -> Any:
+def _enqueue(command: model.Enqueue, bodies: Bodies) -> Any:
     for _, payloads in command.runs:
         bodies += payloads
-    sizes = {n: len(payload) for n, payload in enumerate(bodies) if len(payload) > LONG}
-    for n in sizes:
-        # Each send has names of its own, so a resend's copies are always known to be spare.
-        stowed += b"~" + secrets.token_urlsafe(15).encode(), bodies[n]
-        bodies[n] = stowed[-2]
-    return [(_options(options), len(payloads)) for options, payloads in command.runs], sizes
+    return ([(_options(options), len(payloads)) for options, payloads in command.runs],)
 
 
 def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
@@ -117,6 +113,7 @@ def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
 
 
 _ENCODERS: dict[type, Callable[[Any, Bodies], Any]] = {
+    model.Enqueue: _enqueue,
     model.Exchange: _exchange,
     model.Record: _with_body,
     model.Signal: _with_body,

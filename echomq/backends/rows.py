@@ -26,9 +26,8 @@ STATES = {
 LETTERS = {state: letter for letter, state in STATES.items()}
 
 _HEAD = struct.Struct(">cIQIHH")
-_REST_OF_PLAIN_JOB = tuple(Job._field_defaults.values())[1:]
-_EXTRAS = tuple(Job._field_defaults)[1:]
-_new = tuple.__new__
+_DEFAULTS = Job.__struct_defaults__[1:]  # Of the fields after the result, which are the extras.
+_EXTRAS = Job.__struct_fields__[-len(_DEFAULTS) :]
 
 
 def read_jobs(
@@ -40,15 +39,15 @@ def read_jobs(
         letter, attempts, at, keep, extras_size, result_size = unpack(row)
         start = size + extras_size
         end = start + result_size
-        fields = (id, STATES[letter], attempts, at, keep, row[end:], row[start:end])
+        state, payload, result = STATES[letter], row[end:], row[start:end]
         if not extras_size:
-            jobs.append(_new(Job, fields + _REST_OF_PLAIN_JOB))
+            jobs.append(Job(id, state, attempts, at, keep, payload, result))
             continue
         rest, is_split, stowed_as = _read_extras(row[size:start])
         if is_split:
-            payload = bodies.get((stowed_as or f"{id}p").encode(), fields[5])
-            fields = (*fields[:5], payload, bodies.get(f"{id}r".encode(), fields[6]))
-        jobs.append(_new(Job, fields + rest))
+            payload = bodies.get((stowed_as or f"{id}p").encode(), payload)
+            result = bodies.get(f"{id}r".encode(), result)
+        jobs.append(Job(id, state, attempts, at, keep, payload, result, *rest))
     return jobs
 
 
@@ -59,7 +58,7 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
     extras = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     if "progress" in extras:
         extras["progress"] = extras["progress"].encode(errors="surrogateescape")
-    rest = tuple(map(extras.get, _EXTRAS, _REST_OF_PLAIN_JOB))
+    rest = tuple(map(extras.get, _EXTRAS, _DEFAULTS))
     return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 
 

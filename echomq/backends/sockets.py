@@ -13,12 +13,13 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 import redis
 import redis.asyncio
 
-from echomq.backends.connections import Connection, silence_for
+from echomq.backends.connections import Connection
 from echomq.backends.urls import Address, Target
 
 _READ_SIZE = 1 << 17
@@ -27,7 +28,7 @@ _CLOSED = "the server closed the connection"
 _SILENT = "the server did not answer"
 
 
-def open_socket(module: Any, target: Target, address: Address, timeout: float | None) -> Any:
+def _client_for(module: Any, target: Target, address: Address, timeout: float | None) -> Any:
     """A connection from `redis` or `redis.asyncio`, not yet connected."""
     options = {
         "db": target.db,
@@ -36,7 +37,7 @@ def open_socket(module: Any, target: Target, address: Address, timeout: float | 
         "protocol": 2,
         "driver_info": None,
         "socket_timeout": timeout,
-        "socket_connect_timeout": silence_for(target),
+        "socket_connect_timeout": target.silence,
     }
     if target.kind == "unix":
         return module.UnixDomainSocketConnection(path=address[0], **options)
@@ -58,7 +59,7 @@ class BlockingConnection(Connection):
 
     def __init__(self, target: Target, address: Address) -> None:
         super().__init__(target)
-        self._client = open_socket(redis, target, address, self._silence)
+        self._client = _client_for(redis, target, address, self._silence)
         self._buffer = bytearray(_READ_SIZE)
         self._kernel_can_time = False
         self._thread = 0  # The one that used it last.
@@ -81,15 +82,15 @@ class BlockingConnection(Connection):
     async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
         if self._thread != threading.get_ident():
             self._choose_timer()
-        raw, reader, buffer = self._socket, self._reader, self._buffer
-        answers: list[Any] = []
-        quiet_until = blocks and time.monotonic() + blocks + _LATE
-        sent = raw.send(packed)
+        sent = 0
         while sent < len(packed):  # Each part has its own time, as a network may be slow.
-            sent += raw.send(memoryview(packed)[sent:])
+            sent += self._socket.send(memoryview(packed)[sent:] if sent else packed)
+        quiet_until = blocks and time.monotonic() + blocks + _LATE
+        reader, buffer = self._reader, self._buffer
+        answers: list[Any] = []
         while len(answers) < replies:
             try:
-                size = raw.recv_into(buffer)
+                size = self._socket.recv_into(buffer)
             except (BlockingIOError, TimeoutError):
                 if time.monotonic() < quiet_until:
                     continue
@@ -123,7 +124,7 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     def __init__(self, target: Target, address: Address) -> None:
         super().__init__(target)
-        self._client = open_socket(redis.asyncio, target, address, None)
+        self._client = _client_for(redis.asyncio, target, address, None)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._answered: asyncio.Future[list[Any]] | None = None
@@ -138,9 +139,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._transport = self._client._writer.transport
         self._transport.set_protocol(self)
 
-    def exchange(
-        self, packed: bytes, replies: int = 1, blocks: float = 0
-    ) -> asyncio.Future[list[Any]]:
+    def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
         if self._is_lost or self._transport.is_closing():
             raise redis.ConnectionError(_CLOSED)
         self._transport.write(packed)

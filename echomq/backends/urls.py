@@ -41,6 +41,11 @@ class Target:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.addresses)
 
     @property
+    def silence(self) -> float:
+        """A server that says nothing for so many seconds is taken to be gone."""
+        return min(3.0, self.timeout)
+
+    @property
     def channel(self) -> bytes:
         """Channels are shared by all of a server's databases, so this one names its own."""
         return f"{self.prefix}:events:{self.db}".encode()

@@ -159,6 +159,6 @@ class _Server:
         return Level.WARN, f"{user} needs no password", "whoever reaches it can run your tasks"
 
     def _may(self, command: str) -> bool:
-        key = self._connector.target.key(self._queue, "meta")
-        names = {"K": key, "C": f"{self._target.prefix}:events:{self._target.db}"}
+        key = self._target.key(self._queue, "meta")
+        names = {"K": key, "C": self._target.channel}
         return bool(self._call("EVAL", _MAY, 1, key, *(names.get(w, w) for w in command.split())))

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Struct, structs
 
 SECOND = 1_000_000
 FOREVER = 9_000_000_000_000_000  # Exact as a double, which is what Lua and scores use.
@@ -58,8 +60,11 @@ class Receipt(NamedTuple):
     admission: Admission
 
 
-class Job(NamedTuple):
-    """One row. `attempts` is the token of the current or latest lease."""
+class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
+    """One row. `attempts` is the token of the current or latest lease.
+
+    It holds only plain values, so the garbage collector need not visit it, nor any tree of jobs.
+    """
 
     id: str
     state: State
@@ -97,6 +102,9 @@ class Job(NamedTuple):
     parents: int = 0  # Pages of links to its dependencies.
     dependants: int = 0  # Pages of links to the jobs that depend on it.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
+
+    def _replace(self, **changes: Any) -> Job:
+        return structs.replace(self, **changes)
 
     @property
     def since(self) -> datetime:

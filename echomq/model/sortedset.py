@@ -67,14 +67,6 @@ class SortedSet(Generic[T]):
         root = _discard(self._root, item)
         return self if root is self._root else self._derive(root)
 
-    def take(self, count: int) -> tuple[list[T], SortedSet[T]]:
-        """Return up to `count` of the smallest items, in order, and the set of the rest."""
-        taken: list[T] = []
-        rest = self
-        while rest and len(taken) < count:
-            rest = self._derive(_take_from_first_leaf(rest._root, count - len(taken), taken))
-        return taken, rest
-
     def first(self) -> T | None:
         """Return the smallest item, or None when the set is empty."""
         keys, children, _ = self._root
@@ -177,16 +169,6 @@ def _discard(node: _Node, item: Any) -> _Node:
     if not _holds(keys, index, item):
         return node
     return keys[:index] + keys[index + 1 :], (), size - 1
-
-
-def _take_from_first_leaf(node: _Node, count: int, taken: list[Any]) -> _Node:
-    """Move up to `count` items to `taken`. The node that is returned may be too narrow."""
-    keys, children, _ = node
-    if children:
-        return _shrink(node, 0, _take_from_first_leaf(children[0], count, taken))
-    taken += keys[:count]
-    rest = keys[count:]
-    return rest, (), len(rest)
 
 
 def _shrink(node: _Node, index: int, child: _Node) -> _Node:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
+from msgspec import Struct
+
 from echomq.model import Options
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks.codec import Placeholder
@@ -26,24 +28,14 @@ class Wiring(NamedTuple):
     tolerant: bool = False
 
 
-class Call(Generic[R]):
+class Call(Struct, Generic[R], eq=False):
     """Made by `task.prepare`. Its arguments are encoded at once, so later changes do not show."""
 
-    __slots__ = ("options", "payload", "queue", "task", "wiring")
-
-    def __init__(
-        self,
-        task: Task[Any, R, Any],
-        queue: str,
-        options: Options,
-        payload: bytes,
-        wiring: Wiring | None,
-    ) -> None:
-        self.task = task
-        self.queue = queue
-        self.options = options
-        self.payload = payload
-        self.wiring = wiring
+    task: Task[Any, R, Any]
+    queue: str
+    options: Options
+    payload: bytes
+    wiring: Wiring | None
 
     @property
     def output(self) -> R:

@@ -25,7 +25,8 @@ class Flow(NamedTuple):
 
     @property
     def counts(self) -> dict[State | None, int]:
-        return {**dict.fromkeys(State, 0), **Counter(j and j.state for j in self.jobs.values())}
+        states = Counter(job.state if job else None for job in self.jobs.values())
+        return {**dict.fromkeys(State, 0), **states}
 
 
 async def read_links(

@@ -6,6 +6,8 @@ import inspect
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from echomq.tasks.hints import is_pydantic
 
 if TYPE_CHECKING:
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
 def convert_arguments(
     task: Task[Any, Any, Any], args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    import msgspec  # Only JSON jobs need it.
-
     def revive(kind: Any, value: Any) -> Any:
         if registered := task.app.registered.get(kind):
             return registered.join(value)

@@ -37,6 +37,7 @@ R = TypeVar("R")
 C = TypeVar("C")
 
 _DERIVABLE = ("group", "cost", "unique")
+_WIRING = frozenset({"after", "headers", "allow_failures"})
 _MAX_SHAPES = 256
 
 
@@ -128,6 +129,8 @@ class Enqueuer(Generic[P, R]):
 
 
 def _wiring(given: dict[str, Any]) -> Wiring | None:
+    if _WIRING.isdisjoint(given):
+        return None
     after, headers = given.pop("after", ()), given.pop("headers", {})
     tolerant = bool(given.pop("allow_failures", False))
     parents = tuple(dict.fromkeys(after)) if isinstance(after, Iterable) else (after,)

@@ -68,6 +68,9 @@ class Site:
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise EchoMQError(f"cannot listen on {host!r}, port {port}: {error.strerror}") from None
+    # asyncio sets this only on sockets of its own making. Without it, each response waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import logging
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -88,13 +89,13 @@ def serve(
         except Exception as error:
             logger.exception("a process for jobs could not start")
             return pipe.send(("broken", f"{type(error).__name__}: {error}"))
+        pipe.send(("ready",))
         while request:
             if request[0] not in app.tasks:
                 return pipe.send(("broken", f"importing the app does not declare {request[0]}"))
-            pipe.send(("started",))
             outcomes = _run(app, runner, *request)
             with parent.lock:
-                pipe.send(("done", *outcomes))
+                pipe.send_bytes(pickle.dumps(("done", *outcomes)))
                 request = pipe.recv()
         runner.run(run_hooks(reversed(app.shutdown_hooks)))
 

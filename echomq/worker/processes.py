@@ -6,6 +6,8 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
+import select
 import signal
 import sys
 import threading
@@ -59,6 +61,13 @@ class _Child:
         self.process = context.Process(target=child.serve, args=arguments)
         self.process.start()
         far_end.close()
+        self.is_ready = False  # It has imported the app and run its hooks.
+        # The pipe's own `poll` and `send` make a selector and a pickler for every call.
+        self._poller = select.poll()
+        self._poller.register(self.pipe, select.POLLIN)
+
+    def send(self, message: Any) -> None:
+        self.pipe.send_bytes(pickle.dumps(message))
 
     def kill(self) -> None:
         """With whatever its job started."""
@@ -68,7 +77,7 @@ class _Child:
 
     def receive(self) -> Any:
         """A grandchild may hold the pipe open, so the process is watched too."""
-        while not self.pipe.poll(0.25):
+        while not self._poller.poll(250):
             if not self.process.is_alive():
                 raise EOFError
         return self.pipe.recv()
@@ -127,15 +136,17 @@ class Processes(Threads):
             self._idle[local].append(process)
 
     def _converse(self, run: Run, process: _Child) -> Exception | None:
-        members, started = run.members or [run], False
+        members = run.members or [run]
+        if process.is_ready:
+            run.started = time.monotonic()
         try:
-            process.pipe.send((run.task.name, run.queue.name, [member.job for member in members]))
+            process.send((run.task.name, run.queue.name, [member.job for member in members]))
             while not run.stop:
                 kind, *body = process.receive()
-                if kind == "started":
-                    run.started, started = time.monotonic(), True
+                if kind == "ready":
+                    run.started, process.is_ready = time.monotonic(), True
                 elif kind == "command":
-                    process.pipe.send(self._carry_out(*body))
+                    process.send(self._carry_out(*body))
                 elif kind == "broken":
                     process.bury(_EXIT_PATIENCE)
                     return ProcessDied(f"its process could not start: {body[0]}")
@@ -145,7 +156,7 @@ class Processes(Threads):
                     return None
         except (EOFError, OSError):
             pass
-        ending = process.bury(0 if run.stop else 1)
+        ending, started = process.bury(0 if run.stop else 1), process.is_ready
         if not started and process.process.exitcode in (-signal.SIGTERM, -signal.SIGINT):
             run.stop = run.stop or Stop.SHUTDOWN  # It was still in the worker's process group.
         if started and run.job.lost >= SUSPECT:
@@ -164,7 +175,7 @@ class Processes(Threads):
         self._idle, deadline = {True: [], False: []}, time.monotonic() + _EXIT_PATIENCE
         for process in children:
             with contextlib.suppress(OSError):
-                process.pipe.send(None)
+                process.send(None)
         for process in children:
             process.bury(max(deadline - time.monotonic(), 0))
         super().close()

@@ -42,7 +42,7 @@ function page_of_jobs(ids, payloads, results)
       if job.x.result_size then list_body(bodies, id .. 'r', job.x.result_size) end
     end
   end
-  attach_bodies(bodies)
+  if bodies[1] then attach_bodies(bodies) end
   return {table.concat(ids, ' ', 1, #found), found}
 end
 

@@ -80,7 +80,7 @@ function save(job)
   end
 end
 
-function current_row(id)  -- Seldom
+function current_row(id)
   local job = decoded[id]
   if job and job.changed then
     local extras = next(job.x) and cmsgpack.pack(job.x) or ''
@@ -91,7 +91,7 @@ function current_row(id)  -- Seldom
   return rows[id]
 end
 
-function save_rows()  -- Seldom
+function save_rows()
   for n = 1, #unsaved do
     local id = unsaved[n]
     local row = decoded[id] and current_row(id) or rows[id]

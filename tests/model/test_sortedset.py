@@ -1,5 +1,6 @@
 import random
 from bisect import bisect_left
+from functools import reduce
 from itertools import islice
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ runs = st.builds(lambda start, length: range(start, start + length), items, st.i
 steps = st.lists(
     st.tuples(st.sampled_from(["add", "discard"]), items)
     | st.tuples(st.just("add_many"), st.lists(items) | runs)
-    | st.tuples(st.just("take"), st.integers(-1, 40)),
+    | st.tuples(st.just("discard the first"), st.integers(0, 40)),
     min_size=5,
     max_size=40,
 )
@@ -24,10 +25,8 @@ steps = st.lists(
 
 def apply(actual, expected, verb, argument):
     """Take one step on a set and on the sorted list that it should equal."""
-    if verb == "take":
-        taken, rest = actual.take(argument)
-        assert taken == expected[: max(argument, 0)]
-        return rest, expected[len(taken) :]
+    if verb == "discard the first":
+        return reduce(SortedSet.discard, expected[:argument], actual), expected[argument:]
     model = set(expected)
     getattr(model, "update" if verb == "add_many" else verb)(argument)
     return getattr(actual, verb)(argument), sorted(model)
@@ -91,7 +90,6 @@ def test_a_step_that_changes_nothing_returns_the_same_set():
     assert actual.add(5) is actual
     assert actual.add_many([5, 999]) is actual
     assert actual.discard(1000) is actual
-    assert actual.take(0)[1] is actual
 
 
 def test_at_counts_from_either_end_and_no_further():
@@ -111,7 +109,6 @@ def test_an_update_of_a_million_items_copies_a_few_nodes_and_shares_the_rest():
     for after in (
         before.add(1_001),
         before.discard(1_000),
-        before.take(100)[1],
         before.add_many(range(2_000_000, 2_000_100)),
     ):
         assert len(node_ids(after._root) - shared) <= 10

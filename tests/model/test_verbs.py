@@ -3,6 +3,7 @@ import dataclasses
 import random
 
 import pytest
+from msgspec.structs import asdict
 
 from echomq import InvalidId, ids, model
 from echomq.model import Admission, QueueState, State, Verdict
@@ -69,7 +70,7 @@ def test_a_holders_write_needs_the_token(running, verb, arguments, options, fiel
     after, verdict = verb(state, job.id, 1, *arguments, now=NOW, **options)
     assert verdict is Verdict.OK
     assert after != state
-    assert fields.items() <= after.rows[job.id]._asdict().items()
+    assert fields.items() <= asdict(after.rows[job.id]).items()
 
 
 def test_a_lease_is_reaped_at_its_deadline_unless_it_is_extended(running):
@@ -100,7 +101,7 @@ def test_a_paused_state_starts_nothing_until_it_is_resumed():
 
 
 def random_step(state, chance, now):
-    job = chance.choice([None, *sorted(state.rows.values())])
+    job = chance.choice([None, *map(state.rows.get, sorted(state.rows))])
     if job is None or chance.random() < 0.3:
         options = {
             "group": chance.choice([None, "a", "b"]),

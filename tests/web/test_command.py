@@ -2,6 +2,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,15 @@ def test_behind_a_proxy_links_have_the_root_path(app):
     with Site(app, password=SECRET, root_path="queues/") as site:
         page = httpx2.get(f"{site.url}/jobs", auth=("", SECRET), trust_env=False, timeout=30)
     assert 'href="/queues/jobs?state=dead"' in page.text
+
+
+def test_a_response_is_not_held_back_for_an_acknowledgement(app):
+    with (
+        Site(app)._socket as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_port_in_use_is_named(url, server):

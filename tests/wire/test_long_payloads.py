@@ -43,7 +43,7 @@ def test_of_two_with_one_key_only_the_jobs_own_is_kept(open_queue, own_server, o
 
 def test_a_resend_leaves_no_second_copy(open_queue, own_server):
     with echomq.connect(own_server.url) as bus, Proxy(own_server) as proxy:
-        bus.queue("jobs").pause()  # Registered, so that the lost reply is that of the write.
+        bus.queue("jobs").enqueue(b"", delay=60)  # So that the lost reply is that of a write.
         dropped = proxy.drop_reply(b"EXEC")
         queue = open_queue(proxy.url)
         receipt = queue.enqueue(FIRST)
