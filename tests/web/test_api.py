@@ -116,8 +116,11 @@ def test_while_the_server_is_down_it_says_that_nothing_was_written():
 
 
 def test_when_the_reply_is_lost_it_does_not_say_that_nothing_was_written(server, prefix, queue):
-    with Proxy(server) as proxy, echomq.connect(proxy.url, prefix=prefix, timeout=1) as bus:
-        api = client_of(JobsAPI(bus, token=SECRET))
+    with (
+        Proxy(server) as proxy,
+        echomq.connect(proxy.url, prefix=prefix, timeout=1) as bus,
+        client_of(JobsAPI(bus, token=SECRET)) as api,
+    ):
         api.post("/jobs", json={"task": "first"})
         proxy.refuse()
         proxy.drop_reply(b"second")

@@ -74,7 +74,7 @@ def test_callers_keep_their_own_options_admissions_and_errors(queue, proxy, at_o
             assert isinstance(outcome, echomq.InvalidInput)
             continue
         job = queue.get(outcome.id)
-        assert options.items() <= job._asdict().items()
+        assert {name: getattr(job, name) for name in options} == options
         assert (job.payload == payload) == (outcome.admission is Admission.ENQUEUED)
     assert len(pending(queue)) == 31
 
