@@ -13,6 +13,7 @@ from redis.connection import DefaultParser
 
 from echomq.backends import confirming
 from echomq.backends.packing import pack
+from echomq.backends.replies import read_info
 from echomq.backends.urls import Target
 from echomq.errors import Misconfigured
 from echomq.model.job import KEPT_CAP
@@ -50,16 +51,12 @@ class Connection(ABC):
             raise reply
         return reply
 
-    async def info(self, *sections: str) -> dict[str, str]:
-        lines = (await self.call("INFO", *sections)).decode(errors="replace").splitlines()
-        return dict(line.split(":", 1) for line in lines if ":" in line)
-
     async def check(self) -> None:
         """Learn what the server is like, and refuse one that could lose jobs."""
         if self.check_at:
-            info = await self.info("replication", "memory")
+            info = read_info(await self.call("INFO", "replication", "memory"))
         else:
-            info = await self.info()
+            info = read_info(await self.call("INFO"))
             self._check_kind(info)
         if info.get("loading") == "1":
             raise redis.BusyLoadingError("it is loading its data")

@@ -38,6 +38,11 @@ def decode_changes(message: bytes) -> Iterator[tuple[str, str, Job | None]]:
         yield queue.decode(), id, job
 
 
+def read_info(reply: bytes) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
 def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
     return zip(flat[::2], flat[1::2], strict=True)
 
@@ -128,6 +133,8 @@ _DECODERS: dict[type, Callable[[Any, Any, Bodies], Any]] = {
     model.Mint: lambda value, *_: value.decode().split(),
     model.Exchange: _exchanged,
     model.Extend: lambda value, *_: [_verdict(verdict) for verdict in value],
+    model.Stage: _verdict,
+    model.Commit: _verdicts,
     model.Relay: _mailbag,
     model.Heartbeat: lambda value, *_: sorted(peer.decode() for peer in value),
     model.Faults: lambda value, *_: [model.Fault(*msgpack.unpackb(fault)) for fault in value],
@@ -140,9 +147,7 @@ _DECODERS: dict[type, Callable[[Any, Any, Bodies], Any]] = {
     model.History: _history,
     **dict.fromkeys([model.Get, model.Watch, model.List], _jobs),
     **dict.fromkeys([model.Progress, model.Record, model.Hasten, model.Signal], _verdict),
-    **dict.fromkeys([model.Stage], _verdict),
     **dict.fromkeys([model.Cancel, model.Remove, model.Replay, model.Purge], _verdicts),
-    **dict.fromkeys([model.Commit], _verdicts),
     **dict.fromkeys([model.Gate, model.Deliver, model.Plan, model.Fire], _as_is),
     **dict.fromkeys([model.Limit, model.Cap], _nothing),
 }

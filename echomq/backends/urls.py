@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -99,6 +100,13 @@ def parse(url: str, **overrides: Any) -> Target:
     options.update((name, value) for name, value in overrides.items() if value is not None)
     tls = _tls(options) if scheme[1] else None
     return Target(kind, tuple(addresses), service, tls=tls, **_checked(options, kind))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _address(text: str, kind: str) -> Address:

@@ -13,7 +13,7 @@ from echomq.cli.exits import Exit
 from echomq.cli.session import COUNT, Session, operation, queues_option, views
 from echomq.inspection.checkup import Level, checkup
 from echomq.inspection.staff import STALLED_AFTER
-from echomq.inspection.wording import many
+from echomq.wording import many
 
 if TYPE_CHECKING:
     from echomq.backends.connector import Connector

@@ -15,14 +15,13 @@ from echomq import inspection
 from echomq.cli import arguments
 from echomq.cli.exits import Exit, Failure
 from echomq.cli.session import Session, operation, views
-from echomq.cli.words import plain
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
 from echomq.inspection import Order, Orders
-from echomq.inspection.wording import many
 from echomq.model import Admission, Receipt
 from echomq.queue import checks
 from echomq.tasks.app import App
 from echomq.tasks.codec import Preview
+from echomq.wording import escaped, many
 
 
 def _seconds_or_time(text: str) -> float | str:
@@ -144,7 +143,7 @@ def _wait(session: Session, jobs: list[dict[str, Any]], timeout: float | None) -
             why = session.bus.queue(job["queue"]).why(job["id"])
             job["error"], code = f"{job['id']} has not finished: {why}", Exit.TIMED_OUT
         if "error" in job:
-            click.echo(f"Error: {plain(job['error'])}", err=True)
+            click.echo(f"Error: {escaped(job['error'])}", err=True)
         elif not session.as_json:
-            click.echo(plain(json.dumps(inspection.to_json(job["result"]), ensure_ascii=False)))
+            click.echo(escaped(json.dumps(inspection.to_json(job["result"]), ensure_ascii=False)))
     return code

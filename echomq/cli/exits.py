@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import click
 
-from echomq.cli.words import plain
+from echomq.wording import escaped
 
 
 class Exit(IntEnum):
@@ -18,5 +18,5 @@ class Exit(IntEnum):
 
 class Failure(click.ClickException):
     def __init__(self, message: str, code: Exit = Exit.NO) -> None:
-        super().__init__(plain(message))
+        super().__init__(escaped(message))
         self.exit_code = int(code)  # type: ignore[misc]

@@ -14,9 +14,9 @@ from echomq.cli.session import Session, filter_options, home_option, operation
 from echomq.errors import InvalidInput, ReplayRefused
 from echomq.ids import validate
 from echomq.inspection import Filter
-from echomq.inspection.wording import many
 from echomq.model import State
 from echomq.queue import Queue
+from echomq.wording import many
 
 
 def _each(

@@ -14,11 +14,11 @@ import click
 from echomq import inspection
 from echomq.backends.broker import Broker
 from echomq.cli.exits import Exit, Failure
-from echomq.cli.words import plain
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import State
 from echomq.queue import Bus, Queue
 from echomq.tasks.app import App
+from echomq.wording import escaped, suggest
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -73,8 +73,7 @@ class Session:
         known = self.bus.queue_names()
         queues = [self.bus.queue(name) for name in dict.fromkeys(names or known)]
         for name in (name for name in names if name not in known):
-            near = difflib.get_close_matches(name, known)
-            hint = f"; did you mean {' or '.join(near)}?" if near else ""
+            hint = suggest(difflib.get_close_matches(name, known))
             raise Failure(f"there is no queue {name!r} on {self.bus.backend}{hint}")
         return queues
 
@@ -94,7 +93,7 @@ class Session:
         if self.as_json:
             self.show(data, str)
         elif lines:
-            click.echo("\n".join(map(plain, lines)))
+            click.echo("\n".join(map(escaped, lines)))
 
 
 def absent(id: str) -> Failure:

@@ -10,9 +10,9 @@ from echomq import inspection
 from echomq.cli.exits import Failure
 from echomq.cli.session import COUNT, STATES, Session, operation
 from echomq.errors import InvalidInput
-from echomq.inspection.wording import many
 from echomq.model import State
 from echomq.queue import Group, Queue
+from echomq.wording import many
 
 _group_option = click.option("--group", "-g", help="Only this group of the queue.")
 _create_option = click.option("--create", is_flag=True, help="Allow a queue that is not there yet.")

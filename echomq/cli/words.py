@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from datetime import datetime
 
-# Controls, which a terminal obeys; marks that reorder text; and what UTF-8 cannot hold.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from echomq import wording
+
 _BARS = "▁▂▃▄▅▆▇█"
-
-
-def plain(text: str) -> str:
-    """One line that a terminal will show and not obey."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def span(seconds: float) -> str:
@@ -33,7 +27,7 @@ def ago(time: datetime, now: datetime) -> str:
 
 
 def stamp(time: datetime, now: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S} UTC ({ago(time, now)})"
+    return f"{wording.stamp(time)} ({ago(time, now)})"
 
 
 def rate(per_second: float) -> str:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
+from echomq.backends.replies import read_info
+from echomq.backends.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.staff import WorkerInfo, workers
-from echomq.inspection.wording import many
 from echomq.model import State
 from echomq.queue import Bus
 from echomq.styles import BLOCKING, block
+from echomq.wording import many
 
 if TYPE_CHECKING:
     from echomq.backends.connector import Connector
@@ -24,9 +25,8 @@ _NEARLY_FULL = 0.9
 
 # Each with as many arguments as the server needs to judge it. "K" stands for a key.
 NEEDED = (
-    *("PING", "INFO", "TIME", "WAIT 0 0", "SCRIPT LOAD x", "EVAL x 1 K", "EVALSHA x 1 K"),
-    *("PUBLISH C x", "SUBSCRIBE C", "EXISTS K", "GET K", "SET K x", "BZPOPMIN K 1"),
-    *("MULTI", "EXEC"),
+    *("PING", "INFO", "TIME", "WAIT 0 0", "SCRIPT LOAD x", "EVAL x 1 K", "EVALSHA x 1 K", "MULTI"),
+    *("EXEC", "PUBLISH C x", "SUBSCRIBE C", "EXISTS K", "GET K", "SET K x", "BZPOPMIN K 1"),
     *("HGET K x", "HMGET K x", "HSET K x x", "HSETNX K x x", "HDEL K x", "HEXISTS K x"),
     *("HGETALL K", "HKEYS K", "HVALS K", "HLEN K", "SADD K x", "SREM K x", "SMISMEMBER K x"),
     *("RPUSH K x", "LINDEX K 0", "LRANGE K 0 0", "LTRIM K 0 0", "ZADD K 0 x", "ZREM K x"),
@@ -93,20 +93,12 @@ def worker_concerns(worker: WorkerInfo) -> Iterator[Finding]:
         yield Finding(Level.WARN, "worker", worker.id, text, 'give the task executor="process"')
 
 
-def _is_local(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.startswith("/")
-
-
 class _Server:
     """The primary that holds one queue or, for "", the registry."""
 
     def __init__(self, connector: Connector, queue: str) -> None:
         self._connector, self._queue, self._target = connector, queue, connector.target
-        lines = self._call("INFO").decode(errors="replace").splitlines()
-        self._info: dict[str, str] = dict(line.split(":", 1) for line in lines if ":" in line)
+        self._info = read_info(self._call("INFO"))
         self.id = self._info.get("run_id", "")
         self._name = f"node {self.id[:8]}" if self._target.kind == "cluster" else str(self._target)
 
@@ -154,7 +146,8 @@ class _Server:
         if denied := [command.split()[0] for command in NEEDED if not self._may(command)]:
             advice = f"grant those, the keys ~{self._target.prefix}:* and the channels alike"
             return Level.FAIL, f"{user} may not use {', '.join(denied)}", advice
-        if self._target.password or all(_is_local(host) for host, _ in self._target.addresses):
+        is_local = all(is_loopback(host) or not port for host, port in self._target.addresses)
+        if self._target.password or is_local:
             return Level.OK, f"{user} may do all that EchoMQ needs", ""
         return Level.WARN, f"{user} needs no password", "whoever reaches it can run your tasks"
 

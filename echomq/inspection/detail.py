@@ -17,6 +17,7 @@ from echomq.model import Job, State
 from echomq.model.job import moment
 from echomq.queue import Bus, Queue, Reason
 from echomq.tasks.codec import Preview
+from echomq.wording import stamp
 
 _STEP = 500
 _MAX_HEADERS = 50
@@ -121,5 +122,5 @@ def _step(record: str, packed: bytes) -> Step:
     kind, _, name = record.partition(":")
     value = excerpts.of_value(packed, _STEP)
     if kind in ("sleep", "wait") and isinstance(value.data, int):
-        return Step(kind, name, f"until {moment(value.data):%Y-%m-%d %H:%M:%S} UTC")
+        return Step(kind, name, f"until {stamp(moment(value.data))}")
     return Step(kind, name, "timed out" if kind == "signal" and not packed else value.text)

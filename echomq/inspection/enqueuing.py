@@ -21,6 +21,7 @@ from echomq.tasks.codec import MAX_DEPTH, Preview
 from echomq.tasks.plain import convert_arguments
 from echomq.tasks.task import Task
 from echomq.tasks.values import Unencodable
+from echomq.wording import suggest
 
 OPTIONS = ("queue", *JobOptions.__annotations__)
 KEEP = 3600
@@ -92,8 +93,7 @@ def _task_of(app: App, name: str) -> Task[Any, Any, Any]:
     if name in app.tasks:
         return app.tasks[name]
     near = [known for known in app.tasks if known.endswith(f".{name}")]
-    near = near or difflib.get_close_matches(name, app.tasks)
-    hint = f"; did you mean {' or '.join(near)}?" if near else ""
+    hint = suggest(near or difflib.get_close_matches(name, app.tasks))
     raise InvalidInput(f"the app has no task {checks.shown(name)}{hint}")
 
 

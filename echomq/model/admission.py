@@ -38,6 +38,13 @@ class Admitted(NamedTuple):
     ids: list[str]
     unusual: dict[int, Admission]  # By position; the others were enqueued.
 
+    @property
+    def admissions(self) -> list[Admission]:
+        admissions = [Admission.ENQUEUED] * len(self.ids)
+        for position, admission in self.unusual.items():
+            admissions[position] = admission
+        return admissions
+
 
 class Enqueue(NamedTuple):
     """Admit payloads. Those that share their options come as one run."""

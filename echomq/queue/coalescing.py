@@ -30,10 +30,7 @@ def _command_for(callers: list[tuple[Options, bytes, Any]]) -> tuple[Enqueue, in
 
 
 def _answers(reply: Admitted) -> list[Answer]:
-    answers = [(id, Admission.ENQUEUED) for id in reply.ids]
-    for position, admission in reply.unusual.items():
-        answers[position] = (reply.ids[position], admission)
-    return answers
+    return [*zip(reply.ids, reply.admissions, strict=True)]
 
 
 def _shared(error: BaseException) -> Exception:

@@ -63,13 +63,10 @@ class Producing(QueueBase):
         while start < len(payloads):
             command, count = next_enqueue(options, payloads, start)
             try:
-                ids, unusual = await self._send(style, command)
+                reply = await self._send(style, command)
             except StoreError as error:
                 raise stopped_at(receipts, count, error) from error
-            admissions = [Admission.ENQUEUED] * count
-            for position, admission in unusual.items():
-                admissions[position] = admission
-            receipts += receipts_for(ids, admissions)
+            receipts += receipts_for(reply.ids, reply.admissions)
             start += count
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from echomq.model import Job, Lane, State, Summary, lanes
 from echomq.model.job import SECOND, moment
+from echomq.wording import UNITS, many, stamp
 
 
 class Reason(NamedTuple):
@@ -23,7 +24,7 @@ class Reason(NamedTuple):
 
 def rate_text(rate: tuple[int, int]) -> str:
     amount, window = rate
-    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)):
+    for unit, length in UNITS:
         if window % (length * SECOND) == 0:
             count = window // (length * SECOND)
             return f"{amount}/{count if count > 1 else ''}{unit}"
@@ -31,7 +32,7 @@ def rate_text(rate: tuple[int, int]) -> str:
 
 
 def _until(code: str, text: str, time: int) -> Reason:
-    return Reason(code, f"{text} {moment(time):%Y-%m-%d %H:%M:%S} UTC", moment(time))
+    return Reason(code, f"{text} {stamp(moment(time))}", moment(time))
 
 
 def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> Reason:
@@ -42,9 +43,7 @@ def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> 
     if job.state is State.BLOCKED and job.awaiting:
         return Reason("signal", f"it waits for the signal {job.awaiting.partition(':')[2]!r}")
     if job.state is State.BLOCKED:
-        return Reason(
-            "blocked", f"it waits for {job.waiting:,} other job{'s' * (job.waiting != 1)}"
-        )
+        return Reason("blocked", f"it waits for {many(job.waiting, 'other job')}")
     if job.state is State.SCHEDULED and job.at > queue.now:
         what = job.last_error if job.deferred else "it failed" if job.failures else None
         return _until("scheduled", f"{what}; it runs again at" if what else "it is due at", job.at)

@@ -96,9 +96,7 @@ class Durable:
                 saved = await self._save(style, record, packed)
             except BaseException:
                 assert self.names_used
-                self.names_used.discard(
-                    record
-                )  # The handler may catch this and try the step again.
+                self.names_used.discard(record)  # The handler may catch this and try again.
                 raise
         return codec.decode(saved)
 

@@ -53,10 +53,8 @@ async def submit_wrapped(style: Style, app: App, call: Call[Any]) -> Handle[Any]
             await writer.write(style)
             id, admission = writer.keys[call][1], Admission.ENQUEUED
         else:
-            coalescer, payload = (
-                app.queue(call.queue).coalescer,
-                payload_of(call.payload, call.wiring, outgoing.headers),
-            )
+            payload = payload_of(call.payload, call.wiring, outgoing.headers)
+            coalescer = app.queue(call.queue).coalescer
             id, admission = await coalescer.submit(style, call.options, payload)
         outgoing.handles = [Handle(app, call.queue, id, admission)]
     return outgoing.handles[0]

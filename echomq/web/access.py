@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hmac
 import inspect
-import ipaddress
 from collections.abc import Awaitable, Callable, Collection
 
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from echomq.backends.urls import is_loopback
 from echomq.errors import InvalidInput
 
 Check = Callable[[Request], Awaitable[Response | None]]
@@ -21,13 +21,6 @@ Authorize = Callable[[Request], bool | Response | Awaitable[bool | Response]]
 MIN_SECRET = 8
 READING = ("GET", "HEAD")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _secret(name: str, value: object) -> bytes:

@@ -9,16 +9,14 @@ from typing import Any
 
 from markupsafe import Markup
 
-# Controls, halves of surrogate pairs, and the marks that reorder the text around them.
-_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+from echomq.wording import UNITS, escaped, many, stamp
 
 
 def visible(value: object) -> object:
     """Applied to all that a template prints, before it is escaped."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], value)
+    return escaped(value, but="\t\n")
 
 
 def sentence(text: str) -> str:
@@ -35,10 +33,6 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def rate(value: float) -> str:
     return f"{number(round(value, 3 if value < 0.01 else 2 if value < 1 else 1))}/s"
 
@@ -46,7 +40,7 @@ def rate(value: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    unit, length = next(entry for entry in _UNITS if seconds >= entry[1])
+    unit, length = next(entry for entry in UNITS if seconds >= entry[1])
     amount = seconds / length
     return f"{number(round(amount, 1 if amount < 10 else 0))} {unit}"
 
@@ -55,13 +49,9 @@ def relative(time: datetime, now: datetime) -> str:
     seconds = round((time - now).total_seconds())
     if not seconds:
         return "just now"
-    unit, length = next(entry for entry in _UNITS if abs(seconds) >= entry[1])
+    unit, length = next(entry for entry in UNITS if abs(seconds) >= entry[1])
     amount = f"{round(abs(seconds) / length):,} {unit}"
     return f"in {amount}" if seconds > 0 else f"{amount} ago"
-
-
-def stamp(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def size(count: int) -> str:
@@ -85,7 +75,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
         sentence,
         around_ids,
         number,
-        counted,
+        many,
         rate,
         duration,
         relative,

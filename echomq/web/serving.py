@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import uvicorn
 
+from echomq.backends.urls import is_loopback
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.web import access
 from echomq.web.dashboard import Dashboard
@@ -31,7 +32,7 @@ class Site:
         **options: Any,
     ) -> None:
         if password is None:
-            if not access.is_loopback(host):
+            if not is_loopback(host):
                 raise InvalidInput(
                     f"on {host!r} others could reach the dashboard, and read or remove any job: "
                     "set ECHOMQ_DASHBOARD_PASSWORD, or leave the host at 127.0.0.1"

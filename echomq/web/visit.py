@@ -16,6 +16,7 @@ from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.queue import Bus, Queue, checks
 from echomq.web import assets, formats
+from echomq.wording import many
 
 # Only a code travels in the address, so that a link cannot put its own words on a page.
 _NOTICES = {
@@ -103,7 +104,7 @@ class Visit:
         return HTMLResponse(page, status)
 
     def _notice(self) -> str:
-        jobs = formats.counted(self.number("count") or 0, "job")
+        jobs = many(self.number("count") or 0, "job")
         return _NOTICES.get(self.query.get("did", ""), "").format(jobs=jobs)
 
 

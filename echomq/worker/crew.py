@@ -70,16 +70,15 @@ class Crew:
         self._keepers: list[Keeper] = []
         self._heartbeats: list[Heartbeat] = []
         self._waiters: dict[Line, Waiters | Sentry] = {}
-        describe = Reporter(worker, self).describe
-        for names in app.bus.backend.wait_groups(queues):
+        backend, describe = app.bus.backend, Reporter(worker, self).describe
+        claim = backend.standing_claim(queues[0]) if len(lines) == 1 and not burst else None
+        self.sentry = Sentry(claimer, claim) if claim else None
+        on_marker = functools.partial(self._guard, claimer.on_marker)
+        for names in backend.wait_groups(queues):
             group = [line for line in lines if line.queue.name in names]
             self._keepers.append(Keeper(group, slots, worker.lease))
             self._heartbeats.append(Heartbeat(app, group, worker.id, describe, self._on_beat))
-            on_marker = functools.partial(self._guard, claimer.on_marker)
-            self._waiters.update(dict.fromkeys(group, Waiters(app.bus.backend, group, on_marker)))
-        self.sentry: Sentry | None = None
-        if len(lines) == 1 and not burst and (claim := app.bus.backend.standing_claim(queues[0])):
-            self.sentry = self._waiters[lines[0]] = Sentry(claimer, claim)
+            self._waiters |= dict.fromkeys(group, self.sentry or Waiters(backend, group, on_marker))
 
     def _is_stopping(self) -> bool:
         return self._worker.is_stopping or self._over.is_set()

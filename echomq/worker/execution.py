@@ -33,29 +33,26 @@ async def perform(run: Run, style: Style) -> None:
         return await _perform_batch(run, style)
     try:
         args, kwargs = _arguments(run, await _inputs(run, style) if run.job.parents else None)
-        task = run.task
-        if task.app.run_wrappers:
-            value = await _call_wrapped(run, style, args, kwargs)
-        else:
-            value = task.function(*args, **kwargs)
-            if type(value) is CoroutineType:
-                value = asyncio.run(value) if style.blocking else await value
+        call = _call_wrapped if run.task.app.run_wrappers else _call
+        value = await call(run, style, args, kwargs)
         if run.job.keep or run.job.pins:
             run.result = NONE if value is None else _result(run, value)
     except BaseException as error:
         run.setback = judge(run, error)
 
 
+async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    value = run.task.function(*args, **kwargs)
+    if type(value) is CoroutineType:
+        return asyncio.run(value) if style.blocking else await value
+    return value
+
+
 async def _call_wrapped(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    value = None
     with contextlib.ExitStack() as stack:
         for wrapper in run.task.app.run_wrappers:
             stack.enter_context(wrapper(run))
-        value = run.task.function(*args, **kwargs)
-        if type(value) is CoroutineType:
-            coroutine, value = value, None
-            value = asyncio.run(coroutine) if style.blocking else await coroutine
-    return value
+        return await _call(run, style, args, kwargs)
 
 
 def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any], dict[str, Any]]:

@@ -20,6 +20,7 @@ import psutil
 from echomq.backends.broker import Broker
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.tasks.app import App
+from echomq.wording import suggest
 from echomq.worker import logs, supervisor
 from echomq.worker.orphans import when_parent_dies
 from echomq.worker.worker import Worker, WornOut
@@ -44,8 +45,8 @@ def load_app(path: str) -> App:
     app = getattr(module, attribute or "app", None)
     if not isinstance(app, App):
         apps = [f"{name}:{key}" for key, value in vars(module).items() if isinstance(value, App)]
-        hint = f"did you mean {' or '.join(apps)}?" if apps else "it defines none"
-        raise InvalidInput(f"{name}:{attribute or 'app'} is not an echomq.App; {hint}")
+        hint = suggest(apps) or "; it defines none"
+        raise InvalidInput(f"{name}:{attribute or 'app'} is not an echomq.App{hint}")
     return app
 
 

@@ -6,9 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-# An error's text is a user's data, which must not drive the terminal.
-_CONTROLS = [*range(9), *range(11, 32), *range(127, 160)]
-_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROLS}
+from echomq.wording import escaped
 
 
 class TextFormatter(logging.Formatter):
@@ -16,8 +14,8 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)-7s [%(process)d] %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        """Later lines are indented, so that none can pass for a record of its own."""
-        return super().format(record).translate(_ESCAPES).replace("\n", "\n    ")
+        """An error's text is a user's data: it may neither drive the terminal nor fake a record."""
+        return escaped(super().format(record), but="\t\n").replace("\n", "\n    ")
 
 
 class JsonFormatter(logging.Formatter):

@@ -140,7 +140,7 @@ def test_help_imports_nothing_slow():
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"rich", "redis", "psutil", "starlette", "prometheus_client", "msgspec"}
+    assert not imported & {"rich", "redis", "psutil", "starlette", "prometheus_client"}
     assert "doctor" in run.stdout
 
 

@@ -9,8 +9,8 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
-from echomq.cli.words import plain
 from echomq.model import State
+from echomq.wording import escaped
 
 Cell = str | Text | None
 
@@ -29,7 +29,7 @@ _UNLIMITED = 100_000
 
 
 def text(words: str, style: str = "") -> Text:
-    return Text(plain(words), style)
+    return Text(escaped(words), style)
 
 
 def state(value: State | None) -> Text:
