@@ -1,8 +1,12 @@
+import contextlib
 import secrets
+import threading
 
 import pytest
 
+from echomq import App, Worker
 from echomq.testing import FakeClock
+from tests.support import on_a_thread
 from tools.proxy import Proxy
 from tools.servers import Server, any_server
 
@@ -41,3 +45,46 @@ def proxy(server):
 @pytest.fixture
 def clock():
     return FakeClock()
+
+
+@pytest.fixture
+def app(url):
+    with App(url) as app:
+        yield app
+
+
+@pytest.fixture
+def queue(app):
+    return app.queue()
+
+
+@pytest.fixture
+def echo(app):
+    return app.task(lambda *args, **kwargs: args, name="shop.echo")
+
+
+@pytest.fixture
+def gate():
+    """An event for handlers to wait on. It opens when the test ends, so that no thread is left."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def work(app):
+    """`work(**options)` runs a worker of `app` on a thread, until the test ends."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*queues, **options):
+            worker = Worker(app, queues, **options)
+            stack.enter_context(on_a_thread(worker))
+            return worker
+
+        yield start
+
+
+@pytest.fixture
+def drain(app):
+    """`drain(**options)` runs what is due on `app`."""
+    return lambda *queues, **options: Worker(app, queues, **options).run(burst=True)

@@ -5,7 +5,7 @@ import echomq
 from echomq.web import Site
 from tests.browser import shop
 from tests.browser.chromium import chromium
-from tests.browser.screenshot import working
+from tests.support import working
 from tools.waiting import wait_until
 
 expect.set_options(timeout=30_000)
@@ -36,7 +36,7 @@ def jobs(app):
     """The shop's jobs, as a real worker left them."""
     jobs = shop.stock()
     billing, reports = app.queue("billing"), app.queue("reports")
-    with working():
+    with working(shop.app):
         wait_until(lambda: billing.counts()[:5] == (0, 0, 0, 1, 15), "the billing jobs")
         wait_until(lambda: reports.counts()[:5] == (0, 0, 0, 0, 3), "the report")
     return jobs

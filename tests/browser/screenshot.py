@@ -3,33 +3,19 @@
 .venv/bin/python -m tests.browser.screenshot
 """
 
-import contextlib
 import math
 import random
-import threading
 import time
 from pathlib import Path
 
-import echomq
 from echomq.web import Site
 from tests.browser import shop
 from tests.browser.chromium import chromium
+from tests.support import working
 from tools.servers import Server
 
 IMAGE = Path(__file__).parents[2] / "docs" / "images" / "dashboard.png"
 SECONDS = 330
-
-
-@contextlib.contextmanager
-def working(concurrency=32):
-    worker = echomq.Worker(shop.app, concurrency=concurrency, grace=0)
-    thread = threading.Thread(target=worker.run)
-    thread.start()
-    try:
-        yield
-    finally:
-        worker.stop()
-        thread.join()
 
 
 def trade(seconds):
@@ -49,7 +35,7 @@ def main():
     with Server() as server:
         shop.app.use(server.url)
         shop.stock()
-        with working(), Site(shop.app) as site, chromium() as browser:
+        with working(shop.app, concurrency=32), Site(shop.app) as site, chromium() as browser:
             page = browser.new_page(viewport={"width": 1200, "height": 806})
             trade(SECONDS)
             page.goto(site.url)

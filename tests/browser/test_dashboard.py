@@ -4,12 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 import echomq
-from echomq import model
 from echomq.testing import FakeClock
 from echomq.web import Site
 from tests.browser import shop
-from tests.browser.screenshot import working
-from tests.web.visiting import SECRET, SECTIONS, bury
+from tests.inspection.staging import beat, bury
+from tests.support import working
+from tests.web.visiting import SECRET, SECTIONS
 from tools.servers import Server
 
 
@@ -33,7 +33,7 @@ def test_a_failing_job_is_found_read_and_replayed(page, jobs):
     page.get_by_role("button", name="Replay").click()
     expect(page.get_by_role("status")).to_have_text("Replayed 1 job.")
     expect(page.locator("#why")).to_have_text("No worker is serving its queue")
-    with working():
+    with working(shop.app):
         next_update(page)
         expect(page.locator("details")).to_have_count(4)
         expect(page.locator("#why")).to_contain_text("It is dead")
@@ -113,7 +113,7 @@ def test_a_chart_is_read_by_pointer_and_by_arrow_keys(page, app, url):
         for failures in (0, 10, 30):
             clock.advance(10)
             bury(queue, "boom", failures)
-            bus.backend.run(queue.name, model.Heartbeat("worker", 60 * 10**6))
+            beat(queue)
         page.goto("/")
         value, plot = page.locator(".chart.bad .value"), page.locator(".chart.bad .plot")
         expect(value).to_have_text("2/s")

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from echomq import App
 from echomq.cli import main
-from tests.inspection.staging import echo, queue  # noqa: F401
 
 
 class Cli:
@@ -44,9 +42,3 @@ class Cli:
 def cli(url):
     with contextlib.ExitStack() as stack:
         yield Cli(url, stack)
-
-
-@pytest.fixture
-def app(url):
-    with App(url) as app:
-        yield app

@@ -2,15 +2,15 @@ import json
 import re
 import socket
 import subprocess
-import threading
 import urllib.request
 from importlib import resources
 
 import pytest
 
-from echomq import Worker, connect
+from echomq import connect
 from echomq.inspection.checkup import NEEDED
 from tests.inspection.staging import beat, kill_next
+from tests.support import working
 from tools.servers import Server
 from tools.topologies.cluster import Cluster
 from tools.waiting import wait_until
@@ -22,16 +22,10 @@ def troubles(cli, line="doctor", *words, code):
 
 
 def test_a_real_worker_is_healthy_until_it_stops(cli, app, echo):
-    worker = Worker(app)
-    thread = threading.Thread(target=worker.run)
-    thread.start()
-    try:
+    with working(app) as worker:
         [found] = wait_until(lambda: cli.json("workers"), "the worker's heartbeat")
         assert (found["id"], found["concurrency"]) == (worker.id, 16)
         assert cli("health").stdout.startswith("healthy: 1 worker")
-    finally:
-        worker.stop()
-        thread.join()
     assert "0 live workers" in cli("health", code=1).stdout
 
 

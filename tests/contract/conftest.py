@@ -13,7 +13,8 @@ from echomq.model.champ import Champ
 from echomq.model.sortedset import SortedSet
 from echomq.model.timeline import Timeline
 from echomq.testing import FakeClock
-from tests.contract.awaited import Awaited, running_loop
+from tests.flows.world import World
+from tests.support import STYLES, connected
 from tools.topologies import Cluster, SentinelSet
 
 TOPOLOGIES = {"cluster": Cluster, "sentinel": SentinelSet}
@@ -43,14 +44,16 @@ def clock():
     return FakeClock(datetime(2030, 1, 1, tzinfo=UTC))
 
 
-@pytest.fixture(params=["blocking", "asyncio"])
+@pytest.fixture(params=STYLES)
 def bus(request, backend_url, clock):
+    with connected(backend_url, request.param, clock=clock) as bus:
+        yield bus
+
+
+@pytest.fixture
+def world(backend_url, clock):
     with echomq.connect(backend_url, clock=clock) as bus:
-        if request.param == "blocking":
-            yield bus
-        else:
-            with running_loop() as loop:
-                yield Awaited(bus, loop)
+        yield World(bus.backend, clock)
 
 
 @pytest.fixture

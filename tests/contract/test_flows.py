@@ -12,8 +12,6 @@ import echomq
 from echomq import InvalidInput, JobCancelled, State, model
 from tests.flows.world import QUEUES
 
-pytest_plugins = ["tests.flows.plugin"]
-
 SHAPES = {  # Each node and its parents; the last is the one to enqueue.
     "chain": {"p": "", "q": "p", "r": "q", "s": "r"},
     "fan-in": {"p": "", "q": "", "r": "", "s": "", "t": "srqp"},

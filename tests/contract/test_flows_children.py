@@ -9,8 +9,6 @@ from echomq import JobFailed, State, current, model
 from echomq.tasks.context import running
 from tests.flows.world import QUEUES, Died
 
-pytest_plugins = ["tests.flows.plugin"]
-
 
 def parent_of(world, calls, *, allow_failures=False, **options):
     @world.app.task(queue="a", backoff=0, **options)

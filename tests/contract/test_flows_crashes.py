@@ -7,8 +7,6 @@ import pytest
 from echomq import JobFailed, NotWritten, OutcomeUnknown, State, Unavailable, model
 from tests.flows.world import QUEUES, Died
 
-pytest_plugins = ["tests.flows.plugin"]
-
 GATE_GIVES_UP = 300
 
 

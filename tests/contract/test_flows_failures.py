@@ -5,8 +5,6 @@ import pytest
 from echomq import JobFailed, ReplayRefused, State
 from echomq.model.job import MAX_LOST
 
-pytest_plugins = ["tests.flows.plugin"]
-
 
 def fail(world, queue, id):
     world.failing = {"leaf"}

@@ -7,8 +7,6 @@ import pytest
 from echomq import Recurring, State, Unavailable, current, model
 from echomq.tasks.schedules import tick_of
 
-pytest_plugins = ["tests.flows.plugin"]
-
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
 

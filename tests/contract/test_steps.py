@@ -9,8 +9,6 @@ import pytest
 from echomq import JobFailed, LeaseLost, SignalTimeout, State, TooLarge, current, model
 from echomq.model.job import MAX_RECORDS, ROW_WEIGHT
 
-pytest_plugins = ["tests.flows.plugin"]
-
 
 @dataclass
 class Charge:

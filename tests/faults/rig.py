@@ -1,37 +1,10 @@
-"""What the tests of servers' faults and topologies share."""
+"""Jobs that stay running through a server's fault or a change of topology."""
 
-import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
-
-import pytest
 
 import echomq
-from tests.contract.awaited import Awaited, running_loop
+from tests.support import PATIENCE
 from tools.waiting import wait_until
-
-WAIT = 30
-both_styles = pytest.mark.parametrize("style", ["blocking", "asyncio"])
-
-
-@contextlib.contextmanager
-def connected(url, style="blocking", **options):
-    with echomq.connect(url, **options) as bus, running_loop() as loop:
-        yield bus if style == "blocking" else Awaited(bus, loop)
-
-
-@contextlib.contextmanager
-def working(app, *queues, **options):
-    """A worker on a thread. It is an error if it stops before the block ends."""
-    worker = echomq.Worker(app, queues, **options)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(worker.run)
-        try:
-            yield worker
-            assert not running.done(), running.exception()
-        finally:
-            worker.stop(hurry=True)
-        running.result()
 
 
 class Holds:
@@ -45,7 +18,7 @@ class Holds:
 
     def _hold(self, name):
         self.starts.append(name)
-        self._end_of(name).wait(2 * WAIT)
+        self._end_of(name).wait(2 * PATIENCE)
         return name
 
     def _end_of(self, name):
@@ -61,15 +34,9 @@ class Holds:
 
     def run(self, name, queue="default"):
         self.end(name)
-        assert self.start(name, queue).result(WAIT) == name
+        assert self.start(name, queue).result(PATIENCE) == name
 
 
 def assert_ran_once(handle):
-    handle.result(WAIT)
+    handle.result(PATIENCE)
     assert (handle.status().attempts, handle.status().lost) == (1, 0)
-
-
-def calls_of(server):
-    """How often the server has run each command."""
-    stats = server.info("commandstats")
-    return {name.removeprefix("cmdstat_"): stat["calls"] for name, stat in stats.items()}

@@ -4,7 +4,7 @@ import pytest
 
 import echomq
 from echomq import model
-from tests.faults.rig import WAIT, both_styles, calls_of, connected
+from tests.support import PATIENCE, both_styles, calls_of, connected
 from tools.proxy import Proxy
 from tools.servers import Server
 from tools.topologies import SYNCED, ReplicaSet, frozen
@@ -30,14 +30,14 @@ def url(pair, prefix):
 
 @both_styles
 def test_the_replica_has_each_job_by_the_time_it_is_acknowledged(pair, url, prefix, style):
-    with connected(url, style, timeout=WAIT) as bus, pair.replicas[0].client() as replica:
+    with connected(url, style, timeout=PATIENCE) as bus, pair.replicas[0].client() as replica:
         for _ in range(20):
             id = bus.queue().enqueue(bytes(100_000)).id
             assert replica.hexists(f"{prefix}:{{default}}:rows", id)
 
 
 def test_a_batch_waits_once_and_a_read_never(pair, url):
-    with connected(url, timeout=WAIT) as bus:
+    with connected(url, timeout=PATIENCE) as bus:
         bus.queue().enqueue(b"first")
         bus.queue().counts()
         before = calls_of(pair.primary)["wait"]
@@ -72,7 +72,7 @@ def test_no_write_is_acknowledged_while_the_replica_is_silent(pair, url, prefix)
         with frozen(pair.replicas[0]):
             dropped = proxy.drop_reply(b"resent")
             tries = {name: pool.submit(write) for name, write in writes.items()}
-            errors = {name: attempt.exception(WAIT) for name, attempt in tries.items()}
+            errors = {name: attempt.exception(PATIENCE) for name, attempt in tries.items()}
             assert queue.counts().completed == 1
         assert dropped.is_set()
         assert {name: type(error) for name, error in errors.items()} == dict.fromkeys(
@@ -117,7 +117,7 @@ def test_fsync_is_refused_without_an_append_only_file(own_server):
 def test_fsync_acknowledges_only_what_is_on_disk(style):
     with Server(*SYNCED) as server:
         require_waitaof(server)
-        with connected(server.url, style, durability="fsync", timeout=WAIT) as bus:
+        with connected(server.url, style, durability="fsync", timeout=PATIENCE) as bus:
             id = bus.queue().enqueue(b"synced").id
             assert calls_of(server)["waitaof"]
             server.kill()
@@ -133,7 +133,10 @@ def test_fsync_acknowledges_only_what_is_on_disk(style):
 
 def test_fsync_asks_a_replica_twice_so_as_not_to_wait_for_its_next_report():
     """A replica answers the first request before it syncs, and then reports once a second."""
-    with ReplicaSet(*SYNCED) as pair, connected(pair.url, durability="fsync", timeout=WAIT) as bus:
+    with (
+        ReplicaSet(*SYNCED) as pair,
+        connected(pair.url, durability="fsync", timeout=PATIENCE) as bus,
+    ):
         require_waitaof(pair.primary)
         id = bus.queue().enqueue(b"synced twice").id
         assert pair.replicas[0].call("HEXISTS", "echomq:{default}:rows", id)

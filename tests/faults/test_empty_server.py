@@ -4,7 +4,8 @@ import pytest
 
 import echomq
 from echomq import ids
-from tests.faults.rig import WAIT, Holds, both_styles, connected, working
+from tests.faults.rig import Holds
+from tests.support import PATIENCE, both_styles, connected, working
 from tools.servers import Server
 
 
@@ -37,10 +38,10 @@ def test_a_running_worker_declares_its_schedules_and_limits_again(own_server):
         while ticked.acquire(timeout=0.1):
             pass
         own_server.start()
-        assert ticked.acquire(timeout=WAIT)
+        assert ticked.acquire(timeout=PATIENCE)
         assert [schedule.name for schedule in app.schedules()] == [tick.name]
         assert app.bus.backend.run("default", echomq.model.Stats()).own.concurrency == 7
         holds.end("orphan")
         holds.run("new")
         with pytest.raises(echomq.ResultExpired):
-            orphan.result(WAIT)
+            orphan.result(PATIENCE)

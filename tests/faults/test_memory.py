@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, both_styles, connected, working
+from tests.support import PATIENCE, both_styles, connected, working
 from tools.servers import Server
 from tools.waiting import wait_until
 
@@ -43,7 +43,7 @@ def test_a_full_server_refuses_whole_enqueues_and_a_worker_drains_it(own_server)
         with working(app):
             wait_until(lambda: app.queue().counts().completed == acknowledged, "the drain")
             assert sorted(ran) == list(range(acknowledged))
-            assert note.using(keep=60).enqueue(0, b"").result(WAIT) is None
+            assert note.using(keep=60).enqueue(0, b"").result(PATIENCE) is None
 
 
 @both_styles

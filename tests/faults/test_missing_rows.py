@@ -1,7 +1,7 @@
 import pytest
 
 import echomq
-from tests.faults.rig import connected
+from tests.support import connected
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, both_styles, connected
+from tests.support import PATIENCE, both_styles, connected
 from tools.waiting import wait_until
 
 BRIEF = 0.5
@@ -17,14 +17,14 @@ def payloads_on(server):
 
 @both_styles
 def test_a_producer_rides_out_a_short_outage(own_server, style):
-    with connected(own_server.url, style, timeout=WAIT) as bus, ThreadPoolExecutor(1) as pool:
+    with connected(own_server.url, style, timeout=PATIENCE) as bus, ThreadPoolExecutor(1) as pool:
         bus.queue().counts()
         own_server.kill()
         sending = pool.submit(bus.queue().enqueue, b"patient")
         with pytest.raises(TimeoutError):
             sending.result(0.2)
         own_server.start()
-        assert sending.result(WAIT).admission is echomq.Admission.ENQUEUED
+        assert sending.result(PATIENCE).admission is echomq.Admission.ENQUEUED
     assert payloads_on(own_server) == [b"patient"]
 
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, Holds, assert_ran_once, calls_of, connected, working
+from tests.faults.rig import Holds, assert_ran_once
+from tests.support import PATIENCE, calls_of, connected, falls_idle, working
 from tools.proxy import Proxy
 from tools.servers import Server
 from tools.topologies import SYNCED, ReplicaSet
@@ -72,7 +73,7 @@ def test_half_open_sockets_are_replaced_by_producers_workers_and_waiters(proxy):
         for queue in queues:
             queue.counts()
         handle = holds.start("busy")
-        waiting = pool.submit(handle.result, WAIT)
+        waiting = pool.submit(handle.result, PATIENCE)
         proxy.abandon()
         holds.end("busy")
         list(pool.map(lambda queue: queue.enqueue(b"once"), queues))
@@ -96,7 +97,7 @@ def test_idle_and_busy_workers_follow_one_address_to_a_new_primary():
         holds, old = Holds(address.url), pair.primary
         with holds.app, working(holds.app, "busy"), working(holds.app, "idle"):
             busy = holds.start("busy", "busy")
-            wait_until(lambda: old.info("clients")["blocked_clients"], "a worker to block")
+            falls_idle(old)
             address.server = new = pair.replicas[0]
             old.call("FAILOVER")
             wait_until(lambda: new.info("replication")["role"] == "master", "the promotion")

@@ -1,7 +1,6 @@
 import pytest
 
 from echomq import App
-from tests.inspection.staging import echo, queue  # noqa: F401
 
 
 @pytest.fixture(params=["memory", "server"])

@@ -1,7 +1,6 @@
 """Putting a queue into a state by hand, as a worker would."""
 
 import msgpack
-import pytest
 
 from echomq import model
 from echomq.model.job import SECOND
@@ -13,6 +12,12 @@ def kill_next(queue, error, traceback=""):
     return job.id
 
 
+def bury(queue, error, count=1, payload=b"raw", traceback="", **options):
+    """Make dead jobs on a queue that has none pending, and give their ids."""
+    queue.enqueue_many([payload] * count, **options)
+    return [kill_next(queue, error.replace("#", str(n)), traceback) for n in range(count)]
+
+
 def complete_next(queue, count=1):
     for job in queue.claim_many(count, lease=30):
         queue.complete(job.id, job.attempts)
@@ -20,13 +25,3 @@ def complete_next(queue, count=1):
 
 def beat(queue, id="w1", **info):
     queue.backend.run(queue.name, model.Heartbeat(id, 60 * SECOND, msgpack.packb(info)))
-
-
-@pytest.fixture
-def queue(app):
-    return app.queue()
-
-
-@pytest.fixture
-def echo(app):
-    return app.task(lambda *args, **kwargs: args, name="shop.echo")

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from datetime import date
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from click.testing import CliRunner
 
 from echomq import App, Fail, Worker
 from echomq.cli import main
-from tools.proxy import Proxy
 from tools.servers import Server
 
 ROOT = Path(__file__).parents[2]
@@ -47,16 +45,6 @@ def app(url):
 
     with app:
         yield app
-
-
-@pytest.fixture
-def working(app):
-    worker = Worker(app)
-    thread = threading.Thread(target=worker.run)
-    thread.start()
-    yield
-    worker.stop()
-    thread.join()
 
 
 @pytest.fixture
@@ -92,7 +80,8 @@ def test_the_manuals_shell_session_enqueues_one_job_that_a_worker_runs(
     assert app.handle(first).result(0) == 3
 
 
-def test_node_gets_results_of_every_size_and_kind(working, node):
+def test_node_gets_results_of_every_size_and_kind(work, node):
+    work()
     numbers = [0, -1, 200, -200, 70_000, -70_000, 2**40, -(2**40), 1.5]
     texts = ["", "naïve ☃", "x" * 40, "x" * 300, "x" * 70_000]
     value = [None, True, False, numbers * 2, texts, {"a": {}}, {str(n): n for n in range(20)}]
@@ -102,12 +91,12 @@ def test_node_gets_results_of_every_size_and_kind(working, node):
     assert "argument 'day'" in node("weekday", ["soon"])
 
 
-def test_node_resends_after_a_lost_reply_and_makes_one_job(app, working, node, server, prefix):
+def test_node_resends_after_a_lost_reply_and_makes_one_job(app, work, node, proxy, prefix):
+    work()
     assert node("tasks.add", [1, 1]) == 2
-    with Proxy(server) as proxy:
-        dropped = proxy.drop_reply(b"tasks.add")
-        assert node("tasks.add", [2, 2], url=f"{proxy.url}?prefix={prefix}") == 4
-        assert dropped.is_set()
+    dropped = proxy.drop_reply(b"tasks.add")
+    assert node("tasks.add", [2, 2], url=f"{proxy.url}?prefix={prefix}") == 4
+    assert dropped.is_set()
     assert app.queue().counts() == (0, 0, 0, 0, 0, 2, 0)
 
 

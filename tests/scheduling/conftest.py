@@ -1,3 +1,3 @@
-from tests.contract.conftest import backend_url, clock, deployment
+from tests.contract.conftest import backend_url, clock, deployment, world
 
-__all__ = ["backend_url", "clock", "deployment"]
+__all__ = ["backend_url", "clock", "deployment", "world"]

@@ -6,8 +6,6 @@ import pytest
 
 from echomq import Admission, InvalidInput, JobCancelled, JobFailed, Snooze, State, current, model
 
-pytest_plugins = ["tests.flows.plugin"]
-
 
 @pytest.fixture
 def declare(world):

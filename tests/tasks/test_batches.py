@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from echomq import Fail, InvalidInput, gather
-from tests.worker.fixtures import PATIENCE, reaches
+from tests.support import PATIENCE, reaches
 
 
 @dataclasses.dataclass

@@ -18,8 +18,7 @@ from echomq import (
     current,
     gather,
 )
-from echomq.testing import FakeClock
-from tests.worker.fixtures import PATIENCE, reaches
+from tests.support import PATIENCE, reaches
 from tools.servers import Server
 from tools.waiting import wait_until
 
@@ -142,8 +141,7 @@ def test_ten_thousand_handles_take_a_few_connections(only_pushes):
         assert server.info("stats")["total_connections_received"] < 50
 
 
-def test_a_result_expires_after_its_keep(url):
-    clock = FakeClock()
+def test_a_result_expires_after_its_keep(url, clock):
     with App(url, clock=clock) as app:
         handle = app.task(lambda: "kept", keep=60).enqueue()
         Worker(app).run(burst=True)

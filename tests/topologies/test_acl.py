@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, calls_of, connected
+from tests.support import PATIENCE, calls_of, connected
 from tests.topologies.workload import exercise
 from tools.servers import Server
 from tools.topologies import Cluster, ReplicaSet
@@ -61,4 +61,4 @@ def test_waiting_for_a_result_without_the_channel_grant_says_what_is_missing():
     with Server() as server, echomq.App(as_the_user(server.url, [server], "resetchannels")) as app:
         handle = app.task(lambda: None, name="task").enqueue()
         with pytest.raises(echomq.Misconfigured, match="channel"):
-            handle.result(WAIT)
+            handle.result(PATIENCE)

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, Holds, assert_ran_once, both_styles, connected, working
+from tests.faults.rig import Holds, assert_ran_once
+from tests.support import PATIENCE, both_styles, connected, working
 from tests.topologies.workload import exercise
 from tools.topologies import Cluster, frozen
 from tools.waiting import wait_until
@@ -49,7 +50,7 @@ def test_a_cluster_url_for_a_single_server_says_what_to_type(server):
 
 @both_styles
 def test_an_enqueue_waits_for_its_queue_to_move_and_is_written_once(cluster, url, style):
-    with connected(url, style, timeout=WAIT) as bus, ThreadPoolExecutor(1) as pool:
+    with connected(url, style, timeout=PATIENCE) as bus, ThreadPoolExecutor(1) as pool:
         queue = bus.queue(f"moving-{style}")
         queue.enqueue(b"before")
         migration = cluster.begin_migration(cluster.slot_of(queue.name))
@@ -58,7 +59,7 @@ def test_an_enqueue_waits_for_its_queue_to_move_and_is_written_once(cluster, url
         with pytest.raises(TimeoutError):
             sending.result(0.3)
         migration.finish()
-        sending.result(WAIT)
+        sending.result(PATIENCE)
         assert [job.payload for job in queue.claim_many(5)] == [b"before", b"during"]
 
 

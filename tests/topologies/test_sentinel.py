@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import WAIT, Holds, assert_ran_once, connected, working
+from tests.faults.rig import Holds, assert_ran_once
+from tests.support import PATIENCE, connected, working
 from tests.topologies.workload import exercise
 from tools.topologies import SentinelSet
 
@@ -48,7 +49,7 @@ def test_nothing_is_acknowledged_by_a_deposed_primary_on_an_old_or_a_new_connect
     servers, prefix
 ):
     """It takes writes for some seconds after its replica is promoted, and then drops them."""
-    options = {"prefix": prefix, "timeout": WAIT}
+    options = {"prefix": prefix, "timeout": PATIENCE}
     with (
         connected(servers.url, **options) as old,
         connected(servers.url, "asyncio", **options) as awaiting,
@@ -68,7 +69,7 @@ def test_nothing_is_acknowledged_by_a_deposed_primary_on_an_old_or_a_new_connect
 
 def test_when_the_primary_dies_no_job_is_lost_or_rerun_and_work_resumes():
     with SentinelSet(down_after=1.5) as servers:
-        holds = Holds(servers.url, timeout=2 * WAIT)
+        holds = Holds(servers.url, timeout=2 * PATIENCE)
         with holds.app, working(holds.app, "busy"), working(holds.app, "idle"):
             busy = holds.start("busy", "busy")
             waiting = holds.app.queue("waiting").enqueue_many([b"job"] * 100)

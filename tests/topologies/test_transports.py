@@ -4,7 +4,7 @@ from urllib.parse import quote
 import pytest
 
 import echomq
-from tests.faults.rig import both_styles, connected
+from tests.support import both_styles, connected
 from tests.topologies.workload import exercise
 from tools.servers import Server
 from tools.topologies import TlsServer, UnixServer

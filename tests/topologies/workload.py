@@ -6,7 +6,7 @@ import pytest
 
 import echomq
 from echomq import current
-from tests.faults.rig import WAIT, working
+from tests.support import PATIENCE, working
 from tools.waiting import wait_until
 
 QUEUES = ["a", "b", "c"]  # One in each third of a cluster's slots.
@@ -30,7 +30,7 @@ def exercise(url, **options):
         current().progress("begun")
         size = len(current().step("load", bytes, 2000))
         [child] = current().gather("children", [add.prepare(size, 1)])
-        return child + current().wait_for("more", timeout=WAIT)
+        return child + current().wait_for("more", timeout=PATIENCE)
 
     @app.every(0.05, queue="c", overlap="skip")
     def tick():
@@ -38,7 +38,7 @@ def exercise(url, **options):
 
     async def awaited():
         handles = await asyncio.gather(*(add.aenqueue(n, 1) for n in range(5)))
-        return [await handle.aresult(WAIT) for handle in handles]
+        return [await handle.aresult(PATIENCE) for handle in handles]
 
     with app:
         with working(app):
@@ -47,14 +47,15 @@ def exercise(url, **options):
             ]
             flow = add.using(queue="c").prepare(*(call.output for call in calls)).enqueue()
             waiting, failing = durable.enqueue(), fail.enqueue()
-            assert app.handle(flow.id).result(WAIT) == 15
+            assert app.handle(flow.id).result(PATIENCE) == 15
             assert len(flow.flow().jobs) == 7
             assert asyncio.run(awaited()) == [1, 2, 3, 4, 5]
             assert waiting.signal("more", 9)
-            assert waiting.result(WAIT) == 2010
+            assert waiting.result(PATIENCE) == 2010
             with pytest.raises(echomq.JobFailed, match="as planned"):
-                failing.result(WAIT)
-            assert add.enqueue(*range(10_000)).result(WAIT) == sum(range(10_000))  # A long payload.
+                failing.result(PATIENCE)
+            long_payload = range(10_000)
+            assert add.enqueue(*long_payload).result(PATIENCE) == sum(long_payload)
             late = add.using(delay=3600, unique="late").enqueue()
             assert add.using(unique="late").enqueue().id == late.id
             assert late.why()

@@ -12,10 +12,5 @@ def app(url, clock):
 
 
 @pytest.fixture
-def queue(app):
-    return app.queue("default")
-
-
-@pytest.fixture
 def visitor(app):
     return Visitor(Dashboard(app, authorize=lambda request: True))

@@ -5,7 +5,8 @@ from starlette.routing import Mount
 
 import echomq
 from echomq.web import Dashboard, Site, access, actions
-from tests.web.visiting import OWN, SECRET, SECTIONS, Page, Visitor, bury
+from tests.inspection.staging import bury
+from tests.web.visiting import OWN, SECRET, SECTIONS, Page, Visitor
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,14 @@ import json
 import re
 from decimal import Decimal
 
-import msgpack
 import pytest
 
 import echomq
 from echomq import model
 from echomq.inspection.scanning import SCAN_JOBS
 from echomq.web import Dashboard, pages
-from tests.web.visiting import OWN, SECTIONS, Page, Visitor, bury
+from tests.inspection.staging import beat, bury
+from tests.web.visiting import OWN, SECTIONS, Page, Visitor
 from tools.servers import Server
 
 
@@ -210,7 +210,7 @@ def test_the_charts_add_up_the_queues(visitor, app, clock):
             queue.fail(failing.id, failing.attempts)
             for job in jobs:
                 queue.complete(job.id, job.attempts)
-            queue.backend.run(queue.name, model.Heartbeat("worker", 60 * 10**6))
+            beat(queue)
     for span in ("5m", "1h", "6h"):
         page = visitor.open("/", span=span)
         assert page.values("data-value") == ["3/s", "0.2/s", "10 s"]
@@ -230,8 +230,7 @@ def test_a_schedule_shows_its_next_tick_and_that_no_worker_took_it(visitor, app,
 
 def test_a_stalled_worker_is_marked(visitor, queue):
     for host, silent_for in {"well": 1, "ill": 95}.items():
-        said = {"host": host, "pid": 7, "running": 3, "concurrency": 16, "silent_for": silent_for}
-        queue.backend.run(queue.name, model.Heartbeat(host, 60 * 10**6, msgpack.packb(said)))
+        beat(queue, host, host=host, pid=7, running=3, concurrency=16, silent_for=silent_for)
     text = visitor.open("/workers").text
     assert "well pid 7 Healthy default 3 of 16" in text
     assert "ill pid 7 Stalled Its claim loop has not turned for 95 s" in text

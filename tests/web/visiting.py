@@ -43,12 +43,3 @@ class Visitor(TestClient):
 
     def press(self, page, label):
         return Page(self.post(page.buttons[label], headers=OWN))
-
-
-def bury(queue, error, count=1, payload=b"raw", traceback="", **options):
-    """Make dead jobs on a queue that has none pending, and give their ids."""
-    queue.enqueue_many([payload] * count, **options)
-    jobs = queue.claim_many(count)
-    for n, job in enumerate(jobs):
-        queue.fail(job.id, job.attempts, error.replace("#", str(n)), traceback=traceback)
-    return [job.id for job in jobs]

@@ -2,19 +2,15 @@ import contextlib
 
 import pytest
 
-import echomq
-from tests.contract.awaited import Awaited, running_loop
+from tests.support import STYLES, connected
 
 
-@pytest.fixture(params=["blocking", "asyncio"])
+@pytest.fixture(params=STYLES)
 def open_queue(request):
     """A function from a URL and `connect`'s options to a queue, in each calling style."""
     with contextlib.ExitStack() as stack:
 
         def open_queue(url, **options):
-            queue = stack.enter_context(echomq.connect(url, **options)).queue("jobs")
-            if request.param == "blocking":
-                return queue
-            return Awaited(queue, stack.enter_context(running_loop()))
+            return stack.enter_context(connected(url, request.param, **options)).queue("jobs")
 
         yield open_queue

@@ -6,6 +6,7 @@ import echomq
 from echomq import model
 from echomq.model.job import BATCH, BYTES, FOREVER, SECOND
 from tests.contract.moves import LEASE, nonzero_counts, numbered
+from tests.support import calls_of
 
 LARGE = 8200  # Lua's `unpack` fails at 8,000.
 
@@ -30,13 +31,8 @@ def test_a_plain_batch_costs_the_same_server_calls_whatever_its_size(queue, own_
     def calls(action):
         own_server.call("CONFIG", "RESETSTAT")
         action()
-        stats = own_server.info("commandstats")
         ignored = ("config", "info", "hello", "client")  # The counting, and connections' checks.
-        return {
-            name: stat["calls"]
-            for name, stat in stats.items()
-            if not name.removeprefix("cmdstat_").startswith(ignored)
-        }
+        return {name: n for name, n in calls_of(own_server).items() if not name.startswith(ignored)}
 
     def costs(size):
         jobs = []
@@ -49,7 +45,7 @@ def test_a_plain_batch_costs_the_same_server_calls_whatever_its_size(queue, own_
     costs(1)  # Loads the scripts.
     small, large = costs(2), costs(BATCH)
     assert small == large
-    assert [cost["cmdstat_evalsha"] for cost in large] == [1, 1, 1]
+    assert [cost["evalsha"] for cost in large] == [1, 1, 1]
     assert nonzero_counts(queue) == {"completed": BATCH + 3}
 
 
@@ -92,7 +88,7 @@ def test_a_large_purge_takes_a_script_for_each_batch(queue, own_server):
     queue.enqueue_many(numbered(LARGE))
     own_server.call("CONFIG", "RESETSTAT")
     assert queue.purge("pending") == LARGE
-    assert own_server.info("commandstats")["cmdstat_evalsha"]["calls"] > LARGE / BATCH
+    assert calls_of(own_server)["evalsha"] > LARGE / BATCH
 
 
 def test_one_claim_is_bounded_in_jobs_and_in_bytes(queue):

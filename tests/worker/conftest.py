@@ -1,6 +1,5 @@
 import pytest
 
-from tests.worker.fixtures import app, drain, gate, work  # noqa: F401
 from tests.worker.site import Site
 
 

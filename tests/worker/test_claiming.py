@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from echomq import gather
-from tests.worker.fixtures import PATIENCE
+from tests.support import PATIENCE
 from tools.waiting import wait_until
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from tests.worker import jobs
 from tests.worker.site import APP, ROOT
-from tools.proxy import Proxy
 from tools.workers import WorkerProcess
 
 HOSTILE = "first\nERROR forged \x1b[31m"
@@ -40,11 +39,10 @@ def test_a_failed_import_inside_the_module_shows_its_traceback(url, tmp_path):
         assert 'tasks.py", line 1' in worker.log()
 
 
-def test_a_burst_fails_if_there_is_no_server(site, server):
-    with Proxy(server) as proxy:
-        proxy.refuse()
-        worker = site.start("--burst", url=proxy.url)
-        assert worker.wait() == 1
+def test_a_burst_fails_if_there_is_no_server(site, proxy):
+    proxy.refuse()
+    worker = site.start("--burst", url=proxy.url)
+    assert worker.wait() == 1
     assert proxy.address in worker.log().splitlines()[-1]
     assert "Traceback" not in worker.log()
 

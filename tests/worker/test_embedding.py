@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from echomq import App, InvalidInput, Worker, model
-from tests.worker.fixtures import PATIENCE
+from tests.support import PATIENCE
 from tools.waiting import wait_until
 
 

@@ -8,8 +8,8 @@ from decimal import Decimal
 import pytest
 
 from echomq import JobCancelled, JobFailed, gather
+from tests.support import PATIENCE, reaches
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE, reaches
 from tests.worker.site import Site, wait_for_end
 from tools.waiting import wait_until
 

@@ -7,8 +7,7 @@ import time
 import pytest
 
 from echomq import App, JobFailed, Stop, current, gather
-from echomq.testing import FakeClock
-from tests.worker.fixtures import PATIENCE, reaches
+from tests.support import PATIENCE, reaches
 from tools.waiting import wait_until
 
 
@@ -119,10 +118,6 @@ def test_a_coroutine_that_swallows_its_timeout_still_fails_and_spares_the_next_j
 
 
 class TestARollingDeploy:
-    @pytest.fixture
-    def clock(self):
-        return FakeClock()
-
     @pytest.fixture
     def app(self, url, clock):
         with App(url, clock=clock) as old:

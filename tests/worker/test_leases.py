@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from tests.support import PATIENCE
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE
 from tests.worker.site import Site
 from tools.waiting import wait_until
 

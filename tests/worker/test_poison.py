@@ -10,8 +10,8 @@ import echomq
 from echomq import JobFailed, gather
 from echomq.model import Exchange
 from echomq.model.job import FOREVER
+from tests.support import PATIENCE
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE
 
 
 def test_a_job_that_kills_its_worker_ends_dead_and_its_neighbours_do_not(site):

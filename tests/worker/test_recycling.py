@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from echomq import Worker, WornOut, gather, model
+from tests.support import PATIENCE
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE
 from tools.waiting import wait_until
 
 

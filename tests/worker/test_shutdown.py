@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
+from tests.support import PATIENCE, falls_idle
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE
 from tests.worker.site import Site, wait_for_end
 from tools.proxy import Proxy
 from tools.servers import Server
@@ -91,7 +91,7 @@ def test_jobs_that_arrive_as_it_stops_are_given_back(site, server):
     with Proxy(server) as proxy:
         worker = site.start(url=site.url.replace(server.url, proxy.url))
         jobs.pid.enqueue().result(PATIENCE)
-        wait_until(lambda: server.info("clients")["blocked_clients"], "it to wait for work")
+        falls_idle(server)
         proxy.delay, sent = 0.5, proxy.requests
         handle = jobs.hold["thread"].enqueue()
         wait_until(lambda: proxy.requests > sent, "its claim to be on the way")

@@ -6,8 +6,7 @@ import pytest
 
 from echomq import App, Worker, WornOut
 from echomq.worker import claimer
-from tests.faults.rig import calls_of, working
-from tests.worker.fixtures import PATIENCE, reaches
+from tests.support import PATIENCE, calls_of, falls_idle, reaches, working
 from tools.proxy import Proxy
 from tools.waiting import wait_until
 
@@ -41,10 +40,6 @@ def note(own_server):
     """A producer's task, which goes around the proxy."""
     with App(own_server.url) as direct:
         yield direct.task(lambda value: None, name="note")
-
-
-def falls_idle(server):
-    wait_until(lambda: server.info("clients")["blocked_clients"], "the claim to stand")
 
 
 def test_a_job_is_leased_with_no_word_from_the_worker_and_outlives_a_lost_reply(

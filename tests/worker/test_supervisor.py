@@ -2,8 +2,8 @@ import os
 import signal
 
 from echomq import gather
+from tests.support import PATIENCE, reaches
 from tests.worker import jobs
-from tests.worker.fixtures import PATIENCE, reaches
 from tests.worker.site import wait_for_end
 
 

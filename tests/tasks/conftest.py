@@ -1,1 +1,0 @@
-from tests.worker.fixtures import app, drain, gate, work  # noqa: F401
