@@ -73,19 +73,6 @@ def test_a_read_is_never_in_doubt(proxy):
             bus.queue().counts()
 
 
-def test_a_bulk_enqueue_that_is_cut_off_says_which_jobs_are_known(own_server, proxy):
-    payloads = [b"job %d." % n for n in range(4000)]
-    with connected(proxy.url, timeout=BRIEF) as bus:
-        bus.queue().counts()
-        proxy.drop_reply(payloads[1500])
-        proxy.refuse()
-        with pytest.raises(echomq.PartialEnqueue) as caught:
-            bus.queue().enqueue_many(payloads)
-    receipts, unknown = caught.value.receipts, caught.value.unknown
-    assert 0 < len(receipts) == unknown.start <= 1500 < unknown.stop < len(payloads)
-    assert payloads_on(own_server) == payloads[: unknown.stop]
-
-
 def test_a_server_that_refuses_writes_is_not_written_and_says_why(own_server):
     own_server.call("CONFIG", "SET", "min-replicas-to-write", 1)
     with connected(own_server.url, timeout=BRIEF) as bus:

@@ -1,6 +1,5 @@
 """Limits and schedules hold across ten real worker processes."""
 
-from contextlib import ExitStack
 from datetime import datetime, timedelta
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -22,11 +21,9 @@ def workers(server):
     arguments = [f"--queue={queue}" for queue in ("narrow", "ordered", "paced", "ticks")]
     arguments += ["--processes", WORKERS]
     app.use(url)
-    with app, ExitStack() as stack:
-        worker = WorkerProcess(
-            f"{crowd_jobs.__name__}:app", *arguments, url=url, cwd=Path(__file__).parents[2]
-        )
-        stack.enter_context(worker).wait_for_log(" serves ", WORKERS, timeout=90)
+    root = Path(__file__).parents[2]
+    with app, WorkerProcess(f"{crowd_jobs.__name__}:app", *arguments, url=url, cwd=root) as worker:
+        worker.wait_for_log(" serves ", WORKERS, timeout=90)
         yield
 
 

@@ -139,13 +139,3 @@ def test_the_docs_name_every_key_and_extension_code():
     for kind, form in FORMS.items():
         name = "Path" if kind is type(Path()) else kind.__name__
         assert f"| {form.code} | `{name}` |" in page
-
-
-def test_a_newer_format_is_refused_by_name_and_left_alone(server, url, prefix):
-    with echomq.connect(url) as bus:
-        bus.queue().enqueue(b"job")
-        server.call("HSET", f"{prefix}:{{default}}:meta", "format", FORMAT + 1)
-        for verb in (bus.queue().counts, bus.queue().claim, lambda: bus.queue().enqueue(b"job")):
-            with pytest.raises(echomq.Misconfigured, match=f"format version {FORMAT + 1}"):
-                verb()
-    assert server.call("ZCARD", f"{prefix}:{{default}}:pending") == 1

@@ -1,4 +1,3 @@
-import traceback
 from urllib.parse import quote
 
 import pytest
@@ -6,7 +5,6 @@ import pytest
 import echomq
 from tests.support import both_styles, connected
 from tests.topologies.workload import exercise
-from tools.servers import Server
 from tools.topologies import TlsServer, UnixServer
 
 PASSWORD = "p@ss:/w?#%[d]"
@@ -48,14 +46,3 @@ def test_a_client_certificate_is_presented(style):
         ) as bus:
             bus.queue().enqueue(b"known")
             assert bus.queue().counts().pending == 1
-
-
-@both_styles
-@pytest.mark.parametrize("password", ["", "not-the-password"])
-def test_a_wrong_password_is_refused_and_not_repeated(style, password):
-    with Server(password=PASSWORD) as server:
-        url = f"valkey://:{password}@{server.address}"
-        with connected(url, style) as bus, pytest.raises(echomq.Misconfigured) as caught:
-            bus.queue().enqueue(b"job")
-    assert "password" in str(caught.value) or "Authentication" in str(caught.value)
-    assert "not-the-" not in "".join(traceback.format_exception(caught.value))

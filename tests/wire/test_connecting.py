@@ -15,23 +15,11 @@ from tools.waiting import wait_until
 SECRET = "hunter2"
 PASSWORD = f"{SECRET} p@ss:/?#%[]&=é"
 
-BAD_URLS = {
+BAD_URLS = {  # `topologies/test_urls.py` has the advice for each part of a URL.
     "": "must start with",
     "127.0.0.1:1": "must start with",
-    "http://127.0.0.1:1": "must start with",
-    "valkey://127.0.0.1:port": "host or port",
     "valkey://127.0.0.1:65536": "host or port",
     "valkey://[::1:1": "malformed",
-    "valkey://127.0.0.1:1/zero": "database",
-    "valkey://127.0.0.1:1,127.0.0.1:2": "several hosts",
-    "valkey://127.0.0.1:1?retry_on_timeout=1": "unknown option",
-    "valkey://127.0.0.1:1?ssl_ca_certs=ca.pem": "valkeys://",
-    "valkey://127.0.0.1:1?prefix={a}": "prefix",
-    "valkey://127.0.0.1:1?durability=high": "durability",
-    "valkey://127.0.0.1:1?timeout=soon": "timeout",
-    "valkey+cluster://127.0.0.1:1/2": "only database 0",
-    "valkey+sentinel://127.0.0.1:1": "service",
-    "unix://relative.sock": "absolute path",
     None: "NoneType",
     b"memory://": "bytes",
 }
@@ -118,7 +106,7 @@ def test_an_encoded_password_works_and_shows_in_no_repr_or_log(open_queue, guard
         assert guarded.address in repr(bus)
 
 
-@pytest.mark.parametrize("credentials", ["", f":{SECRET}@", f"nobody:{SECRET}@"])
+@pytest.mark.parametrize("credentials", ["", ":@", f":{SECRET}@", f"nobody:{SECRET}@"])
 def test_a_wrong_or_missing_password_is_refused_without_being_repeated(
     open_queue, guarded, credentials
 ):

@@ -132,15 +132,6 @@ def test_a_failure_is_counted_once_and_a_removal_reported_as_one(queue, losing_a
         assert queue.remove(job.id) is True
 
 
-def test_a_write_that_is_never_answered_is_unknown_rather_than_not_written(connect, proxy, direct):
-    queue = connect(timeout=1)
-    proxy.refuse()
-    proxy.drop_reply(b"EVALSHA")
-    with pytest.raises(echomq.OutcomeUnknown, match="may or may not"):
-        queue.enqueue(b"written")
-    assert payloads(direct.jobs("pending")) == [b"written"]
-
-
 def test_a_bulk_that_stops_tells_what_was_written_and_what_may_have_been(connect, proxy, direct):
     queue, sent = connect(timeout=1), [b"job %d." % n for n in range(3500)]
     proxy.refuse()

@@ -34,32 +34,23 @@ def test_a_full_worker_that_had_been_claiming_ahead_leaves_a_limited_queue_in_pe
     assert sent.count(model.Exchange) < 40
 
 
-def test_a_forming_batch_spends_no_rate_on_jobs_that_have_no_slot(app):
+@pytest.mark.parametrize(
+    ("others", "seconds"),
+    [(7, 0.03), (1, 0.3)],
+    ids=["spends none on jobs that have no slot", "keeps it if its wait ends with no slot free"],
+)
+def test_a_forming_batch_wastes_no_rate(app, drain, others, seconds):
     @app.batch(size=100, wait=0.05)
     def batched(items): ...
 
     @app.task
     def slow():
-        time.sleep(0.03)
+        time.sleep(seconds)
 
-    app.queue().limit(rate="8/h")
-    app.enqueue_many([batched.prepare(0), *(slow.prepare() for _ in range(7))])
-    Worker(app, concurrency=1).run(burst=True)
-    assert app.queue().counts().completed == 8
-
-
-def test_a_batch_whose_wait_runs_out_with_no_slot_free_keeps_the_rate_that_it_spent(app):
-    @app.batch(size=100, wait=0.05)
-    def batched(items): ...
-
-    @app.task
-    def slow():
-        time.sleep(0.3)
-
-    app.queue().limit(rate="2/h")
-    app.enqueue_many([batched.prepare(0), slow.prepare()])
-    Worker(app, concurrency=1).run(burst=True)
-    assert app.queue().counts().completed == 2
+    app.queue().limit(rate=f"{others + 1}/h")
+    app.enqueue_many([batched.prepare(0), *(slow.prepare() for _ in range(others))])
+    drain(concurrency=1)
+    assert app.queue().counts().completed == others + 1
 
 
 @pytest.mark.parametrize("rate", [None, "5/h"])
