@@ -24,11 +24,11 @@ def engine_answers() -> bool:
 class ContainerServer(Endpoint):
     """A context manager for a server that is published on a free loopback port."""
 
-    def __init__(self, *args: str) -> None:
+    def __init__(self) -> None:
         from testcontainers.community.valkey import ValkeyContainer
 
         self._container = ValkeyContainer(IMAGE, _PORT)
-        self._container.with_command(["valkey-server", "--save", "", *args])
+        self._container.with_command(["valkey-server", "--save", ""])
         self._container.ports = {str(_PORT): (HOST, None)}  # type: ignore[dict-item]
 
     def __enter__(self) -> Self:

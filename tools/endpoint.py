@@ -61,7 +61,7 @@ class Endpoint:
             client.response_callbacks.clear()
             return client.execute_command(*command)
 
-    def info(self, section: str = "default") -> dict[str, Any]:
+    def info(self, section: str) -> dict[str, Any]:
         with self.client() as client:
             return dict(client.info(section))
 

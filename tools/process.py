@@ -44,11 +44,11 @@ class Child:
         self._process.wait()
         self._dismiss_guard()
 
-    def stop(self, grace: float = 15) -> None:
-        """Send SIGTERM and wait for the end, with SIGKILL after `grace` seconds."""
+    def stop(self) -> None:
+        """Send SIGTERM and wait for the end, with SIGKILL if it is slow to come."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
+            self._process.wait(15)
         self.kill()
 
     def _dismiss_guard(self) -> None:

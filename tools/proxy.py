@@ -37,7 +37,7 @@ class Proxy(Endpoint):
     def connections(self) -> int:
         return len(self._links)
 
-    def drop_reply(self, matching: bytes | None = None) -> threading.Event:
+    def drop_reply(self, matching: bytes) -> threading.Event:
         """Pass on the next request that holds `matching`, lose its reply and close the connection.
 
         The event is set once the server has answered. Any answer counts, so load a script before
@@ -45,7 +45,7 @@ class Proxy(Endpoint):
         """
         dropped = threading.Event()
         with self._lock:
-            self._drops.append((matching or b"", dropped))
+            self._drops.append((matching, dropped))
         return dropped
 
     def stall(self) -> None:

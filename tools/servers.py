@@ -26,10 +26,8 @@ class Server(Endpoint):
 
     _READY = re.compile("ready to accept connections", re.IGNORECASE)
 
-    def __init__(
-        self, *args: str, password: str | None = None, config: str = "", flavor: str | None = None
-    ) -> None:
-        self.binaries = binaries.find(flavor)
+    def __init__(self, *args: str, password: str | None = None, config: str = "") -> None:
+        self.binaries = binaries.find()
         self.password = password
         self.folder = Path(tempfile.mkdtemp(prefix="echomq-"))
         self._args = args
@@ -126,7 +124,7 @@ class Server(Endpoint):
         wait_until(ready, f"the server in {self.folder} to start")
 
 
-def any_server(*args: str) -> Server | container.ContainerServer:
+def any_server() -> Server | container.ContainerServer:
     """Choose a server for a caller that needs no control of its process. Enter the result.
 
     An installed program comes first, then a container, then the distribution's package.
@@ -136,10 +134,10 @@ def any_server(*args: str) -> Server | container.ContainerServer:
         choice == "valkey" and not binaries.installed("valkey")
     )
     if wants_container and container.engine_answers():
-        return container.ContainerServer(*args)
+        return container.ContainerServer()
     if choice == "container":
         raise binaries.NoServer(
             "ECHOMQ_TEST_SERVER=container needs testcontainers and a running Docker engine, "
             "and none answered. Start Docker, or unset the variable to use a local server."
         )
-    return Server(*args)
+    return Server()

@@ -71,14 +71,18 @@ class WorkerProcess(Child):
     def descendants(self) -> list[psutil.Process]:
         return psutil.Process(self.pid).children(recursive=True) if self.alive() else []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
+    def kill_all(self) -> None:
+        """Kill it and every process under it."""
         descendants = self.descendants()
         self.kill()
         for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.kill_all()
         print(f"The log of worker {self.pid}:\n{self.log()}")  # pytest shows it for a failed test.
         self._log.close()

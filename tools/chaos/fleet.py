@@ -3,11 +3,8 @@
 import random
 import signal
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
-
-import psutil
 
 from echomq.model.job import SECOND
 from tools.chaos import history
@@ -66,11 +63,7 @@ class Fleet:
         self._thaw(worker)
         if not worker.alive():
             history.write(self._folder, [history.Exited(worker.wait())])
-        descendants = worker.descendants()
-        worker.kill()
-        for process in descendants:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        worker.kill_all()
         (self._folder / f"worker-{worker.pid}.log").write_text(worker.log())
 
     def __enter__(self) -> Self:

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -44,9 +43,9 @@ class Cluster(Topology):
     def url(self) -> str:
         return "valkey+cluster://" + ",".join(node.address for node in self.nodes)
 
-    def client(self, **options: Any) -> redis.RedisCluster:
+    def client(self) -> redis.RedisCluster:
         """Make a plain redis-py cluster client."""
-        return redis.RedisCluster(HOST, self.nodes[0].port, **options)
+        return redis.RedisCluster(HOST, self.nodes[0].port)
 
     @staticmethod
     def slot_of(key: str) -> int:
@@ -99,7 +98,7 @@ class Migration:
     source: Node
     target: Node
 
-    def move(self, count: int = 1) -> int:
+    def move(self, count: int) -> int:
         """Move up to `count` keys, and return how many there were."""
         keys = self.source.call("CLUSTER", "GETKEYSINSLOT", self.slot, count)
         if keys:

@@ -12,6 +12,8 @@ from tools.topologies.base import Topology
 from tools.topologies.replication import ReplicaSet, wait_for_sync
 from tools.waiting import wait_until
 
+_SERVICE = "echomq"
+
 
 class _Sentinel(Server):
     _READY = re.compile(r"\+monitor")
@@ -29,22 +31,15 @@ class SentinelSet(Topology):
     servers: list[Server]
     sentinels: list[Server]
 
-    def __init__(
-        self,
-        *args: str,
-        service: str = "echomq",
-        password: str | None = None,
-        down_after: float = 1,
-    ) -> None:
+    def __init__(self, *args: str, password: str | None = None, down_after: float = 1) -> None:
         self._down_after = round(down_after * 1000)
-        self.service = service
         self.password = password
         self._args = args
 
     @property
     def url(self) -> str:
         addresses = ",".join(sentinel.address for sentinel in self.sentinels)
-        return f"valkey+sentinel://{credentials(self.password)}{addresses}/{self.service}"
+        return f"valkey+sentinel://{credentials(self.password)}{addresses}/{_SERVICE}"
 
     @property
     def primary(self) -> Server:
@@ -90,13 +85,13 @@ class SentinelSet(Topology):
         pair = stack.enter_context(ReplicaSet(*self._args, password=self.password))
         self.servers = [pair.primary, *pair.replicas]
         config = (
-            f"sentinel monitor {self.service} {HOST} {pair.primary.port} 2\n"
-            f"sentinel down-after-milliseconds {self.service} {self._down_after}\n"
-            f"sentinel failover-timeout {self.service} 3000\n"
+            f"sentinel monitor {_SERVICE} {HOST} {pair.primary.port} 2\n"
+            f"sentinel down-after-milliseconds {_SERVICE} {self._down_after}\n"
+            f"sentinel failover-timeout {_SERVICE} 3000\n"
         )
         if self.password:
             quoted = json.dumps(self.password, ensure_ascii=False)
-            config += f"sentinel auth-pass {self.service} {quoted}\n"
+            config += f"sentinel auth-pass {_SERVICE} {quoted}\n"
         self.sentinels = [
             stack.enter_context(_Sentinel(password=self.password, config=config)) for _ in range(3)
         ]
@@ -107,16 +102,16 @@ class SentinelSet(Topology):
 
     def _agreed_primary(self) -> Server | None:
         ports = {
-            int(sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.service)[1])
+            int(sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", _SERVICE)[1])
             for sentinel in self._running()
         }
         return next((server for server in self.servers if ports == {server.port}), None)
 
     def _is_informed(self, sentinel: Server) -> bool:
-        peers = sentinel.call("SENTINEL", "SENTINELS", self.service)
+        peers = sentinel.call("SENTINEL", "SENTINELS", _SERVICE)
         replicas = [
             dict(zip(fields[::2], fields[1::2], strict=True))
-            for fields in sentinel.call("SENTINEL", "REPLICAS", self.service)
+            for fields in sentinel.call("SENTINEL", "REPLICAS", _SERVICE)
         ]
         return len(peers) == len(self.sentinels) - 1 and any(
             (replica[b"flags"], replica[b"master-link-status"]) == (b"slave", b"ok")
@@ -125,7 +120,7 @@ class SentinelSet(Topology):
 
     def _request_failover(self) -> bool:
         try:
-            self._running()[0].call("SENTINEL", "FAILOVER", self.service)
+            self._running()[0].call("SENTINEL", "FAILOVER", _SERVICE)
         except redis.ResponseError as error:
             if not str(error).startswith(("INPROG", "NOGOODSLAVE")):
                 raise
