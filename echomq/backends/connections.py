@@ -24,7 +24,7 @@ _RECHECK = 2.0  # How often a connection looks at whether the server has replica
 class Connection(ABC):
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._silence = target.silence
+        self.silence = target.silence
         self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self.replicas = 0
         self.waits: list[bytes] = []  # What confirms a write.

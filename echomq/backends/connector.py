@@ -115,7 +115,7 @@ class Connector(Backend):
                 room = await pool.wait_for_room(self.target)
         sender = pool.take()
         sender.number += 1
-        sender.in_doubt, pause = False, 0.0
+        sender.in_doubt, sender.give_up_at, pause = False, began + self.target.timeout, 0.0
         try:
             while True:
                 try:
@@ -146,10 +146,10 @@ class Connector(Backend):
     def _give_up(
         self, error: Exception, sender: Sender, began: float, hurry: bool
     ) -> Exception | None:
-        patience = self.target.timeout
-        if not sender.in_doubt:
-            patience = 0 if hurry else patience if self._reached else min(patience, _FIRST_CONTACT)
-        if failures.is_passing(error) and time.monotonic() < began + patience:
+        deadline = sender.give_up_at
+        if not sender.in_doubt and (hurry or not self._reached):
+            deadline = 0 if hurry else min(deadline, began + _FIRST_CONTACT)
+        if failures.is_passing(error) and time.monotonic() < deadline:
             return None
         return failures.explain(error, self.target, sender.in_doubt)
 

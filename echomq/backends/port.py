@@ -33,7 +33,7 @@ class StandingClaim(Protocol):
         """Block until the queue's marker is set or time is up, when the store runs `command`."""
 
     def withdraw(self) -> None:
-        """From any thread, have `place` wait no more, now or later. It may still give a job."""
+        """From any thread, have `place` wait no more, now or later. It may still give jobs."""
 
 
 class Backend(ABC):

@@ -27,6 +27,7 @@ class Sender:
         self.id = secrets.token_hex(12)
         self.number = 0
         self.used = 0.0
+        self.give_up_at = 0.0  # On the current request.
         self.connections: dict[Address, Connection] = {}
         self.routes: dict[str, Connection] = {}  # By queue.
         self.starts: dict[tuple[str, str], Start] = {}  # By script and queue.

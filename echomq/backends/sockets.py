@@ -59,7 +59,7 @@ class BlockingConnection(Connection):
 
     def __init__(self, target: Target, address: Address) -> None:
         super().__init__(target)
-        self._client = _client_for(redis, target, address, self._silence)
+        self._client = _client_for(redis, target, address, self.silence)
         self._buffer = bytearray(_READ_SIZE)
         self._kernel_can_time = False
         self._thread = 0  # The one that used it last.
@@ -68,7 +68,7 @@ class BlockingConnection(Connection):
         self._client.connect()
         raw = self._socket = self._client._get_socket()
         if os.name == "posix" and type(raw).__module__ == "socket":  # Neither TLS nor gevent.
-            timeval = struct.pack("ll", int(self._silence), int(self._silence % 1 * 1_000_000))
+            timeval = struct.pack("ll", int(self.silence), int(self.silence % 1 * 1_000_000))
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 raw.setsockopt(socket.SOL_SOCKET, option, timeval)
             self._kernel_can_time = True
@@ -77,7 +77,7 @@ class BlockingConnection(Connection):
         self._thread = threading.get_ident()
         python_times = self._thread == threading.main_thread().ident or not self._kernel_can_time
         if python_times is (self._socket.gettimeout() is None):
-            self._socket.settimeout(self._silence if python_times else None)
+            self._socket.settimeout(self.silence if python_times else None)
 
     async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
         if self._thread != threading.get_ident():
@@ -134,22 +134,22 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._is_lost = False
 
     async def connect(self) -> None:
-        async with asyncio.timeout(max(self._silence, self._target.timeout / 4)):
+        async with asyncio.timeout(max(self.silence, self._target.timeout / 4)):
             await self._client.connect()
         self._transport = self._client._writer.transport
         self._transport.set_protocol(self)
 
     def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
-        if self._is_lost or self._transport.is_closing():
+        if self.is_stale():
             raise redis.ConnectionError(_CLOSED)
         self._transport.write(packed)
         self._answered, self._wanted = self._loop.create_future(), replies
         # Nothing is heard while a request is on its way, so each MiB of it is given more time.
-        self._deadline = time.monotonic() + self._silence * (1 + len(packed) / 2**20)
+        self._deadline = time.monotonic() + self.silence * (1 + len(packed) / 2**20)
         if blocks:
             self._deadline += blocks + _LATE
         if self._timer is None:
-            self._timer = self._loop.call_later(self._silence, self._check_silence)
+            self._timer = self._loop.call_later(self.silence, self._check_silence)
         return self._answered
 
     def data_received(self, data: bytes) -> None:
@@ -158,7 +158,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         while (answer := reader.gets()) is not False:
             answers.append(answer)
         if len(answers) < self._wanted:
-            self._deadline = max(self._deadline, time.monotonic() + self._silence)
+            self._deadline = max(self._deadline, time.monotonic() + self.silence)
         elif answered and not answered.done():
             self._answered, self._answers = None, []
             answered.set_result(answers)
@@ -180,11 +180,11 @@ class LoopConnection(Connection, asyncio.Protocol):
             self._fail(redis.TimeoutError(_SILENT))
         else:
             # A loop that was blocked gets a moment to read the reply that is waiting for it.
-            wait = min(max(left, 0.05), self._silence)
+            wait = min(max(left, 0.05), self.silence)
             self._timer = self._loop.call_later(wait, self._check_silence, left <= 0)
 
     def is_stale(self) -> bool:
-        return self._is_lost
+        return self._is_lost or self._transport.is_closing()
 
     async def close(self) -> None:
         if self._timer:

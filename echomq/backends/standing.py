@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
@@ -12,36 +13,45 @@ from echomq.backends.sockets import BlockingConnection
 from echomq.model import Exchange, Exchanged
 from echomq.styles import BLOCKING, block
 
+_LAST_TRY = 0.25
+
 
 class Standing:
-    """To withdraw it is to hang up. The usual resend then learns whether it had taken a job."""
+    """To withdraw it is to hang up. The usual resend then learns whether it had taken any jobs."""
 
     def __init__(
         self, persist: Callable[..., Coroutine[Any, Any, Any]], evaluator: Evaluator, queue: str
     ) -> None:
         self._persist, self._evaluator, self._queue = persist, evaluator, queue
-        self._waiting_on: BlockingConnection | None = None
+        self._placed: tuple[Sender, BlockingConnection] | None = None
         self._timeout = 0.0
         self._is_withdrawn = False
 
     def place(self, command: Exchange, timeout: float) -> Exchanged:
         self._timeout = timeout
         try:
-            return cast(
-                Exchanged, block(self._persist(BLOCKING, True, self._send, self._queue, command))
+            reply: Exchanged = block(
+                self._persist(BLOCKING, True, self._send, self._queue, command)
             )
         finally:
-            self._waiting_on = None
+            self._placed = None
+        return reply
 
     def _send(
         self, sender: Sender, connection: Connection, queue: str, command: Exchange
     ) -> Coroutine[Any, Any, Any]:
-        blocks, self._timeout = self._timeout, 0  # A resend does not wait again.
-        self._waiting_on = cast(BlockingConnection, connection) if blocks else None
-        blocks = 0 if self._is_withdrawn else blocks
+        blocks = 0.0
+        if self._placed is None:  # A resend does not wait again.
+            blocks = self._timeout
+            sender.give_up_at += blocks + connection.silence  # Only by then is a failure known.
+            self._placed = sender, cast(BlockingConnection, connection)
+        if self._is_withdrawn:
+            command, blocks, sender.give_up_at = command._replace(want=0), 0, 0
         return self._evaluator.evaluate(sender, connection, queue, command, blocks)
 
     def withdraw(self) -> None:
-        was_withdrawn, self._is_withdrawn = self._is_withdrawn, True
-        if not was_withdrawn and (connection := self._waiting_on):
+        self._is_withdrawn = True
+        if placed := self._placed:
+            sender, connection = placed
+            sender.give_up_at = time.monotonic() + _LAST_TRY
             connection.interrupt()

@@ -9,6 +9,9 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
+from redis.connection import DefaultParser
+from redis.exceptions import ExecAbortError
+
 from echomq.backends.packing import pack, parts_of
 from echomq.backends.scripts import script
 
@@ -43,5 +46,10 @@ def reply_in(opened: Any, *answers: Any) -> Any:
     """The script's reply among the transaction's, or why it did not run."""
     if isinstance(opened, Exception):
         raise opened  # The commands ran singly, so the request stays in doubt.
-    refusals = [answer for answer in answers if isinstance(answer, Exception)]
-    return refusals[0] if refusals else answers[-1][1]
+    for answer in answers:
+        if isinstance(answer, ExecAbortError):  # It wraps the error that says what to do.
+            cause = str(answer).rpartition("because of: ")[2]
+            return DefaultParser.parse_error(cause)  # type: ignore[no-untyped-call]
+        if isinstance(answer, Exception):
+            return answer
+    return answers[-1][1]

@@ -6,17 +6,17 @@ import json
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from echomq import inspection
-from echomq.errors import InvalidInput, TooLarge
+from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
 from echomq.inspection import excerpts
-from echomq.model import Admission, Job, State
+from echomq.model import Admission, Job, Receipt, State
 from echomq.queue import checks
-from echomq.styles import ASYNCIO
 from echomq.tasks.app import App
 from echomq.web import access
 from echomq.web.guarded import Guarded
@@ -50,8 +50,7 @@ class JobsAPI(Guarded):
         return _json({"error": {"code": _CODES.get(status, "failed"), "message": message}}, status)
 
     async def _enqueue(self, request: Request) -> Response:
-        queue, options, payload = self._order_in(await self._body(request))
-        id, admission = await self._source.queue(queue).coalescer.submit(ASYNCIO, options, payload)
+        queue, (id, admission) = await run_in_threadpool(self._submit, await self._body(request))
         status = 201 if admission is Admission.ENQUEUED else 200
         response = _json({"id": id, "queue": queue, "admission": admission}, status)
         root = quote(request.scope.get("root_path", ""))
@@ -69,10 +68,14 @@ class JobsAPI(Guarded):
             raise InvalidInput("the body was cut short") from None
         return body
 
-    def _order_in(self, body: bytearray) -> inspection.Order:
+    def _submit(self, body: bytearray) -> tuple[str, Receipt]:
         options = _object_in(body)
         task, args, kwargs = (options.pop(name, None) for name in ("task", "args", "kwargs"))
-        return inspection.Orders(task, options, self._declared).make(args, kwargs)
+        order = inspection.Orders(task, options, self._declared).make(args, kwargs)
+        try:
+            return order.queue, inspection.submit(self._source.bus, [order])[0]
+        except PartialEnqueue as error:
+            raise HTTPException(504 if error.unknown else 503, str(error.__cause__)) from None
 
     def _read(self, request: Request) -> Response:
         id = request.path_params["id"]

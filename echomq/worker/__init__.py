@@ -2,8 +2,8 @@
 
 Its parts, each with one duty and, but for the coroutines, on threads that no handler can block:
 
-- `claimer` settles finished jobs and claims more; `waiters` tell it when there are some or, for a
-  single queue, the `sentry` has the server claim one the moment that it comes.
+- `claimer` settles finished jobs and claims more; `waiters` tell it when there are some.
+- `sentry` has the server claim them the moment that they come, while the worker is idle.
 - `slots` hands jobs to the executors: `coroutines`, `threads` and `processes`.
 - `keeper` renews leases; `heartbeat` lists the worker; `courier` fires schedules and relays news.
 - `watchdog` enforces timeouts, and gives back what has not started.

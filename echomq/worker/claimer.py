@@ -34,7 +34,7 @@ class Claimer:
         self.lock = threading.Lock()
         self.appetite = Appetite(slots)
         self.quota = float("inf")  # How many more jobs it may claim.
-        self.standing = False  # A claim for one job is waiting at the server.
+        self.standing = False  # A claim for all the slots is waiting at the server.
         self.timed = False
         self.turned_at = time.monotonic()
         self.sleeps_until = 0.0
@@ -49,14 +49,15 @@ class Claimer:
                 self._slots.claimer_bell.ring()
 
     def begin_standing(self) -> tuple[Exchange, float] | None:
-        """If the only line is idle and a slot is free, a claim for it and how long it may wait."""
-        [line] = self.lines
+        """If there is nothing to run, a claim for the only line and how long it may wait."""
+        [line], slots = self.lines, self._slots
         with self.lock:
-            if line.more or not line.is_up or not self._room()[0]:
+            is_idle = len(slots.free) == slots.concurrency and not self._intake.wanted()
+            if line.more or not (line.is_up and is_idle and (want := self._room()[0])):
                 return None
             self.standing = True
             # It comes back just before the line's next look, and does for that.
-            return self._command(line, (), (), 1, 0), LOOK_EVERY * 0.85
+            return self._command(line, (), (), want, 0), LOOK_EVERY * 0.85
 
     def end_standing(self, reply: Exchanged | StoreError) -> None:
         [line] = self.lines
@@ -91,11 +92,9 @@ class Claimer:
 
     def _room(self) -> tuple[int, int]:
         slots, appetite = self._slots, self.appetite
-        if self.quota <= 0 or self.is_stalled():
+        if self.quota <= 0 or self.standing or self.is_stalled():
             return 0, 0
         want = min(len(slots.free), appetite.most, BATCH)
-        if self.standing:
-            return int(max(min(want, self.quota) - 1, 0)), 0
         ahead = appetite.ahead - len(slots.ready)
         if want:
             ahead = max(ahead, self._intake.wanted())

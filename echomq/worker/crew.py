@@ -69,16 +69,17 @@ class Crew:
         # Lines that may be on different servers share no thread that waits on one.
         self._keepers: list[Keeper] = []
         self._heartbeats: list[Heartbeat] = []
-        self._waiters: dict[Line, Waiters | Sentry] = {}
+        self._waiters: dict[Line, Waiters] = {}
         backend, describe = app.bus.backend, Reporter(worker, self).describe
         claim = backend.standing_claim(queues[0]) if len(lines) == 1 and not burst else None
         self.sentry = Sentry(claimer, claim) if claim else None
+        stand = functools.partial(self._guard, self.sentry.stand) if self.sentry else None
         on_marker = functools.partial(self._guard, claimer.on_marker)
         for names in backend.wait_groups(queues):
             group = [line for line in lines if line.queue.name in names]
             self._keepers.append(Keeper(group, slots, worker.lease))
             self._heartbeats.append(Heartbeat(app, group, worker.id, describe, self._on_beat))
-            self._waiters |= dict.fromkeys(group, self.sentry or Waiters(backend, group, on_marker))
+            self._waiters |= dict.fromkeys(group, Waiters(backend, group, on_marker, stand))
 
     def _is_stopping(self) -> bool:
         return self._worker.is_stopping or self._over.is_set()
@@ -101,8 +102,6 @@ class Crew:
         for keeper, heartbeat in zip(self._keepers, self._heartbeats, strict=True):
             self._repeat(self._renew, keeper)
             self._repeat(self._beat, heartbeat)
-        if self.sentry:
-            self._repeat(self.sentry.stand)
         while not self._worker.is_stopping:
             self._worker.bell.block()
         shut_down(self._worker, self)
@@ -132,14 +131,15 @@ class Crew:
         name = f"echomq{duty.__name__.replace('_', '-')}"
         threading.Thread(target=self._guard, args=[serve], name=name, daemon=True).start()
 
-    def _guard(self, work: Callable[..., None], *args: Any) -> None:
+    def _guard(self, work: Callable[..., object], *args: Any) -> object:
         """A worker with a part missing would lose jobs quietly, so it stops instead."""
         try:
-            work(*args)
+            return work(*args)
         except BaseException as error:
             if not self._over.is_set():
                 self.failure = self.failure or error
                 self._worker.stop(hurry=True)
+            return None
 
     def _claim(self) -> None:
         claimer = self.claimer

@@ -1,4 +1,8 @@
-"""The thread that keeps a claim standing at the server while a worker's one queue is idle."""
+"""Keeping a claim standing at the server, while a worker with one queue has nothing to run.
+
+A worker that runs anything does without: a handler can hold the GIL, and a job that the server
+gave it meanwhile would wait though another worker is idle.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +10,27 @@ import time
 
 from echomq.backends.port import StandingClaim
 from echomq.errors import StoreError
-from echomq.styles import ThreadBell
 from echomq.worker.claimer import Claimer
-from echomq.worker.run import Line
 
-_RETRY = 0.2
-_HEAD_START = 0.0002  # For a job to begin, before the next claim competes with it for the GIL.
+# For a job that was just claimed to start with no rival for the GIL and, if it is tiny, to end.
+_PAUSES = (0.0002, 0.0004)
 
 
 class Sentry:
-    """It stands in for `Waiters`, which cover several queues but need a second round trip."""
-
     def __init__(self, claimer: Claimer, claim: StandingClaim) -> None:
         self._claimer, self._claim = claimer, claim
-        self._bell = ThreadBell()
+        self.withdraw = claim.withdraw
 
-    def cover(self, line: Line) -> None:
-        self._bell.ring()
-
-    def stand(self) -> None:
-        placed = self._claimer.begin_standing()
-        if placed is None:
-            return self._bell.block(_RETRY)
+    def stand(self) -> bool:
+        """Wait for work with a claim, and hand that work on. False if the worker is not idle."""
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if placed := self._claimer.begin_standing():
+                break
+        else:
+            return False
         try:
-            reply = self._claim.place(*placed)
+            self._claimer.end_standing(self._claim.place(*placed))
         except StoreError as error:
-            return self._claimer.end_standing(error)
-        self._claimer.end_standing(reply)
-        if reply.jobs:
-            time.sleep(_HEAD_START)
-
-    def close(self) -> None:
-        self._claim.withdraw()
-        self._bell.ring()
+            self._claimer.end_standing(error)
+        return True

@@ -29,7 +29,7 @@ _LAST_WORDS = 2.0
 def shut_down(worker: Worker, crew: Crew) -> None:
     slots = crew.slots
     if crew.sentry:
-        crew.sentry.close()
+        crew.sentry.withdraw()
     if count := len(slots.running):
         logger.info("stopping; the running jobs (%d) have %g s to finish", count, worker.grace)
     _wait(worker.grace, lambda: _is_quiet(crew) or worker.is_hurried)

@@ -12,6 +12,7 @@ from echomq.styles import BLOCKING, block
 from echomq.worker.run import Line
 
 _BLOCK_FOR = 1.0
+_BRIEFLY = 0.1  # So that a claim can stand soon after the last job ends.
 _MOST_THREADS = 8
 
 
@@ -23,9 +24,13 @@ class Waiters:
     """
 
     def __init__(
-        self, backend: Backend, lines: list[Line], on_marker: Callable[[Line], None]
+        self,
+        backend: Backend,
+        lines: list[Line],
+        on_marker: Callable[[Line], object],
+        stand: Callable[[], object] | None,
     ) -> None:
-        self._backend, self._on_marker = backend, on_marker
+        self._backend, self._on_marker, self._stand = backend, on_marker, stand
         self._lines = {line.queue.name: line for line in lines}
         self._changed = threading.Condition(threading.Lock())
         self._covered: Counter[str] = Counter()
@@ -60,7 +65,7 @@ class Waiters:
                 self._covered.update(names)
             name = None
             try:
-                name = block(self._backend.wait(BLOCKING, names, _BLOCK_FOR))
+                name = self._wait(names)
             except StoreError:
                 self._closed.wait(0.2)
             with self._changed:
@@ -70,6 +75,11 @@ class Waiters:
                     line = self._lines[name] = self._lines.pop(name)
             if name:
                 self._on_marker(line)
+
+    def _wait(self, names: list[str]) -> str | None:
+        if self._stand and self._stand():
+            return None
+        return block(self._backend.wait(BLOCKING, names, _BRIEFLY if self._stand else _BLOCK_FOR))
 
     def close(self) -> None:
         self._closed.set()

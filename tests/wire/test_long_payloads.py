@@ -2,10 +2,14 @@
 
 import contextlib
 
+import hiredis
 import pytest
+import redis
+from redis.connection import DefaultParser
 
 import echomq
 from echomq.backends.rows import LONG
+from echomq.backends.stowing import reply_in
 from tests.contract.moves import payloads
 from tools.proxy import Proxy
 
@@ -64,6 +68,12 @@ def test_the_one_that_fills_a_server_is_a_job_and_the_next_is_not_written(open_q
             acknowledged += 1
     assert 1 < acknowledged < 100
     assert len(stored_bodies(own_server)) == queue.counts().pending == acknowledged
+
+
+def test_a_refusal_that_meets_only_the_end_of_the_transaction_keeps_its_cause():
+    reader = hiredis.Reader(replyError=DefaultParser.parse_error)
+    reader.feed(b"-EXECABORT Transaction discarded because of: OOM command not allowed\r\n")
+    assert type(reply_in(b"OK", *[b"QUEUED"] * 3, reader.gets())) is redis.OutOfMemoryError
 
 
 def test_a_user_who_may_not_use_transactions_is_told_so(open_queue, own_server):

@@ -1,6 +1,7 @@
 """An idle worker's claim waits at the server. Here it never times out, so only a marker ends it."""
 
 import threading
+import time
 
 import pytest
 
@@ -76,7 +77,52 @@ def test_a_worker_that_has_stopped_claims_nothing(app, note, own_server):
     assert (status.state, status.attempts) == ("pending", 0)
 
 
-def test_it_keeps_a_slot_for_its_job_while_the_claimer_takes_others(app, note, own_server, gate):
+def test_a_worker_that_stopped_in_an_outage_claims_nothing_after_it(app, note, proxy, own_server):
+    before = set(threading.enumerate())
+    with working(app):
+        falls_idle(own_server)
+        proxy.refuse()
+        proxy.cut()
+    handle = note.enqueue("late")
+    proxy.accept()
+    wait_until(
+        lambda: all(t in before or t.name != "echomq-waiter" for t in threading.enumerate()),
+        "its last wait to end",
+    )
+    assert (handle.status().state, handle.status().attempts) == ("pending", 0)
+
+
+def test_a_wait_that_is_longer_than_the_timeout_is_still_resent(note, ran, proxy, own_server):
+    with App(proxy.url, timeout=0.3) as app:
+        app.task(ran.append, name="note")
+        with working(app, lease=600):
+            falls_idle(own_server)
+            time.sleep(0.4)  # The timeout is on the real clock, and has to pass.
+            proxy.stall()
+            handle = note.enqueue("once")
+            reaches(handle, "active")
+            proxy.resume()
+            proxy.cut()
+            handle.result(PATIENCE)
+    assert (ran, handle.status().attempts) == (["once"], 1)
+
+
+def test_a_worker_that_is_running_a_job_is_not_given_one_unasked(
+    app, note, proxy, own_server, gate
+):
+    app.task(gate.wait, name="hold")
+    with working(app):
+        reaches(note.app.task(lambda: None, name="hold").enqueue(), "active")
+        falls_idle(own_server)
+        proxy.stall()  # As if that job held the GIL.
+        status = note.enqueue("for another").status()
+        proxy.resume()
+        proxy.cut()
+        gate.set()
+    assert status.state == "pending"
+
+
+def test_it_takes_no_more_jobs_than_there_are_slots(app, note, own_server, gate):
     app.task(gate.wait, name="hold")
     hold = note.app.task(lambda: None, name="hold")
     with working(app, concurrency=2):
@@ -87,6 +133,19 @@ def test_it_keeps_a_slot_for_its_job_while_the_claimer_takes_others(app, note, o
         for handle in handles:
             handle.result(PATIENCE)
     assert [handle.status().attempts for handle in handles] == [1] * 5
+
+
+def test_a_batch_that_is_forming_leaves_no_claim_for_the_slot_that_it_will_take(
+    app, note, own_server, gate
+):
+    started = threading.Event()
+    app.batch(size=10, wait=0.05, name="batch")(lambda items: started.set() or gate.wait())
+    with working(app, concurrency=1):
+        falls_idle(own_server)
+        note.app.task(lambda item: None, name="batch").enqueue(0)
+        assert started.wait(PATIENCE)
+        reaches(note.using(expires=0.1).enqueue("too late"), "cancelled")
+        gate.set()
 
 
 def test_it_counts_towards_max_jobs(app, note, ran, own_server):
