@@ -43,11 +43,14 @@ def note(own_server):
         yield direct.task(lambda value: None, name="note")
 
 
+@pytest.mark.parametrize("waited", [0, 0.4], ids=["at once", "later than the timeout"])
 def test_a_job_is_leased_with_no_word_from_the_worker_and_outlives_a_lost_reply(
-    app, note, ran, proxy, own_server
+    app, note, ran, proxy, own_server, waited
 ):
-    with working(app):
+    app.use(f"{proxy.url}?timeout=0.3" if waited else proxy.url)
+    with working(app, lease=600):
         falls_idle(own_server)
+        time.sleep(waited)  # The timeout is on the real clock.
         proxy.stall()
         handle = note.enqueue("once")
         reaches(handle, "active")
@@ -90,21 +93,6 @@ def test_a_worker_that_stopped_in_an_outage_claims_nothing_after_it(app, note, p
         "its last wait to end",
     )
     assert (handle.status().state, handle.status().attempts) == ("pending", 0)
-
-
-def test_a_wait_that_is_longer_than_the_timeout_is_still_resent(note, ran, proxy, own_server):
-    with App(proxy.url, timeout=0.3) as app:
-        app.task(ran.append, name="note")
-        with working(app, lease=600):
-            falls_idle(own_server)
-            time.sleep(0.4)  # The timeout is on the real clock, and has to pass.
-            proxy.stall()
-            handle = note.enqueue("once")
-            reaches(handle, "active")
-            proxy.resume()
-            proxy.cut()
-            handle.result(PATIENCE)
-    assert (ran, handle.status().attempts) == (["once"], 1)
 
 
 def test_a_worker_that_is_running_a_job_is_not_given_one_unasked(
