@@ -45,6 +45,13 @@ Systems: {", ".join(SYSTEMS)}.
     show_default=True,
     help="The size of the job's argument, in bytes.",
 )
+@click.option(
+    "--patience",
+    type=click.FloatRange(0, 600),
+    default=0,
+    metavar="MINUTES",
+    help="Spend up to this long repeating runs that lost over 1% of the CPU to a hypervisor.",
+)
 @click.option("--json", "json_path", type=_OUTPUT, help="Write every sample to this file.")
 @click.option("--markdown", "markdown_path", type=_OUTPUT, help="Write the tables to this file.")
 @click.option("--chart", "chart_path", type=_OUTPUT, help="Draw the drains in this SVG file.")
@@ -55,6 +62,7 @@ def main(
     rounds: int | None,
     seconds: float,
     payload: int,
+    patience: float,
     json_path: Path | None,
     markdown_path: Path | None,
     chart_path: Path | None,
@@ -80,7 +88,8 @@ def main(
         raise click.ClickException(str(error)) from None
     with server:
         facts = machine.describe(plan, server)
-        results = runner.carry_out(plan, server, _console(stderr=True))
+        results = runner.carry_out(plan, server, _console(stderr=True), patience * 60)
+    facts["Runs that lost CPU"] = f"{results.repeated} repeated, {results.disturbed} kept"
 
     report = Report(results, plan.systems, facts)
     report.show(_console(stderr=False))

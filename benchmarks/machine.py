@@ -5,6 +5,8 @@ import platform
 import subprocess
 from datetime import UTC, datetime
 
+import psutil
+
 from benchmarks.environments import ROOT
 from benchmarks.plan import Plan
 from tools.servers import Server
@@ -28,6 +30,11 @@ def describe(plan: Plan, server: Server) -> dict[str, str]:
         "Argument": f"{plan.payload_size:,} bytes",
     }
     return {key: value for key, value in facts.items() if value}
+
+
+def stolen() -> float:
+    """The seconds of CPU that a hypervisor has kept from this machine, for each core."""
+    return getattr(psutil.cpu_times(), "steal", 0) / (os.cpu_count() or 1)
 
 
 def _cores() -> int | None:

@@ -33,6 +33,8 @@ class Failure(NamedTuple):
 class Results:
     samples: dict[Metric, dict[str, list[float]]] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
+    repeated: int = 0  # This and the next: runs that other guests of the host disturbed.
+    disturbed: int = 0
 
     def add(self, metric: Metric, system: System, value: float) -> None:
         self.samples.setdefault(metric, {}).setdefault(system.name, []).append(value)

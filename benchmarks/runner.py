@@ -1,5 +1,6 @@
 """Carries out a plan on one server, which is flushed before every run."""
 
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from benchmarks import environments
+from benchmarks import environments, machine
 from benchmarks.errors import BenchmarkError
 from benchmarks.figures import Metric, rounded
 from benchmarks.plan import Plan
@@ -18,6 +19,8 @@ from benchmarks.systems import ECHOMQ, System
 from benchmarks.workloads import METRICS, Workload
 from tools.servers import Server
 
+_MOST_STOLEN = 0.01
+
 
 class _Turn(NamedTuple):
     system: System
@@ -25,19 +28,40 @@ class _Turn(NamedTuple):
     take: Callable[[], dict[Metric, float]]
 
 
-def carry_out(plan: Plan, server: Server, console: Console) -> Results:
+class _Calm:
+    """Repeats a run, whoever's it is, if a hypervisor took CPU from it; for so long in all."""
+
+    def __init__(self, server: Server, results: Results, patience: float) -> None:
+        self._server, self._results, self._patience = server, results, patience
+
+    def take(self, measure: Callable[[], dict[Metric, float]]) -> dict[Metric, float]:
+        while True:
+            self._server.call("FLUSHALL", "SYNC")
+            began, stolen = time.monotonic(), machine.stolen()
+            figures = measure()
+            seconds = time.monotonic() - began
+            if machine.stolen() - stolen <= seconds * _MOST_STOLEN:
+                return figures
+            if self._patience <= 0:
+                self._results.disturbed += 1
+                return figures
+            self._patience -= seconds
+            self._results.repeated += 1
+
+
+def carry_out(plan: Plan, server: Server, console: Console, patience: float) -> Results:
     """A system that fails is reported, and does not cost the others their figures."""
     results = Results()
+    calm = _Calm(server, results, patience)
     missing = _install(plan, results, console)
     failed: set[tuple[System, str]] = set()
     for number in range(plan.rounds):
         for system, name, take in _turns(plan, server, number):
             if system in missing or (system, name) in failed:
                 continue
-            server.call("FLUSHALL", "SYNC")
             label = f"round {number + 1}/{plan.rounds}  {name:<17}{system.title:<16}"
             try:
-                figures = take()
+                figures = calm.take(take)
             except Exception as error:
                 reason = str(error) if isinstance(error, BenchmarkError) else traceback.format_exc()
                 results.failures.append(Failure(system.name, name, reason))

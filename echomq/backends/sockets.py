@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import select
 import socket
 import struct
 import threading
@@ -61,21 +62,23 @@ class BlockingConnection(Connection):
         super().__init__(target)
         self._client = _client_for(redis, target, address, self.silence)
         self._buffer = bytearray(_READ_SIZE)
-        self._kernel_can_time = False
+        self._is_plain = False  # A POSIX socket, with neither TLS nor gevent around it.
         self._thread = 0  # The one that used it last.
 
     async def connect(self) -> None:
         self._client.connect()
         raw = self._socket = self._client._get_socket()
-        if os.name == "posix" and type(raw).__module__ == "socket":  # Neither TLS nor gevent.
+        self._is_plain = os.name == "posix" and type(raw).__module__ == "socket"
+        if self._is_plain:
             timeval = struct.pack("ll", int(self.silence), int(self.silence % 1 * 1_000_000))
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 raw.setsockopt(socket.SOL_SOCKET, option, timeval)
-            self._kernel_can_time = True
+            self._poller = select.poll()
+            self._poller.register(raw, select.POLLIN)
 
     def _choose_timer(self) -> None:
         self._thread = threading.get_ident()
-        python_times = self._thread == threading.main_thread().ident or not self._kernel_can_time
+        python_times = self._thread == threading.main_thread().ident or not self._is_plain
         if python_times is (self._socket.gettimeout() is None):
             self._socket.settimeout(self.silence if python_times else None)
 
@@ -109,7 +112,7 @@ class BlockingConnection(Connection):
 
     def is_stale(self) -> bool:
         try:
-            return bool(self._client.can_read())
+            return bool(self._poller.poll(0) if self._is_plain else self._client.can_read())
         except redis.ConnectionError:
             return True
 

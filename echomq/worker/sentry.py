@@ -12,8 +12,8 @@ from echomq.backends.port import StandingClaim
 from echomq.errors import StoreError
 from echomq.worker.claimer import Claimer
 
-# For a job that was just claimed to start with no rival for the GIL and, if it is tiny, to end.
-_PAUSES = (0.0002, 0.0004)
+_HEAD_START = 0.0002  # For a job to begin, with no rival for the GIL.
+_TINY_JOB = 0.0005  # One that ends this soon is waited for.
 
 
 class Sentry:
@@ -23,14 +23,15 @@ class Sentry:
 
     def stand(self) -> bool:
         """Wait for work with a claim, and hand that work on. False if the worker is not idle."""
-        for pause in _PAUSES:
-            time.sleep(pause)
-            if placed := self._claimer.begin_standing():
-                break
-        else:
+        placed = self._claimer.begin_standing()
+        if placed is None:
+            time.sleep(_TINY_JOB)
+            placed = self._claimer.begin_standing()
+        if placed is None:
             return False
         try:
             self._claimer.end_standing(self._claim.place(*placed))
         except StoreError as error:
             self._claimer.end_standing(error)
+        time.sleep(_HEAD_START)
         return True
