@@ -14,9 +14,6 @@ function is_open()
   return not own.concurrency or read('ZCARD', K.active) < own.concurrency
 end
 
--- Extras by their packed form, which many rows share. They are for reading only.
-extras_by_form = {}
-
 -- Lease jobs from `ids`, from position `first` on, and say how many. It stops at one that is
 -- missing or that must start at once. A lease changes only a row's head, so none is decoded.
 function start_many(haul, ids, first, last)
@@ -29,9 +26,7 @@ function start_many(haul, ids, first, last)
     if not row or size >= BYTES then break end
     local attempts, since, extras_size = unpack_head('>xI4I8xxxxH', row)
     if extras_size > 0 then
-      local form = sub(row, HEAD_SIZE + 1, HEAD_SIZE + extras_size)
-      local x = extras_by_form[form] or cmsgpack.unpack(form)
-      extras_by_form[form] = x
+      local x = peek_extras(row, extras_size)
       if x.expires or x.latest then break end
       if x.payload_size then
         size = size + x.payload_size

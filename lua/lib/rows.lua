@@ -72,6 +72,16 @@ function load_job(id)
   return job
 end
 
+extras_by_form = {}
+
+-- Many rows have the same extras and share the table, so it is for reading only.
+function peek_extras(row, size)
+  local form = string.sub(row, HEAD_SIZE + 1, HEAD_SIZE + size)
+  local x = extras_by_form[form] or cmsgpack.unpack(form)
+  extras_by_form[form] = x
+  return x, form
+end
+
 function save(job)
   if decoded[job.id] ~= job then decoded[job.id], rows[job.id] = job, '' end
   if not job.changed then

@@ -2,6 +2,13 @@
 
 MAX_LOST = 10
 
+function holds_nothing(x)
+  for name in pairs(x) do
+    if name ~= 'payload_size' and name ~= 'stowed' and name ~= 'priority' then return false end
+  end
+  return true
+end
+
 -- A plain job needs no decoding: nothing waits on it, and it holds nothing but its lease.
 -- Gives the positions of the completions that are not of that kind.
 function complete_plain(ids, tokens, results)
@@ -9,24 +16,27 @@ function complete_plain(ids, tokens, results)
   local others, done, count, deleted, kept_rows, lapses = {}, {}, 0, {}, {}, {}
   local last_keep, lapse
   for n = 1, #ids do
-    local id, row, result = ids[n], found[n], results[n] or ''
+    local id, row, result, x, extras = ids[n], found[n], results[n] or '', nil, ''
     local state, attempts, keep, extras_size
     if row then state, attempts, keep, extras_size = unpack_head('>BI4xxxxxxxxI4H', row) end
+    if row and extras_size > 0 then x, extras = peek_extras(row, extras_size) end
     -- 97 is the letter of ACTIVE, and a result that is a number names a large body.
-    if extras_size ~= 0 or state ~= 97 or attempts ~= tokens[n] or type(result) == 'number' then
+    if state ~= 97 or attempts ~= tokens[n] or type(result) == 'number'
+      or (x and not holds_nothing(x)) then
       others[#others + 1], rows[id] = n, row
     else
       count = count + 1
       done[count], changed[count] = id, id
       if keep == 0 then
         deleted[#deleted + 1] = id
+        if x and x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
       else
-        local at = #lapses
-        local new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, 0, #result)
+        local at, payload = #lapses, string.sub(row, HEAD_SIZE + extras_size + 1)
+        local new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, extras_size, #result)
         if keep ~= last_keep then last_keep, lapse = keep, digits(now + keep * SECOND) end
         kept_rows[at + 1], lapses[at + 1] = id, lapse
-        kept_rows[at + 2], lapses[at + 2] = new_head .. result .. string.sub(row, HEAD_SIZE + 1), id
-        Q.kept = Q.kept + ROW_WEIGHT + #row - HEAD_SIZE + #result
+        kept_rows[at + 2], lapses[at + 2] = new_head .. extras .. result .. payload, id
+        Q.kept = Q.kept + ROW_WEIGHT + (x and x.payload_size or #payload) + #result
       end
     end
   end
