@@ -42,7 +42,9 @@ def _note_parts(parts: list[Signed]) -> None:
 
 
 @_on_bulk
-async def work(serial: int, seconds: float = 0, failures: int = 0, doomed: bool = False) -> Signed:
+async def work(
+    serial: int, seconds: float = 0, failures: int = 0, doomed: bool = False, ballast: bytes = b""
+) -> Signed:
     signed = _begin(serial)
     if seconds:
         await asyncio.sleep(seconds)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from echomq import Call
+from echomq.backends.rows import LONG
 from echomq.model.job import SECOND
 from tools.chaos.app import join, spawn, work, work_on_a_thread
 from tools.chaos.history import Sent
@@ -35,6 +36,7 @@ class Errands:
             self._batch(4, seconds=rng.uniform(0.3, 1.5)),
             self._batch(4, seconds=0.1, failures=2, priority=1),
             self._batch(2, task=work_on_a_thread, seconds=rng.uniform(0.1, 1)),
+            *(self._batch(2, ballast=bytes(LONG)) for _ in range(3)),
             self._batch(2, queue=HAUNTED),
             self._one(doomed=True),
             *(self._one(delay=rng.randrange(SECOND)) for _ in range(3)),

@@ -11,14 +11,15 @@ from tools.chaos import history
 from tools.chaos.rules import LEASE, RULES
 from tools.workers import WorkerProcess
 
-_SIZE = 3
+# Each worker's queues. The last is often idle, and then has a claim standing at the server.
+_POSTS = [[*RULES]] * 3 + [["ordered"]]
 _ROOT = Path(__file__).parents[2]
 
 
 class Fleet:
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder = url, folder
-        self._workers: list[WorkerProcess] = []
+        self._workers: dict[WorkerProcess, list[str]] = {}
         self._thaws: dict[WorkerProcess, threading.Timer] = {}
 
     def kill(self, rng: random.Random) -> None:
@@ -35,14 +36,14 @@ class Fleet:
         """One that is at work, as a fault would be wasted on one that is still starting."""
         for worker in [worker for worker in self._workers if not worker.alive()]:
             self._replace(worker)
-        worker = rng.choice(self._workers)
+        worker = rng.choice([*self._workers])
         self._thaw(worker)
         return worker.ready()
 
     def _replace(self, worker: WorkerProcess) -> None:
-        self._workers.remove(worker)
+        queues = self._workers.pop(worker)
         self._dismiss(worker)
-        self._hire()
+        self._hire(queues)
 
     def _thaw(self, worker: WorkerProcess) -> None:
         if timer := self._thaws.pop(worker, None):
@@ -51,13 +52,12 @@ class Fleet:
             if worker.alive():
                 worker.signal(signal.SIGCONT)
 
-    def _hire(self) -> None:
+    def _hire(self, queues: list[str]) -> None:
         options = ["--lease", LEASE / SECOND, "--concurrency", 64]
-        options += [f"--queue={queue}" for queue in RULES]
+        options += [f"--queue={queue}" for queue in queues]
         env = {history.FOLDER_VARIABLE: str(self._folder)}
-        self._workers.append(
-            WorkerProcess("tools.chaos.app:app", *options, url=self._url, cwd=_ROOT, env=env)
-        )
+        worker = WorkerProcess("tools.chaos.app:app", *options, url=self._url, cwd=_ROOT, env=env)
+        self._workers[worker] = queues
 
     def _dismiss(self, worker: WorkerProcess) -> None:
         self._thaw(worker)
@@ -67,12 +67,12 @@ class Fleet:
         (self._folder / f"worker-{worker.pid}.log").write_text(worker.log())
 
     def __enter__(self) -> Self:
-        for _ in range(_SIZE):
-            self._hire()
+        for queues in _POSTS:
+            self._hire(queues)
         for worker in self._workers:
             worker.ready()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         while self._workers:
-            self._dismiss(self._workers.pop())
+            self._dismiss(self._workers.popitem()[0])
