@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from echomq.backends.port import Backend
 from echomq.errors import StoreError
 from echomq.model import Deliver, Relay
 from echomq.styles import Style
 
 
-async def relay(style: Style, backend: Backend, queue: str) -> StoreError | None:
+async def relay(
+    style: Style, backend: Backend, queue: str, on_delivery: Callable[[], None] = lambda: None
+) -> StoreError | None:
     """Deliver until nothing is left. What cannot be delivered stays, and the error is given."""
     sources, failures = {queue: None}, list[StoreError]()
     while sources:
         source = next(iter(sources))
         del sources[source]
         try:
-            await _empty(style, backend, source, sources, failures)
+            await _empty(style, backend, source, sources, failures, on_delivery)
         except StoreError as error:
             failures.append(error)
     return failures[0] if failures else None
@@ -27,6 +31,7 @@ async def _empty(
     source: str,
     next_up: dict[str, None],
     failures: list[StoreError],
+    on_delivery: Callable[[], None],
 ) -> None:
     delivered: dict[str, int] = {}
     unreachable: list[str] = []
@@ -41,6 +46,7 @@ async def _empty(
                 if await backend.send(style, queue, Deliver(source, letters), True):
                     next_up[queue] = None
                 delivered = {queue: letters[-1].number}
+                on_delivery()
             except StoreError as error:
                 failures.append(error)
                 unreachable.append(queue)

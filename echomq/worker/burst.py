@@ -11,11 +11,12 @@ from echomq.worker.slots import Slots
 
 
 class Burst:
-    """Every line must be found empty after the last job ended, as that job may have made more."""
+    """Every line must be found empty after the last job or errand, which may have made more."""
 
     def __init__(self, lines: list[Line], slots: Slots, intake: Intake, courier: Courier) -> None:
         self._lines, self._slots, self._intake, self._courier = lines, slots, intake, courier
         self._found_empty: set[Line] = set()
+        self._deliveries = 0
 
     def note(self, line: Line, found_work: bool) -> None:
         if found_work:
@@ -32,6 +33,10 @@ class Burst:
         if self._courier.is_busy or any(line.held or line.lapsed for line in lines):
             self._found_empty.clear()
             return False
+        # An errand may begin and end between two calls.
+        if (deliveries := self._courier.deliveries) != self._deliveries:
+            self._deliveries = deliveries
+            self._found_empty.clear()
         for line in lines:
             if line.is_up and line not in self._found_empty:
                 line.look_at = 0

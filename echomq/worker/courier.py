@@ -27,6 +27,7 @@ class Courier:
         self._ticking: set[Line] = set()
         self._stuck: dict[str, float] = {}
         self._working = False
+        self.deliveries = 0  # Of news or ticks: each may have made jobs ready.
 
     @property
     def is_busy(self) -> bool:
@@ -51,8 +52,11 @@ class Courier:
             self.bell.ring()
         return has_news or reply.ticking
 
+    def _count_delivery(self) -> None:
+        self.deliveries += 1
+
     def _relay(self, queue: str) -> None:
-        error = block(relay(BLOCKING, self._backend, queue))
+        error = block(relay(BLOCKING, self._backend, queue, self._count_delivery))
         if error is None:
             self._stuck.pop(queue, None)
             return
@@ -77,6 +81,7 @@ class Courier:
             ticks = [self._tick_of(schedule, now) for schedule in due]
             for chunk in chunks(ticks, lambda tick: len(tick.job[1]) if tick.job else 0):
                 self._backend.run(name, model.Fire(chunk), hurry=True)
+                self._count_delivery()
         except StoreError as error:
             logger.warning("the schedules of %s are waiting: %s", name, error)
         else:

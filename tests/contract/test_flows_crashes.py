@@ -1,10 +1,12 @@
 """A flow is admitted whole or not at all, and its news arrives once, whoever dies and when."""
 
+import threading
 from itertools import count
 
 import pytest
 
 from echomq import JobFailed, NotWritten, OutcomeUnknown, State, Unavailable, model
+from echomq.worker.courier import Courier
 from tests.flows.world import QUEUES, Died
 
 GATE_GIVES_UP = 300
@@ -114,15 +116,19 @@ def test_a_member_that_ends_while_the_flow_is_written_strands_nobody(world, vict
     world.assert_tidy()
 
 
+def complete_unannounced(world):
+    queue = world.app.queue("a")
+    job = queue.claim()
+    with world.hooked(failing(model.Relay, Died, sent=False)), pytest.raises(Died):
+        queue.complete(job.id, job.attempts)
+
+
 def ended_unannounced(world):
     """A flow in which one of two parents has ended, and only its own queue knows."""
     handle = world.node(
         "last", world.node("one"), world.node("two", queue="c"), queue="b"
     ).enqueue()
-    queue = world.app.queue("a")
-    job = queue.claim()
-    with world.hooked(failing(model.Relay, Died, sent=False)), pytest.raises(Died):
-        queue.complete(job.id, job.attempts)
+    complete_unannounced(world)
     assert waiting(world, handle) == 2
     return handle
 
@@ -136,6 +142,26 @@ def test_a_worker_of_either_queue_delivers_what_a_dead_process_left(world, queue
     handle = ended_unannounced(world)
     world.work(queue)
     assert waiting(world, handle) == 1
+
+
+def test_a_burst_runs_a_job_that_a_notice_freed_just_after_its_queue_was_found_empty(
+    world, monkeypatch
+):
+    handle = world.node("last", world.node("first"), queue="b").enqueue()
+    complete_unannounced(world)
+    found_empty, delivered, run_errands = threading.Event(), threading.Event(), Courier.run_errands
+    monkeypatch.setattr(Courier, "run_errands", lambda self: (run_errands(self), delivered.set()))
+
+    def deliver_between_a_look_and_its_reply(queue, command, sent):
+        if isinstance(command, model.Deliver):
+            assert found_empty.wait(10)
+        elif queue == "b" and isinstance(command, model.Exchange) and sent:
+            found_empty.set()
+            assert delivered.wait(10)
+
+    with world.hooked(deliver_between_a_look_and_its_reply):
+        world.work("a", "b")
+    assert handle.status().state is State.COMPLETED
 
 
 def test_a_notice_that_is_delivered_again_counts_once(world):
