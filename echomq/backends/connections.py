@@ -39,8 +39,8 @@ class Connection(ABC):
         """Send commands and read their replies; the server's errors are among those."""
 
     @abstractmethod
-    def is_stale(self) -> bool:
-        """Whether the server hung up while the connection lay idle."""
+    def raise_if_stale(self) -> None:
+        """Fail now, with nothing written, if the server hung up while the connection lay idle."""
 
     @abstractmethod
     async def close(self) -> None: ...

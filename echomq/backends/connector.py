@@ -120,8 +120,8 @@ class Connector(Backend):
             while True:
                 try:
                     connection = sender.routes.get(queue)
-                    if connection and began > sender.used + _IDLE and connection.is_stale():
-                        raise exceptions.ConnectionError("the server closed the connection")
+                    if connection and began > sender.used + _IDLE:
+                        connection.raise_if_stale()
                     if not connection or began > connection.check_at:
                         connection = await self._connection(sender, queue)
                     return await action(sender, connection, queue, argument)
@@ -157,9 +157,9 @@ class Connector(Backend):
         style = sender.style
         address = await self._topology.locate(style, self.target.key(queue, "meta"))
         connection = sender.connections.get(address)
-        if connection and connection.is_stale():
-            raise exceptions.ConnectionError("the server closed the connection")
-        if connection is None:
+        if connection:
+            connection.raise_if_stale()
+        else:
             kind = BlockingConnection if style.blocking else LoopConnection
             connection = sender.connections[address] = kind(self.target, address)
             await connection.connect()

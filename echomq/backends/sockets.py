@@ -110,11 +110,13 @@ class BlockingConnection(Connection):
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Beneath any TLS.
 
-    def is_stale(self) -> bool:
+    def raise_if_stale(self) -> None:
         try:
-            return bool(self._poller.poll(0) if self._is_plain else self._client.can_read())
+            is_stale = self._poller.poll(0) if self._is_plain else self._client.can_read()
         except redis.ConnectionError:
-            return True
+            is_stale = True
+        if is_stale:
+            raise redis.ConnectionError(_CLOSED)
 
     async def close(self) -> None:
         self._client.disconnect()
@@ -143,8 +145,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._transport.set_protocol(self)
 
     def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
-        if self.is_stale():
-            raise redis.ConnectionError(_CLOSED)
+        self.raise_if_stale()
         self._transport.write(packed)
         self._answered, self._wanted = self._loop.create_future(), replies
         # Nothing is heard while a request is on its way, so each MiB of it is given more time.
@@ -186,8 +187,9 @@ class LoopConnection(Connection, asyncio.Protocol):
             wait = min(max(left, 0.05), self.silence)
             self._timer = self._loop.call_later(wait, self._check_silence, left <= 0)
 
-    def is_stale(self) -> bool:
-        return self._is_lost or self._transport.is_closing()
+    def raise_if_stale(self) -> None:
+        if self._is_lost or self._transport.is_closing():
+            raise redis.ConnectionError(_CLOSED)
 
     async def close(self) -> None:
         if self._timer:

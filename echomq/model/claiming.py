@@ -43,7 +43,8 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
         if job is None:
             continue
         limited = q.own.concurrency or q.own.rate or rules.concurrency or rules.rate
-        if len(taken) >= want and (limited or job.expires or job.latest):
+        at_once = _must_start_at_once(job)
+        if len(taken) >= want and (limited or at_once):
             break
         if any(rate and job.cost > rate[0] for rate in (q.own.rate, rules.rate)):
             error = f"its cost of {job.cost} is more than the rate limit ever allows"
@@ -55,14 +56,18 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
         elif (opens := lanes.fits_at(q.own, q.own.rate, job.cost)) > q.now:
             return taken, opens, costly
         else:
-            costly = costly or bool(q.own.rate or rules.rate or job.expires or job.latest)
-            length = 1 if limited or job.expires or job.latest else min(stint, room - len(taken))
+            costly = costly or at_once or bool(q.own.rate or rules.rate)
+            length = 1 if limited or at_once else min(stint, room - len(taken))
             for each in _stint(q, job, length):
                 if size < BYTES:
                     taken.append(_start(q, each, rules, lease, lag))
                     size += len(each.payload)
             _end_turn(q, group)
     return taken, lanes.opens_at(q.own, q.own.rate), costly
+
+
+def _must_start_at_once(job: Job) -> bool:
+    return bool(job.expires or job.latest)
 
 
 def _next(q: Draft) -> tuple[str | None, Job | None, Lane]:
@@ -104,7 +109,7 @@ def _stint(q: Draft, first: Job, length: int) -> list[Job]:
     index: Any = q.grouped if first.group else q.pending
     for entry in islice(index.iter_from((*place, first.id)), 1, length) if length > 1 else ():
         job = q.rows[entry[-1]]
-        if entry[:-1] != place or job.expires or job.latest:
+        if entry[:-1] != place or _must_start_at_once(job):
             break
         jobs.append(job)
     return jobs

@@ -8,7 +8,6 @@ import pytest
 from echomq import App, Worker, WornOut
 from echomq.worker import claimer
 from tests.support import PATIENCE, calls_of, falls_idle, reaches, working
-from tools.proxy import Proxy
 from tools.waiting import wait_until
 
 
@@ -18,9 +17,9 @@ def no_regular_look(monkeypatch):
 
 
 @pytest.fixture
-def proxy(own_server):
-    with Proxy(own_server) as proxy:
-        yield proxy
+def server(own_server):
+    """What `proxy` stands in front of."""
+    return own_server
 
 
 @pytest.fixture
