@@ -38,6 +38,13 @@ class Suspend(BaseException):
         self.way, self.delay, self.signal, self.tolerant = way, delay, signal, tolerant
 
 
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions inside a group, however deeply nested; or the error itself."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+
+
 @dataclass(frozen=True)
 class Backoff:
     """Waits that grow from `base` by `factor` up to `cap`, each cut by up to `jitter` at random."""

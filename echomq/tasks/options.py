@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from echomq.errors import InvalidInput
 from echomq.queue import checks
 from echomq.queue.checks import Duration
-from echomq.tasks.control import Backoff
+from echomq.tasks.control import Backoff, leaves
 
 if TYPE_CHECKING:
     from echomq.tasks.call import Call
@@ -93,12 +93,13 @@ class Policy:
 
 
 def _as_predicate(given: Any) -> Callable[[BaseException], bool]:
+    """An exception group is retried if any exception in it would be."""
     if callable(given) and not isinstance(given, type):
-        return given  # type: ignore[no-any-return]
+        return lambda error: any(map(given, leaves(error)))
     kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise InvalidInput("retry_on takes exception classes, or a function of the exception")
-    return lambda error: isinstance(error, kinds)
+    return lambda error: any(isinstance(part, kinds) for part in (error, *leaves(error)))
 
 
 Deriver = Callable[[inspect.BoundArguments], Any]

@@ -11,7 +11,7 @@ from echomq.model import Setback, Way
 from echomq.model.job import SECOND
 from echomq.queue import checks
 from echomq.tasks.context import Stop
-from echomq.tasks.control import Backoff, Fail, Retry, Snooze, Suspend
+from echomq.tasks.control import Backoff, Fail, Retry, Snooze, Suspend, leaves
 from echomq.worker.run import Run
 
 logger = logging.getLogger("echomq.worker")
@@ -20,13 +20,20 @@ SUSPECT = 2  # After this many lost leases, a job runs where it can kill nothing
 UNKNOWN_GRACE = 24 * 3600 * SECOND
 
 
+def _summary(error: BaseException) -> str:
+    """A group is described by what it holds: its own text only counts them."""
+    is_group = isinstance(error, BaseExceptionGroup)
+    text = "; ".join(dict.fromkeys(map(_summary, leaves(error)))) if is_group else str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
 def _describe(error: BaseException) -> tuple[str, str]:
     name, frames = type(error).__name__, error.__traceback__
     while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("echomq."):
         frames = frames.tb_next
     try:
         report = traceback.TracebackException(type(error), error, frames, compact=True)
-        summary, lines = f"{name}: {report}" if str(report) else name, [*report.format()]
+        summary, lines = _summary(error), [*report.format()]
     except Exception:  # Formatting runs the exception's own code.
         summary, lines = name, [*traceback.format_tb(frames), name]
     return (
@@ -36,13 +43,14 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 
 def _retry_delay(run: Run, error: BaseException) -> int | None:
-    policy, failures = run.task.policy, run.job.failures + 1
-    if isinstance(error, Fail) or failures > policy.retries:
+    policy, failures, parts = run.task.policy, run.job.failures + 1, leaves(error)
+    if failures > policy.retries or any(isinstance(part, Fail) for part in parts):
         return None
+    retries = [part for part in parts if isinstance(part, Retry)]
     try:
-        if not isinstance(error, Retry) and not policy.retry_on(error):
+        if not retries and not policy.retry_on(error):
             return None
-        given = error.delay if isinstance(error, Retry) else None
+        given = max((retry.delay for retry in retries if retry.delay is not None), default=None)
         return checks.micros("backoff", policy.backoff(failures) if given is None else given)
     except Exception:
         logger.exception("the retry policy of %s failed; using the default", run.task.name)
@@ -50,18 +58,14 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
 
 
 def judge(run: Run, error: BaseException) -> Setback:
-    run.error = error
-    inner = error
-    while isinstance(inner, BaseExceptionGroup) and len(inner.exceptions) == 1:
-        inner = inner.exceptions[0]  # A task group wraps what its tasks raise.
-    if isinstance(error, BaseExceptionGroup) and error.split(Suspend)[1] is None:
-        while isinstance(inner, BaseExceptionGroup):
-            inner = inner.exceptions[0]
-    if isinstance(inner, Suspend):
+    run.error, parts = error, leaves(error)
+    if all(isinstance(part, Suspend) for part in parts) and isinstance(inner := parts[0], Suspend):
         return run.setback_of(inner.way, inner.delay, inner.signal, tolerant=inner.tolerant)
-    if isinstance(inner, Snooze):
-        return run.setback_of(Way.RELEASE, inner.delay)
-    delay = _retry_delay(run, inner if isinstance(inner, Fail | Retry) else error)
+    snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
+    if len(snoozes) == len(parts):
+        return run.setback_of(Way.RELEASE, max(snoozes))
+    failure = error.split(Snooze)[1] if isinstance(error, BaseExceptionGroup) else None
+    delay = _retry_delay(run, failure or error)
     return run.setback_of(Way.DIE if delay is None else Way.RETRY, delay or 0, *_describe(error))
 
 

@@ -130,3 +130,36 @@ def test_dead_jobs_are_replayed_by_filter(app, drain):
     assert app.queue().replay_all(lambda job: job.last_error == "OSError") == 2
     drain()
     assert [handle.status().state for handle in handles] == ["completed", "dead", "completed"]
+
+
+def group(*errors):
+    return ExceptionGroup("tasks", errors)
+
+
+@pytest.mark.parametrize(
+    ("error", "retry_on", "expected", "ending"),
+    [
+        (group(ConnectionError()), ConnectionError, [7], "completed"),
+        (group(ValueError(), group(ConnectionError())), ConnectionError, [7], "completed"),
+        (group(ValueError()), ConnectionError, [], "dead"),
+        (group(ValueError()), ExceptionGroup, [7], "completed"),
+        (group(OSError(503, "busy")), lambda error: error.errno == 503, [7], "completed"),
+        (group(KeyError()), lambda error: not isinstance(error, KeyError), [], "dead"),
+        (group(Fail(), Fail()), Exception, [], "dead"),
+        (group(OSError(), group(Fail())), Exception, [], "dead"),
+        (group(Retry(delay=2), Retry(delay=30), KeyError()), OSError, [30], "completed"),
+        (group(Snooze(5), group(Snooze(60))), OSError, [60], "completed"),
+        (group(Snooze(5), OSError()), OSError, [7], "completed"),
+        (group(Snooze(5), KeyError()), lambda error: not isinstance(error, KeyError), [], "dead"),
+    ],
+)
+def test_an_exception_group_counts_as_what_it_holds(app, waits, error, retry_on, expected, ending):
+    handle = raising(app, error, retry_on=retry_on, backoff=7)
+    assert waits(handle) == expected
+    assert handle.status().state == ending
+
+
+def test_a_job_that_died_of_a_group_is_described_by_what_the_group_held(app, drain):
+    handle = raising(app, group(KeyError("a"), group(KeyError("a"), OSError("down"))), retries=0)
+    drain()
+    assert handle.status().last_error == "ExceptionGroup: KeyError: 'a'; OSError: down"
