@@ -30,6 +30,12 @@ Systems: {", ".join(SYSTEMS)}.
 @click.option("--quick", is_flag=True, help="One round with the fastest peers: about a minute.")
 @click.option("--only", metavar="WORKLOAD,...", default="", help="Run just these workloads.")
 @click.option("--systems", metavar="SYSTEM,...", default="", help="Run just these systems.")
+@click.option(
+    "--against",
+    metavar="REVISION,...",
+    multiple=True,
+    help="Also run EchoMQ as it was at these git revisions. Other queues then run only if named.",
+)
 @click.option("--rounds", type=click.IntRange(1, 100), help="Default: 3, or 1 with --quick.")
 @click.option(
     "--seconds",
@@ -59,6 +65,7 @@ def main(
     quick: bool,
     only: str,
     systems: str,
+    against: tuple[str, ...],
     rounds: int | None,
     seconds: float,
     payload: int,
@@ -69,11 +76,14 @@ def main(
 ) -> None:
     """Measure EchoMQ beside other job queues, on a throwaway server.
 
-    Peers are installed under .cache/bench/ when first needed. Exits with 1 if any run failed.
+    Peers and commits are installed under .cache/bench/ when first needed. Exits with 1 if any run
+    failed.
     """
-    names = _split(systems) or (QUICK if quick else tuple(SYSTEMS))
+    revisions = _split(",".join(against))
+    names = _split(systems) or (() if revisions else QUICK if quick else tuple(SYSTEMS))
+    rounds = rounds or (1 if quick else 3)
     try:
-        plan = make_plan(_split(only), names, rounds or (1 if quick else 3), seconds, payload)
+        plan = make_plan(_split(only), names, revisions, rounds, seconds, payload)
     except BenchmarkError as error:
         raise click.UsageError(str(error)) from None
     for path in filter(None, (json_path, markdown_path, chart_path)):

@@ -1,16 +1,32 @@
-"""Each peer's own environment, since their pins clash: installing it, and running inside it."""
+"""The environment of each peer and each earlier commit: installing it, and running inside it."""
 
 import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.systems import System
+from benchmarks.systems import ECHOMQ, System
 
 ROOT = Path(__file__).resolve().parent.parent
 _INSTALL_TIMEOUT = 600
+_FIND_SOURCES = """
+import echomq, importlib.resources
+print(echomq.__file__, importlib.resources.files("echomq.lua").joinpath("lib"), sep="\\n")
+"""
+
+
+def at_revision(revision: str) -> System:
+    """EchoMQ as it was at any revision that git knows."""
+    try:
+        commit = _run("git", "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    except BenchmarkError:
+        raise BenchmarkError(f"git knows no commit {revision!r} in {ROOT}") from None
+    name, title = f"echomq@{revision}", f"EchoMQ at {revision}"
+    return replace(ECHOMQ, name=name, title=title, packages=("echomq[dev]",), commit=commit)
 
 
 def is_installed(system: System) -> bool:
@@ -27,8 +43,38 @@ def install(system: System) -> None:
         _run("npm", "install", "--prefix", str(home), *options, *system.packages)
     else:
         _run(sys.executable, "-m", "venv", str(home))
-        _run(_python(system), "-m", "pip", "install", "--quiet", *system.packages)
+        wanted = _export(system) if system.commit else system.packages
+        _run(_python(system), "-m", "pip", "install", "--quiet", *wanted)
+    if system.commit:
+        _link_harness(system)
     _stamp(system).write_text(_recipe(system))
+
+
+def _export(system: System) -> tuple[str, ...]:
+    """Take a commit out of git, and give pip's arguments for it."""
+    archive, pins = _home(system) / "echomq.tar", _home(system) / "constraints.txt"
+    _run("git", "archive", "--prefix=echomq/", f"--output={archive}", system.commit)
+    pins.write_text("\n".join(_pins(system)))
+    return "--constraint", str(pins), f"{archive}[dev]"
+
+
+def _link_harness(system: System) -> None:
+    """Give a commit today's harness without the checkout, whose `echomq` would hide its own."""
+    folder(system).mkdir()
+    for name in ("benchmarks", "tools"):
+        (folder(system) / name).symlink_to(ROOT / name)
+    for source in _run(_python(system), "-c", _FIND_SOURCES, inside=system).splitlines():
+        if not Path(source).is_relative_to(_home(system)):
+            raise BenchmarkError(f"{system.title} would use {source}, which is not its own")
+
+
+def folder(system: System) -> Path:
+    """Where its processes run, and find the harness."""
+    return _home(system) / "harness" if system.commit else ROOT
+
+
+def scenario_command(system: System, *arguments: str) -> list[str]:
+    return [_python(system), "-m", "benchmarks.child.scenario", *arguments]
 
 
 def command(system: System, role: str) -> list[str]:
@@ -40,11 +86,12 @@ def command(system: System, role: str) -> list[str]:
 def variables(system: System) -> dict[str, str]:
     # These would override an adapter's settings, down to which server it talks to.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ECHOMQ_", "CELERY_"))}
-    return inherited | {"PYTHONPATH": str(ROOT), "NODE_PATH": str(_home(system) / "node_modules")}
+    paths = {"PYTHONPATH": folder(system), "NODE_PATH": _home(system) / "node_modules"}
+    return inherited | {name: str(path) for name, path in paths.items()}
 
 
 def _home(system: System) -> Path:
-    return ROOT / ".cache" / "bench" / f"{system.runtime}-{system.adapter}"
+    return ROOT / ".cache" / "bench" / f"{system.runtime}-{system.commit or system.adapter}"
 
 
 def _python(system: System) -> str:
@@ -57,13 +104,28 @@ def _stamp(system: System) -> Path:
 
 def _recipe(system: System) -> str:
     # Peers must run on the same interpreter as EchoMQ, so a new one means a new install.
-    return "\n".join((sys.version, *system.packages))
+    return "\n".join((sys.version, *system.packages, *_pins(system)))
 
 
-def _run(*arguments: str) -> None:
+def _pins(system: System) -> list[str]:
+    """A commit gets the working tree's versions of its dependencies, so only EchoMQ differs."""
+    if not system.commit:
+        return []
+    return sorted({f"{it.name}=={it.version}" for it in distributions() if it.name != "echomq"})
+
+
+def _run(*arguments: str, inside: System = ECHOMQ) -> str:
     try:
-        done = subprocess.run(arguments, capture_output=True, text=True, timeout=_INSTALL_TIMEOUT)
+        done = subprocess.run(
+            arguments,
+            cwd=folder(inside),
+            env=variables(inside) if inside.commit else None,
+            capture_output=True,
+            text=True,
+            timeout=_INSTALL_TIMEOUT,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BenchmarkError(f"could not run {arguments[0]}: {error}") from error
     if done.returncode:
         raise BenchmarkError(f"{' '.join(arguments)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout.strip()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks import scenarios
+from benchmarks import environments, scenarios
 from benchmarks.errors import BenchmarkError
 from benchmarks.figures import Metric
 from benchmarks.systems import ECHOMQ, SYSTEMS, System
@@ -19,17 +19,23 @@ class Plan:
     rounds: int
     seconds: float
     payload_size: int
+    commits: list[System]
 
     @property
     def systems(self) -> list[System]:
         used = {system for systems in self.runs.values() for system in systems}
         if self.scenarios:
-            used.add(ECHOMQ)
-        return [system for system in SYSTEMS.values() if system in used]
+            used |= {ECHOMQ, *self.commits}
+        return [system for system in (*SYSTEMS.values(), *self.commits) if system in used]
 
 
 def make_plan(
-    only: Sequence[str], names: Sequence[str], rounds: int, seconds: float, payload_size: int
+    only: Sequence[str],
+    names: Sequence[str],
+    revisions: Sequence[str],
+    rounds: int,
+    seconds: float,
+    payload_size: int,
 ) -> Plan:
     known = scenarios.discover() if only else {}
     choices = [*(metric.name for metric in METRICS), *known]
@@ -41,7 +47,10 @@ def make_plan(
             raise BenchmarkError(f"no system is named {name!r}; choose from {', '.join(SYSTEMS)}")
 
     metrics = [m for m in METRICS if not only or any(_selects(word, m.name) for word in only)]
+    commits = [environments.at_revision(revision) for revision in dict.fromkeys(revisions)]
     systems = [system for system in SYSTEMS.values() if system.name in names]
+    if commits:
+        systems = list(dict.fromkeys([ECHOMQ, *commits, *systems]))
     runs = {
         workload: taking_part
         for workload in WORKLOADS
@@ -54,7 +63,7 @@ def make_plan(
     }
     if not runs and not chosen:
         raise BenchmarkError("there is nothing to run for those workloads and systems")
-    return Plan(runs, chosen, rounds, seconds, payload_size)
+    return Plan(runs, chosen, rounds, seconds, payload_size, commits)
 
 
 def _selects(word: str, name: str) -> bool:
@@ -62,7 +71,7 @@ def _selects(word: str, name: str) -> bool:
 
 
 def _needed(workload: Workload, system: System, metrics: Sequence[Metric]) -> bool:
-    if system is ECHOMQ:
+    if not system.is_peer:
         wanted = {metric.name for metric in metrics}
     else:
         wanted = {name for metric in metrics for name in metric.compared_with}

@@ -11,13 +11,17 @@ from rich.table import Table
 
 from benchmarks.figures import Metric, rounded
 from benchmarks.results import FIELDS, Lead, Results
-from benchmarks.systems import ECHOMQ, SYSTEMS, System
+from benchmarks.systems import ECHOMQ, System
 from benchmarks.workloads import METRICS
 
 _LEGEND = (
     "Medians, with the lowest and highest round. A ratio above 1 means that EchoMQ is ahead. "
     "The drain with every default is set against the peers' best tuned drain, and one caller "
     "against their best in either calling style."
+)
+_COMMIT_LEGEND = (
+    "The ratio is the working tree's figure divided by the commit's in the same round: the median, "
+    "with the lowest and highest. Above 1 is better for a rate, and worse for a time or a size."
 )
 
 
@@ -78,18 +82,23 @@ class Report:
             "title": metric.title,
             "unit": metric.unit,
             "systems": {
-                name: {
+                system.name: {
                     "median": statistics.median(values),
                     "min": min(values),
                     "max": max(values),
                     "samples": values,
                 }
-                for name, values in self.results.samples[metric].items()
+                for system, values in self.results.samples[metric].items()
             },
             "ratios": {
                 field: {"ratio": lead.ratio, "rival": lead.rival.name}
                 for field, among in FIELDS.items()
                 if (lead := self.results.lead(metric, among))
+            },
+            "against": {
+                system.name: {"ratio": statistics.median(ratios), "samples": ratios}
+                for system in self.systems
+                if system.commit and (ratios := self.results.ratios(metric, system))
             },
         }
 
@@ -99,8 +108,19 @@ class Report:
 
     def _grids(self) -> list[_Grid]:
         setup = _Grid("Setup", ["Item", "Value"], [list(fact) for fact in self.facts.items()])
-        grids = (self._summary(), self._ranking(), self._versions(), setup)
-        return [grid for grid in grids if grid.rows]
+        grids = [self._against(system) for system in self.systems if system.commit]
+        if not grids or any(system.is_peer for system in self.systems):
+            grids += [self._summary(), self._ranking()]
+        return [grid for grid in (*grids, self._versions(), setup) if grid.rows]
+
+    def _against(self, commit: System) -> _Grid:
+        rows = []
+        for metric in self._metrics():
+            samples, ratios = self.results.samples[metric], self.results.ratios(metric, commit)
+            columns = samples.get(ECHOMQ, []), samples.get(commit, []), ratios
+            rows.append([f"{metric.title} ({metric.unit})", *map(_median_and_spread, columns)])
+        header = ["Workload", "Working tree", commit.title, "Ratio"]
+        return _Grid(f"Against {commit.title}", header, rows, _COMMIT_LEGEND)
 
     def _summary(self) -> _Grid:
         rows = [
@@ -110,7 +130,7 @@ class Report:
                 *(_lead(self.results.lead(metric, among)) for among in FIELDS.values()),
             ]
             for metric in self._metrics()
-            if (ours := self.results.samples[metric].get(ECHOMQ.name))
+            if (ours := self.results.samples[metric].get(ECHOMQ))
         ]
         header = ["Workload", ECHOMQ.title, *(f"vs {field}" for field in FIELDS)]
         return _Grid("Summary", header, rows, _LEGEND)
@@ -119,16 +139,16 @@ class Report:
         rows = []
         for metric in self._metrics():
             samples = self.results.samples[metric]
-            if samples.keys() == {ECHOMQ.name}:
+            if samples.keys() == {ECHOMQ}:
                 continue
             ranked = sorted(
                 samples.items(),
                 key=lambda item: statistics.median(item[1]),
                 reverse=not metric.lower_is_better,
             )
-            for place, (name, values) in enumerate(ranked):
+            for place, (system, values) in enumerate(ranked):
                 title = "" if place else f"{metric.title} ({metric.unit})"
-                rows.append([title, SYSTEMS[name].title, _median_and_spread(values)])
+                rows.append([title, system.title, _median_and_spread(values)])
         return _Grid("Every system, best first", ["Workload", "System", "Median (spread)"], rows)
 
     def _versions(self) -> _Grid:
@@ -137,6 +157,8 @@ class Report:
 
 
 def _median_and_spread(values: list[float]) -> str:
+    if not values:
+        return ""
     median = rounded(statistics.median(values))
     if len(values) == 1:
         return median

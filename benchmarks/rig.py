@@ -116,7 +116,7 @@ class Rig:
             process = subprocess.Popen(
                 environments.command(self._system, role),
                 env=environments.variables(self._system) | self._settings.to_environment(),
-                cwd=environments.ROOT,
+                cwd=environments.folder(self._system),
                 stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
                 stdout=subprocess.PIPE if talks else output,
                 stderr=output,

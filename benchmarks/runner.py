@@ -1,5 +1,8 @@
 """Carries out a plan on one server, which is flushed before every run."""
 
+import json
+import subprocess
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from rich.console import Console
 
 from benchmarks import environments, machine
 from benchmarks.errors import BenchmarkError
-from benchmarks.figures import Metric, rounded
+from benchmarks.figures import Figure, Metric, rounded
 from benchmarks.plan import Plan
 from benchmarks.results import Failure, Results
 from benchmarks.rig import Run
@@ -59,7 +62,7 @@ def carry_out(plan: Plan, server: Server, console: Console, patience: float) -> 
         for system, name, take in _turns(plan, server, number):
             if system in missing or (system, name) in failed:
                 continue
-            label = f"round {number + 1}/{plan.rounds}  {name:<17}{system.title:<16}"
+            label = f"round {number + 1}/{plan.rounds}  {name:<17}{system.title:<20}"
             try:
                 figures = calm.take(take)
             except Exception as error:
@@ -91,13 +94,18 @@ def _install(plan: Plan, results: Results, console: Console) -> set[System]:
 
 def _turns(plan: Plan, server: Server, round_number: int) -> Iterator[_Turn]:
     """Rivals run back to back, and a different one goes first each round, to share out drift."""
-    for workload, systems in plan.runs.items():
+
+    def in_order(systems: list[System]) -> list[System]:
         first = round_number * len(systems) // plan.rounds
-        for system in systems[first:] + systems[:first]:
+        return systems[first:] + systems[:first]
+
+    for workload, systems in plan.runs.items():
+        for system in in_order(systems):
             run = Run(system, server, plan.seconds, plan.payload_size)
             yield _Turn(system, workload.name, partial(_take_workload, workload, run))
     for name, scenario in plan.scenarios.items():
-        yield _Turn(ECHOMQ, name, partial(_take_scenario, name, scenario, server))
+        for system in in_order([ECHOMQ, *plan.commits]):
+            yield _Turn(system, name, partial(_take_scenario, name, scenario, system))
 
 
 def _take_workload(workload: Workload, run: Run) -> dict[Metric, float]:
@@ -105,8 +113,21 @@ def _take_workload(workload: Workload, run: Run) -> dict[Metric, float]:
     return {metric: figures[metric.name] for metric in METRICS if metric.name in figures}
 
 
-def _take_scenario(name: str, scenario: Scenario, server: Server) -> dict[Metric, float]:
+def _take_scenario(name: str, scenario: Scenario, system: System) -> dict[Metric, float]:
+    with tempfile.NamedTemporaryFile("r") as file:
+        done = subprocess.run(
+            environments.scenario_command(
+                system, scenario.__module__, scenario.__name__, file.name
+            ),
+            cwd=environments.folder(system),
+            env=environments.variables(system),
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        if done.returncode:
+            raise BenchmarkError(f"it exited with {done.returncode}:\n{done.stderr[-2000:]}")
+        figures = [Figure(**fields) for fields in json.load(file)]
     return {
         Metric(f"{name}/{figure.label}", f"{name}: {figure.label}", figure.unit): figure.value
-        for figure in scenario(server)
+        for figure in figures
     }

@@ -29,9 +29,17 @@ class System:
     """The jobs to put through a process, untimed, before its JIT compiler has it up to speed."""
     fans_in: bool = False
     runtime: Literal["python", "node"] = "python"
+    commit: str = ""
+    """The full hash, if this is EchoMQ as installed from git."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.adapter != "echomq"
 
     @property
     def version(self) -> str:
+        if self.commit:
+            return self.commit[:12]
         if not self.packages:
             return version(self.name)
         return self.packages[0].rpartition("@" if self.runtime == "node" else "==")[2]

@@ -8,7 +8,7 @@ from benchmarks import measures
 from benchmarks.child.settings import SLEEP, SLEEP_CONCURRENCY, Caller, Handler
 from benchmarks.figures import Metric
 from benchmarks.rig import Run
-from benchmarks.systems import ECHOMQ, System
+from benchmarks.systems import System
 
 _DRAINS = ("drain-async", "drain-def")
 _IN_TURN = ("in-turn-blocking", "in-turn-asyncio")
@@ -97,7 +97,7 @@ WORKLOADS = (
         "drain-async", ("drain-async", "server-cpu"), partial(_drain, "async"), _handles("async")
     ),
     Workload("drain-def", ("drain-def", "server-cpu"), partial(_drain, "def"), _handles("def")),
-    Workload("drain-defaults", ("drain-defaults",), _drain_defaults, lambda it: it is ECHOMQ),
+    Workload("drain-defaults", ("drain-defaults",), _drain_defaults, lambda it: not it.is_peer),
     Workload("drain-10ms", ("drain-10ms",), _drain_sleeping, _handles("sleep")),
     Workload("bulk", ("bulk", "server-memory"), _bulk),
     Workload("callers", ("callers",), _callers, _calls("asyncio")),

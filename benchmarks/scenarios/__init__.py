@@ -5,7 +5,8 @@
         ...
         yield Figure("enqueue 1 MB", jobs / seconds, "jobs/s")
 
-It runs once a round on a flushed server, under `--only large-payloads` or `--only scenarios`.
+It runs once a round, in a new process and on a new server, under `--only large-payloads` or
+`--only scenarios`. With `--against`, it also runs on that commit, which imports only its module.
 It bounds its own loops, and raises if the work was not done.
 """
 

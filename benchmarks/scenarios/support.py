@@ -8,7 +8,6 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import echomq
-from benchmarks.environments import ROOT
 from benchmarks.errors import BenchmarkError
 from tools.servers import Server
 from tools.workers import WorkerProcess
@@ -48,7 +47,7 @@ def drain(app: echomq.App, jobs: int, queue: str = "default") -> float:
 
 @contextmanager
 def worker(module: str, url: str, *arguments: object) -> Iterator[WorkerProcess]:
-    process = WorkerProcess(f"{module}:app", *arguments, url=url, cwd=ROOT)
+    process = WorkerProcess(f"{module}:app", *arguments, url=url)
     try:
         yield process.ready()
     finally:
