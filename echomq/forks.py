@@ -1,11 +1,79 @@
-"""Child processes: fresh locks and connections after a fork, and no second run of a script."""
+"""Child processes: they share no lock or socket with their parent, and run no script twice.
+
+Some hosts fork without running Python's hooks (uWSGI), and some replace threads with greenlets
+after the app is loaded (gevent, eventlet). So state is checked where it is used.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
+import threading
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from os import getpid
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+_CAN_FORK = hasattr(os, "fork")
+
+# Finalising a parent's transports would take them out of the parent's event loop.
+_inherited: list[object] = []
+_sockets: dict[weakref.ref[Any], tuple[int, int, os.stat_result]] = {}
+
+
+class ProcessLocal(Generic[T]):
+    """A value that `make` builds anew in each process, and after `threading` is patched.
+
+    Keep locks, connections and whatever refers to threads in one, and call `get` at each entry.
+    Threads that race may each call `make`, and all get the same value.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[tuple[int, object], T] = {}
+        self._latest: tuple[int, object, Any] = 0, None, None
+
+    def get(self) -> T:
+        """This process's value."""
+        pid, lock_type, value = self._latest
+        if pid == getpid() and lock_type is threading.Lock:
+            return value  # type: ignore[no-any-return]
+        return self._renew()
+
+    def _renew(self) -> T:
+        _drop_inherited_sockets()
+        owner = getpid(), threading.Lock
+        value = self._values.setdefault(owner, self._make())
+        self._latest = (*owner, value)
+        for other in self._values.copy().keys() - {owner}:
+            _inherited.append(self._values.pop(other, None))
+        return value
+
+
+def keep_from_children(owner: object, descriptor: int) -> None:
+    """Have forked children let go of this socket, for as long as `owner` lives."""
+    if _CAN_FORK:
+        _sockets[weakref.ref(owner, _sockets.pop)] = getpid(), descriptor, os.fstat(descriptor)
+
+
+def _drop_inherited_sockets() -> None:
+    """Each becomes the null device, so that its number stays taken for the object that has it."""
+    for pid, descriptor, status in _sockets.copy().values():
+        if pid == getpid():
+            continue
+        try:
+            is_open = os.path.samestat(status, os.fstat(descriptor))
+        except OSError:
+            continue
+        if is_open:
+            with open(os.devnull, "rb", buffering=0) as null:
+                os.dup2(null.fileno(), descriptor, inheritable=False)
+
+
+if _CAN_FORK:
+    os.register_at_fork(after_in_child=_drop_inherited_sockets)
 
 
 class Resettable(Protocol):
@@ -13,7 +81,6 @@ class Resettable(Protocol):
 
 
 _objects: weakref.WeakSet[Resettable] = weakref.WeakSet()
-_inherited: list[object] = []
 
 
 def reset_after_fork(item: Resettable) -> None:
