@@ -12,8 +12,9 @@ local function adopt(gate, id, token, parents, name, value)
     if x.waiting then
       x.hears = x.hears .. ' ' .. gate
     else
-      x.hears, x.broken, x.cause = gate, nil, nil
+      x.hears, x.broken, x.cause, x.gathers = gate, nil, nil, nil
     end
+    count_children(x, gate, links_in(parents))
     link(job, parents, {})
   end
   return verdict

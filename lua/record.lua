@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
--- Save a value for later attempts. Fields: id, token, name, value. Reply: a verdict.
+-- Save a value for later attempts. Reply: a verdict.
+-- Fields: id, token, name, value, and whether it replaces an earlier value.
 
-return writing(function(id, token, name, value)
+return writing(function(id, token, name, value, replace)
   local job = load_job(id)
   local verdict = fence(job, token)
-  return verdict == 'ok' and add_record(job, name, body(value)) or verdict
+  if verdict ~= 'ok' then return verdict end
+  return (replace and replace_record or add_record)(job, name, body(value))
 end)

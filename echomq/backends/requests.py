@@ -68,7 +68,7 @@ def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
 
 
 def _with_body(command: model.Record | model.Signal, bodies: Bodies) -> Any:
-    return (*command[:-1], _body(command.value, bodies))
+    return command._replace(value=_body(command.value, bodies))  # type: ignore[arg-type]
 
 
 def _with_state(command: model.List | model.Purge, bodies: Bodies) -> Any:

@@ -58,6 +58,10 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
     extras = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     if "progress" in extras:
         extras["progress"] = extras["progress"].encode(errors="surrogateescape")
+    if "signalled" in extras:
+        extras["signalled"] = tuple(extras["signalled"])
+    if "gathers" in extras:
+        extras["gathers"] = tuple(sorted(extras["gathers"].items()))
     rest = tuple(map(extras.get, _EXTRAS, _DEFAULTS))
     return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 

@@ -35,7 +35,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Step:
-    kind: str  # "step", "sleep", "signal", "wait" (a signal's deadline) or "gather".
+    kind: str  # "step", "sleep", "signal", "wait" (a signal's deadline), "gather" or "order".
     name: str
     value: str
 

@@ -5,7 +5,7 @@ from echomq.model.control import Cancel, Hasten, Purge, Remove, Replay, Signal, 
 from echomq.model.exchange import Exchange, Exchanged
 from echomq.model.flows import Adoption, Commit, Deliver, Gate, Mailbag, Member, Relay, Stage
 from echomq.model.holding import Extend, Progress, Record
-from echomq.model.job import Admission, Fault, Job, News, Page, Receipt, Side, State, Verdict
+from echomq.model.job import Admission, Fault, Job, News, Page, Receipt, Side, State, Verdict, Wake
 from echomq.model.limits import Cap, Limit, Scope
 from echomq.model.presence import Heartbeat
 from echomq.model.reading import (
@@ -104,6 +104,7 @@ __all__ = [
     "Totals",
     "Verdict",
     "Verdicts",
+    "Wake",
     "Watch",
     "Way",
     "Workers",

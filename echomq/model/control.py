@@ -8,8 +8,18 @@ from typing import NamedTuple
 
 from echomq.model import links
 from echomq.model.admission import retake_key
-from echomq.model.job import BATCH, FINISHED, FOREVER, KEPT, Job, State, Verdict
-from echomq.model.lifecycle import add_record, deletable, enter, finish, leave, ready, remove, save
+from echomq.model.job import BATCH, FINISHED, FOREVER, KEPT, Job, State, Verdict, Wake
+from echomq.model.lifecycle import (
+    add_record,
+    deletable,
+    enter,
+    finish,
+    leave,
+    notify,
+    ready,
+    remove,
+    save,
+)
 from echomq.model.reading import ids_in
 from echomq.model.state import Draft
 
@@ -121,6 +131,10 @@ class Signal(NamedTuple):
         if job is None or job.state in KEPT:
             return Verdict.GONE
         verdict = add_record(q, job, self.name, self.value)
+        if verdict is Verdict.OK:
+            job = q.rows[self.id]._replace(signalled=(*job.signalled, job.records, q.now))
         if job.awaiting == self.name:
-            ready(q, leave(q, q.rows[self.id]), q.now)
+            ready(q, leave(q, job), q.now)
+        elif verdict is Verdict.OK:
+            notify(q, job, Wake.SIGNAL)
         return verdict

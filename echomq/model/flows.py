@@ -118,8 +118,8 @@ def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
         if job.waiting:
             job = job._replace(hears=f"{job.hears} {gate}")
         else:
-            job = job._replace(hears=gate, broken=0, cause=None)
-        _link(q, job, parents, ())
+            job = job._replace(hears=gate, broken=0, cause=None, gathers=())
+        _link(q, links.count_children(job, gate, _links_in(parents)), parents, ())
     return verdict
 
 

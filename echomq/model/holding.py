@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from echomq.model.job import Verdict
-from echomq.model.lifecycle import add_record, fence, save
+from echomq.model.lifecycle import add_record, fence, replace_record, save
 from echomq.model.state import Draft
 
 
@@ -41,15 +41,17 @@ class Progress(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Save a value that later attempts of the job can read."""
+    """Save a value that later attempts can read. The first stands, unless `replace` is set."""
 
     id: str
     token: int
     name: str
     value: bytes
+    replace: bool = False
 
     def apply(self, q: Draft) -> Verdict:
         verdict = fence(q.rows.get(self.id), self.token)
         if verdict is not Verdict.OK:
             return verdict
-        return add_record(q, q.rows[self.id], self.name, self.value)
+        write = replace_record if self.replace else add_record
+        return write(q, q.rows[self.id], self.name, self.value)

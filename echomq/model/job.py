@@ -6,7 +6,7 @@ Inside the store, times and durations are whole microseconds, and 0 means "none"
 from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
-from enum import StrEnum
+from enum import IntFlag, StrEnum
 from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
@@ -55,6 +55,14 @@ class Verdict(StrEnum):
     FULL = "full"  # It has as many records as a job may.
 
 
+class Wake(IntFlag):
+    """What else wakes a blocked job whose parallel branches wait for different things."""
+
+    SIGNAL = 1  # Any signal.
+    GATHER = 2  # The last child of any one gather ends.
+    FAILURE = 4  # Any child ends badly.
+
+
 class Receipt(NamedTuple):
     id: str
     admission: Admission
@@ -90,7 +98,11 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     records: int = 0
     weight: int = 0  # Bytes of its faults and records.
     awaiting: str | None = None  # The signal that it is blocked on.
+    wake_on: int = 0  # `Wake` flags, while it is blocked.
+    woken: bool = False  # A `Wake` event came while it ran, so its handler may have missed that.
+    signalled: tuple[int, ...] = ()  # For each signal since it last blocked: record number, time.
     waiting: int = 0  # Dependencies that have not ended.
+    gathers: tuple[tuple[str, int], ...] = ()  # How many of those are behind each gather's gate.
     broken: int = 0  # Dependencies that ended badly.
     cause: str | None = None  # Why the first of those did.
     hears: str = ""  # The gates whose jobs' news it counts, with spaces between.

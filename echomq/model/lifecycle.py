@@ -52,9 +52,9 @@ def leave(q: Draft, job: Job) -> Job:
         lanes.count_active(q, job.group, -1)
     elif state in KEPT and not job.pins:
         q.kept -= weight_of(job)
-    elif job.awaiting is not None:
+    elif job.awaiting is not None or job.wake_on:
         q.timers = q.timers.drop("w" + job.id)
-        return job._replace(awaiting=None)
+        return job._replace(awaiting=None, wake_on=0)
     return job
 
 
@@ -79,6 +79,14 @@ def ready(q: Draft, job: Job, due: int) -> None:
         enter(q, job, State.SCHEDULED, due)
     else:
         enter(q, job, State.PENDING, q.now)
+
+
+def notify(q: Draft, job: Job, events: int) -> None:
+    """Save a job, and wake it if it is blocked until one of these `Wake` events."""
+    if job.state is State.BLOCKED and job.wake_on & events:
+        ready(q, leave(q, job), q.now)
+    else:
+        save(q, job._replace(woken=True) if events and job.state is State.ACTIVE else job)
 
 
 def post(q: Draft, news: News, id: str, side: Side, pages: int, cause: str = "") -> None:
@@ -208,4 +216,14 @@ def add_record(q: Draft, job: Job, name: str, value: bytes) -> Verdict:
         return Verdict.FULL
     q.records = q.records.set(job.id, (*q.records.get(job.id, ()), (name, value)))
     save(q, job._replace(records=job.records + 1, weight=job.weight + len(value)))
+    return Verdict.OK
+
+
+def replace_record(q: Draft, job: Job, name: str, value: bytes) -> Verdict:
+    """Save a value under a name, whether or not it has one."""
+    records = dict(q.records.get(job.id, ()))
+    if name not in records:
+        return add_record(q, job, name, value)
+    q.records = q.records.set(job.id, tuple({**records, name: value}.items()))
+    save(q, job._replace(weight=job.weight + len(value) - len(records[name])))
     return Verdict.OK

@@ -11,11 +11,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from echomq.model.admission import retake_key
-from echomq.model.job import BATCH, KEPT, Job, News, Page, Side, State
+from echomq.model.job import BATCH, KEPT, OWN_FLOW, Job, News, Page, Side, State, Wake
 from echomq.model.lifecycle import (
     enter,
     finish,
     leave,
+    notify,
     post,
     ready,
     remove,
@@ -77,7 +78,25 @@ def tell(q: Draft, news: News, ids: Iterable[str], cause: str, gate: str) -> Non
             if news is News.OPEN:
                 job = job._replace(staged=False)
                 start_expiry(q, job)
-            reconsider(q, _count(job, news, cause))
+            save(q, _count(job, news, cause))
+            if gate != OWN_FLOW:
+                _hear_child(q, q.rows[id], news, gate)
+            reconsider(q, q.rows[id])
+
+
+def count_children(job: Job, gate: str, change: int) -> Job:
+    """Change how many children of one gather have not ended."""
+    counts = dict(job.gathers)
+    counts[gate] = counts.get(gate, 0) + change
+    return job._replace(gathers=tuple(sorted(item for item in counts.items() if item[1] > 0)))
+
+
+def _hear_child(q: Draft, job: Job, news: News, gate: str) -> None:
+    job = count_children(job, gate, 1 if news is News.AGAIN else -1)
+    events = Wake.FAILURE if news is News.BROKE else 0
+    if not job.waiting or gate not in dict(job.gathers):
+        events |= Wake.GATHER
+    notify(q, job, events)
 
 
 def _unpin(q: Draft, job: Job) -> None:
@@ -115,7 +134,8 @@ def reconsider(q: Draft, job: Job) -> None:
     elif doomed:
         finish(q, leave(q, job)._replace(stranded=True, last_error=job.cause), State.DEAD)
     elif not job.waiting:
-        ready(q, leave(q, job)._replace(broken=0, cause=None, due=0, hears=""), job.due)
+        freed = leave(q, job)._replace(broken=0, cause=None, due=0, hears="", gathers=())
+        ready(q, freed, job.due)
 
 
 def revive(q: Draft, job: Job) -> Job:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from echomq.model import lanes
-from echomq.model.job import BATCH, MAX_LOST, Job, State, Verdict
+from echomq.model.job import BATCH, MAX_LOST, Job, State, Verdict, Wake
 from echomq.model.lifecycle import enter, fence, finish, has_record, leave, log_fault, ready
 from echomq.model.links import reconsider
 from echomq.model.state import Draft
@@ -33,6 +33,7 @@ class Setback(NamedTuple):
     text: str = ""
     traceback: str = ""
     tolerant: bool = False
+    wake_on: int = 0  # For AWAIT and JOIN: the `Wake` events that also end the wait.
 
 
 def complete(q: Draft, id: str, token: int, result: bytes) -> Verdict:
@@ -65,15 +66,25 @@ def _set_back(q: Draft, job: Job, setback: Setback) -> None:
         job = job._replace(failures=job.failures + 1, deferred=0)
     if way is Way.DIE:
         finish(q, job, State.DEAD)
-    elif way is Way.JOIN:
-        lanes.give_up_line(q, job)
-        reconsider(q, enter(q, job._replace(tolerant=setback.tolerant), State.BLOCKED, q.now))
-    elif way is not Way.AWAIT:
-        ready(q, job, q.now + setback.delay)
-    elif has_record(q, job.id, setback.text):
-        ready(q, job, q.now)
+    elif way in (Way.AWAIT, Way.JOIN):
+        _block(q, job, setback)
     else:
-        enter(q, job._replace(awaiting=setback.text), State.BLOCKED, q.now)
+        ready(q, job, q.now + setback.delay)
+
+
+def _block(q: Draft, job: Job, setback: Setback) -> None:
+    is_join, wake_on = setback.way is Way.JOIN, setback.wake_on
+    is_over = wake_on and (job.woken or (wake_on & Wake.GATHER and not job.waiting))
+    job = job._replace(woken=False, signalled=())
+    if is_join or wake_on & Wake.GATHER:  # Its children may need the line.
+        lanes.give_up_line(q, job)
+    if is_over or (not is_join and has_record(q, job.id, setback.text)):
+        ready(q, job, q.now)
+    elif is_join:
+        job = job._replace(tolerant=setback.tolerant, wake_on=wake_on)
+        reconsider(q, enter(q, job, State.BLOCKED, q.now))
+    else:
+        enter(q, job._replace(awaiting=setback.text, wake_on=wake_on), State.BLOCKED, q.now)
         if setback.delay:
             q.timers = q.timers.put("w" + job.id, q.now + setback.delay)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import NamedTuple
 
-from echomq.model import Job, Lane, State, Summary, lanes
+from echomq.model import Job, Lane, State, Summary, Wake, lanes
 from echomq.model.job import SECOND, moment
 from echomq.wording import UNITS, many, stamp
 
@@ -40,8 +40,10 @@ def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> 
         return Reason("absent", "there is no such job, or its outcome is no longer kept")
     if job.state is State.ACTIVE:
         return Reason("active", "it is running" + ", and was asked to stop" * job.cancelling)
-    if job.state is State.BLOCKED and job.awaiting:
-        return Reason("signal", f"it waits for the signal {job.awaiting.partition(':')[2]!r}")
+    if job.state is State.BLOCKED and (job.awaiting or "").startswith("signal:"):
+        others = " or another" * bool(job.wake_on & Wake.SIGNAL)
+        others += f", or for {many(job.waiting, 'other job')}" * bool(job.wake_on & Wake.GATHER)
+        return Reason("signal", f"it waits for the signal {str(job.awaiting)[7:]!r}{others}")
     if job.state is State.BLOCKED:
         return Reason("blocked", f"it waits for {many(job.waiting, 'other job')}")
     if job.state is State.SCHEDULED and job.at > queue.now:

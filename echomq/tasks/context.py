@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -16,6 +15,7 @@ from echomq.queue.base import require_lease
 from echomq.queue.checks import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
+from echomq.tasks.branches import running
 from echomq.tasks.durable import Durable
 from echomq.tasks.handle import encoded
 
@@ -74,7 +74,7 @@ class Context(Durable):
     async def _progress(self, style: Style, value: Any) -> None:
         """Tell those who watch the job. The value is anything that encodes to 1 KiB."""
         packed = encoded(self.task.app.codec, "progress", value, checks.MAX_PROGRESS)
-        lease = self._lease()
+        lease = self.lease()
         require_lease(await self.queue._send(style, model.Progress(*lease, packed)), *lease)
 
     progress, aprogress = twins(_progress)
@@ -90,12 +90,9 @@ class Context(Durable):
         return f"<Context of {self.task.name} {self.id}>"
 
 
-running: ContextVar[Context] = ContextVar("echomq_job")
-
-
 def current() -> Context:
     """The job that is running here."""
     try:
-        return running.get()
+        return running.get()  # type: ignore[no-any-return]
     except LookupError:
         raise EchoMQError("current() works only inside a job that a worker is running") from None

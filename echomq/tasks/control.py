@@ -34,8 +34,11 @@ class Snooze(EchoMQError):
 class Suspend(BaseException):
     """Unwinds a handler that waits durably. It is no `Exception`, so that handlers let it by."""
 
-    def __init__(self, way: Way, delay: int = 0, signal: str = "", tolerant: bool = False) -> None:
-        self.way, self.delay, self.signal, self.tolerant = way, delay, signal, tolerant
+    def __init__(
+        self, way: Way, delay: int = 0, signal: str = "", tolerant: bool = False, wake_on: int = 0
+    ) -> None:
+        self.way, self.delay, self.signal = way, delay, signal
+        self.tolerant, self.wake_on = tolerant, int(wake_on)
 
 
 def leaves(error: BaseException) -> list[BaseException]:

@@ -2,35 +2,39 @@
 
 Each is a record of the job, saved under the lease's token. To wait, a handler is unwound; when
 the job runs again, the handler starts from the top and finds what it had done in the records.
+`branches` says when an async handler is unwound. A blocking one is unwound by the wait itself.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import inspect
-import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import msgpack
 
 from echomq import model
-from echomq.errors import InvalidInput, SignalTimeout, Stale
-from echomq.model import Job, State, Verdict, Way
-from echomq.model.job import FINISHED, MAX_RECORDS
+from echomq.errors import EchoMQError, InvalidInput, SignalTimeout, Stale
+from echomq.model import Job, State
+from echomq.model.job import FINISHED, FOREVER
 from echomq.queue import Queue, checks
-from echomq.queue.base import require_lease
 from echomq.queue.checks import Duration
 from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
+from echomq.tasks.branches import Operation, Wait
 from echomq.tasks.call import Call
+from echomq.tasks.children import Jobs, match_children, outcomes, pack_children, unpack_children
 from echomq.tasks.codec import Codec
-from echomq.tasks.control import Fail, Suspend
+from echomq.tasks.control import Fail
 from echomq.tasks.flows import FlowWriter, closure, pages_of
 from echomq.tasks.graph import read_jobs
-from echomq.tasks.handle import encoded, outcome_of
+from echomq.tasks.handle import encoded
 from echomq.tasks.hints import hints_of
+from echomq.tasks.introspection import Root
+from echomq.tasks.journal import Journal
 from echomq.tasks.submitting import wrapped
 
 if TYPE_CHECKING:
@@ -41,64 +45,68 @@ T = TypeVar("T")
 
 _NO_SIGNAL = b""  # Saved in a signal's place once the wait for it has timed out.
 _MAX_CHILDREN = 500_000  # Their ids are one record.
-_READABLE = 4096  # A longer list of children is compressed, to keep its script short.
 
 
 class Durable:
     job: Job
     task: Task[Any, Any, Any]
     queue: Queue
+    stop: str | None = None
     ended = False  # Its outcome is decided, though its thread may live on.
-    _saved: dict[str, bytes] | None = None
-    names_used: set[str] | None = None
+    root: Root | None = None
+    journal: Journal | None = None  # From its first step or wait until its handler ends.
+    records_used = 0
+    # Once it is set, this is how the attempt ends, whatever the handler returns or raises.
+    suspension: BaseException | None = None
 
-    def _lease(self) -> tuple[str, int]:
+    def lease(self) -> tuple[str, int]:
         if self.ended:
             raise Stale(f"this attempt at {self.job.id} has ended")
         return self.job.id, self.job.attempts
 
-    async def _find(self, style: Style, kind: str, name: str) -> tuple[str, bytes | None]:
-        """The record's full name, and its value if an earlier attempt saved one."""
+    def _perform(
+        self, style: Style, kind: str, name: str, body: Callable[[Operation], Awaitable[T]]
+    ) -> Awaitable[T]:
         record = f"{kind}:{checks.text(f'a {kind} name', name)}"
-        self._lease()
+        self.lease()
         if self.task.batch:  # A retry may be in another batch, and would find the wrong values.
             raise Fail(f"{self.task.name} runs in batches, so it cannot have a durable {kind}")
-        self.names_used = self.names_used or set()
-        if record in self.names_used:
-            raise Fail(f"the {kind} name {name!r} is used twice in one run; give each its own")
-        self.names_used.add(record)
-        if self._saved is None:
-            self._saved = await self.queue._records(style, self.job.id) if self.job.records else {}
-        return record, self._saved.get(record)
+        # Of several threads that come here at once, all get the same one.
+        journal: Journal = self.journal or vars(self).setdefault("journal", Journal(self))
+        return journal.perform(style, record, body)
 
-    async def _save(self, style: Style, record: str, value: bytes) -> bytes:
-        """Gives the value that stands, which is another's if that was saved first."""
-        verdict = await self.queue._send(style, model.Record(*self._lease(), record, value))
-        if verdict is Verdict.TAKEN:
-            return (await self.queue._records(style, self.job.id))[record]
-        self._require(verdict)
-        return value
-
-    def _require(self, verdict: Verdict) -> None:
-        if verdict is Verdict.FULL:
-            raise Fail(f"a job may have at most {MAX_RECORDS:,} steps, sleeps and signals")
-        require_lease(verdict, *self._lease())
+    async def close_journal(self, style: Style) -> None:
+        """For when the handler has ended. It raises the suspension, if there is one."""
+        if journal := self.journal:
+            await journal.close(style)
+            self.records_used = len(journal.names_used)
+            del self.journal
+        if self.suspension:
+            raise self.suspension
 
     async def _step(self, style: Style, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        record, saved = await self._find(style, "step", name)
         app = self.task.app
         codec = Codec(lambda: [*_return_hint(function), *app.hints()], app.registered)
-        if saved is None:
+
+        async def body(operation: Operation) -> bytes:
+            journal, record = operation.journal, operation.record
+            if (saved := journal.saved.get(record)) is not None:
+                await operation.end(0)
+                return saved
+            await operation.start()
+            value = await _awaited(style, name, function(*args, **kwargs))
+            with _for_good():
+                packed = encoded(codec, f"the result of the step {name!r}", value)
             try:
-                value = await _awaited(style, name, function(*args, **kwargs))
-                with _for_good():
-                    packed = encoded(codec, f"the result of the step {name!r}", value)
-                saved = await self._save(style, record, packed)
-            except BaseException:
-                assert self.names_used
-                self.names_used.discard(record)  # The handler may catch this and try again.
+                saved = await journal.save(style, record, packed)
+                await operation.end(FOREVER)
+            except asyncio.CancelledError:  # Its work is done, and must not be done again.
+                with contextlib.suppress(EchoMQError):
+                    journal.saved[record] = saved or await journal.save(style, record, packed)
                 raise
-        return codec.decode(saved)
+            return saved
+
+        return codec.decode(await self._perform(style, "step", name, body))
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function and save its result. Later attempts get that, and do not call it."""
@@ -115,19 +123,18 @@ class Durable:
     async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return await self._step(ASYNCIO, name, function, args, kwargs)
 
-    async def _time_left(self, style: Style, kind: str, name: str, duration: int) -> int:
-        """Of a wait that began when the job first came here, by the store's clock."""
-        record, saved = await self._find(style, kind, name)
-        if saved and msgpack.unpackb(saved) <= self.job.at:
-            return 0
-        now = (await self.queue._send(style, model.Stats())).now
-        saved = saved or await self._save(style, record, msgpack.packb(now + duration))
-        return max(int(msgpack.unpackb(saved)) - now, 0)
-
     async def _sleep(self, style: Style, name: str, duration: Duration) -> None:
         """Free the slot and go on after `duration`, on whichever worker. It spends no retry."""
-        if left := await self._time_left(style, "sleep", name, checks.micros("duration", duration)):
-            raise Suspend(Way.RELEASE, left)
+        length = checks.micros("duration", duration)
+
+        async def body(operation: Operation) -> None:
+            journal = operation.journal
+            until = await _deadline(style, journal, operation.record, length)
+            if journal.now < until:
+                await operation.wait(Wait(lambda: journal.now >= until, until))
+            await operation.end(until)
+
+        await self._perform(style, "sleep", name, body)
 
     sleep, asleep = twins(_sleep)
 
@@ -137,49 +144,66 @@ class Durable:
         A signal that was sent earlier counts. Raises `SignalTimeout`.
         """
         patience = None if timeout is None else checks.micros("timeout", timeout)
-        record, saved = await self._find(style, "signal", name)
-        if saved is None:
-            left = 0 if patience is None else await self._time_left(style, "wait", name, patience)
-            if patience is None or left:
-                raise Suspend(Way.AWAIT, left, record)
-            saved = await self._save(style, record, _NO_SIGNAL)
-        if saved == _NO_SIGNAL:
+
+        async def body(operation: Operation) -> bytes:
+            journal, record, until = operation.journal, operation.record, 0
+            saved = journal.saved
+            if record not in saved and patience is not None:
+                until = await _deadline(style, journal, f"wait:{name}", patience)
+
+            def has_ended() -> bool:
+                return record in saved or 0 < until <= journal.now
+
+            if not has_ended():
+                await operation.wait(Wait(has_ended, until, record))
+            if record not in saved:
+                saved[record] = await journal.save(style, record, _NO_SIGNAL)
+            await operation.end(journal.time_of(record) if saved[record] else until)
+            return saved[record]
+
+        value = await self._perform(style, "signal", name, body)
+        if value == _NO_SIGNAL:
             raise SignalTimeout(f"the signal {name!r} did not come in time")
-        return self.task.app.codec.decode(saved)
+        return self.task.app.codec.decode(value)
 
     wait_for, await_for = twins(_wait_for)
 
     async def _gather(
-        self, style: Style, name: str, calls: Iterable[Call[Any]], allow_failures: bool
+        self, style: Style, name: str, given: Iterable[Call[Any]], allow_failures: bool
     ) -> list[Any]:
-        record, saved = await self._find(style, "gather", name)
-        app = self.task.app
-        if saved is None:
-            if children := list(calls):
-                await self._adopt(style, record, children)
-                raise Suspend(Way.JOIN, tolerant=allow_failures)
-            saved = await self._save(style, record, _pack_children([]))
-        keys = _unpack_children(saved)
-        jobs = await read_jobs(style, app.bus, dict.fromkeys(keys), results=True)
-        if self._must_join(record, jobs.values()):
-            raise Suspend(Way.JOIN, tolerant=allow_failures)
+        app, calls = self.task.app, list(given)
+
+        async def body(operation: Operation) -> tuple[list[Key], Jobs]:
+            if not all(isinstance(call, Call) for call in calls) or len(calls) > _MAX_CHILDREN:
+                raise Fail(f"gather takes up to {_MAX_CHILDREN:,} calls made by task.prepare")
+            journal, record = operation.journal, operation.record
+            row, jobs, keys = journal.row, None, None
+            if record not in journal.saved:
+                await operation.start()
+                keys = await self._adopt(style, journal, record, calls)
+            if not keys:
+                stored = unpack_children(journal.saved[record])
+                keys, jobs = await match_children(style, app.bus, name, calls, stored)
+            while wait := _wait_for_children(operation, row, jobs, allow_failures):
+                await operation.wait(wait)
+                row = journal.row
+                jobs = await read_jobs(style, app.bus, dict.fromkeys(keys), results=True)
+            assert jobs is not None
+            await operation.end(max((job.at for job in jobs.values() if job), default=0))
+            return keys, jobs
+
+        keys, jobs = await self._perform(style, "gather", name, body)
         return outcomes(app.codec, keys, jobs, allow_failures)
 
-    def _must_join(self, record: str, children: Iterable[Job | None]) -> bool:
-        """Whether an attempt adopted children, and then was lost or failed before it could wait.
-
-        The job's counts do not say whose children they are, so they go to its newest gather.
-        """
-        job = self.job
-        if job.waiting and any(child and child.state not in FINISHED for child in children):
-            return True
-        gathers = [name for name in self._saved or () if name.startswith("gather:")]
-        return bool(job.waiting or job.broken) and gathers[-1:] == [record]
-
-    async def _adopt(self, style: Style, record: str, children: list[Call[Any]]) -> None:
-        if not all(isinstance(child, Call) for child in children) or len(children) > _MAX_CHILDREN:
-            raise Fail(f"gather takes up to {_MAX_CHILDREN:,} calls made by task.prepare")
+    async def _adopt(
+        self, style: Style, journal: Journal, record: str, children: list[Call[Any]]
+    ) -> list[Key] | None:
+        """Enqueue the children. None if a call that was cancelled had already enqueued its own."""
+        if not children:
+            journal.saved[record] = await journal.save(style, record, pack_children([]))
+            return []
         app, holder = self.task.app, (self.queue.name, self.job.id)
+        journal.adopted.add(record)
         with wrapped(app, children) as outgoing:
             with _for_good():
                 writer = FlowWriter(app.bus, closure(children), outgoing.headers, holder, children)
@@ -187,9 +211,12 @@ class Durable:
             def adoption() -> model.Adoption:
                 keys = [writer.keys[child] for child in children]
                 parents = pages_of([*dict.fromkeys(keys)])
-                return model.Adoption(*self._lease(), parents, record, _pack_children(keys))
+                return model.Adoption(*self.lease(), parents, record, pack_children(keys))
 
-            self._require(await writer.write(style, adoption))
+            if journal.is_written(await writer.write(style, adoption)):
+                return [writer.keys[child] for child in children]
+        await journal.read_records(style)
+        return None
 
     def gather(
         self, name: str, calls: Iterable[Call[T]], *, allow_failures: bool = False
@@ -203,14 +230,44 @@ class Durable:
         return await self._gather(ASYNCIO, name, calls, allow_failures)
 
 
-def _pack_children(keys: list[Key]) -> bytes:
-    packed = msgpack.packb(keys)
-    return packed if len(packed) <= _READABLE else msgpack.packb(zlib.compress(packed, 1))
+async def _deadline(style: Style, journal: Journal, record: str, duration: int) -> int:
+    """Of a wait that began when the job first came here, by the store's clock."""
+    saved = journal.saved.get(record)
+    if saved is None or msgpack.unpackb(saved) > journal.now:
+        await journal.read_clock(style)
+    saved = saved or await journal.save(style, record, msgpack.packb(journal.now + duration))
+    return int(msgpack.unpackb(saved))
 
 
-def _unpack_children(packed: bytes) -> tuple[Key, ...]:
-    keys: tuple[Key, ...] | bytes = msgpack.unpackb(packed, use_list=False)
-    return _unpack_children(zlib.decompress(keys)) if isinstance(keys, bytes) else keys
+def _wait_for_children(
+    operation: Operation, row: Job, jobs: Jobs | None, tolerant: bool
+) -> Wait | None:
+    """None once a gather is over. `row` was read before `jobs`, which are None if just enqueued."""
+    journal, record = operation.journal, operation.record
+    wait = Wait(lambda: _counts(journal.row) != _counts(row), is_gather=True, tolerant=tolerant)
+    if jobs is None:
+        return wait
+    if not jobs or record in journal.order.expected:
+        return None
+    states = [job.state if job else State.CANCELLED for job in jobs.values()]
+    failed = sum(state in FINISHED and state is not State.COMPLETED for state in states)
+    may_be_waiting = row.waiting or record in journal.adopted
+    is_counted = may_be_waiting or row.broken
+    if journal.has_branches and failed and not tolerant:
+        # If the store fails the job, replaying the child revives it. That needs every failure that
+        # the store has counted to be one of these.
+        return Wait(is_doomed=True) if is_counted and row.broken <= failed else None
+    if may_be_waiting and not FINISHED.issuperset(states):
+        return wait
+    # An attempt may adopt children, and then be lost or fail before it can wait. With no branches,
+    # the job's counts are those of its newest gather, which the store has yet to judge.
+    newest = [name for name in journal.saved if name.startswith("gather:")][-1:]
+    return wait if is_counted and not journal.has_branches and newest == [record] else None
+
+
+def _counts(row: Job) -> tuple[int, ...]:
+    """What changes when a gather is adopted or ends, or when a child fails."""
+    return row.records, len(row.gathers), row.broken, not row.waiting
 
 
 @contextlib.contextmanager
@@ -235,16 +292,3 @@ def _return_hint(function: Any) -> list[Any]:
     if isinstance(function, type):
         return [function]
     return [hints_of(function).get("return")] if inspect.isroutine(inspect.unwrap(function)) else []
-
-
-def outcomes(
-    codec: Codec, keys: Iterable[Any], jobs: dict[Any, Job | None], allow_failures: bool
-) -> list[Any]:
-    """Dependencies' results. An error stands for a missing one, if failures are allowed."""
-    values = []
-    for key in keys:
-        job = jobs[key]
-        values.append(outcome_of(codec, key[1], job))
-        if not allow_failures and (job is None or job.state is not State.COMPLETED):
-            raise Fail(f"dependency {values[-1]}")
-    return values

@@ -189,8 +189,8 @@ def _take_outcomes(line: Line) -> tuple[list[Run], list[Completion], list[Setbac
             job = run.job
             completions.append((job.id, job.attempts, run.result))
             size += len(run.result)
-        if run.names_used:  # Its records may be deleted with it.
-            size += len(run.names_used) * (BYTES // RECORDS_AT_ONCE)
+        if run.records_used:  # Its records may be deleted with it.
+            size += run.records_used * (BYTES // RECORDS_AT_ONCE)
         if size >= BYTES:
             break
     return runs, completions, setbacks

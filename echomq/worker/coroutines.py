@@ -119,6 +119,7 @@ class Coroutines(Executor):
     ) -> Generator[Any, Any, None]:
         """Go on with a job that has had to wait, in that job's context."""
         run.interrupt = functools.partial(self._on_loop, _cancel, run, runner)
+        run.root = runner, coroutine
         if run.stop:
             runner.cancel()
         if len(self.inbox) > self._rising:
@@ -135,7 +136,7 @@ class Coroutines(Executor):
         except StopIteration:
             pass
         finally:
-            self.stepping = run.interrupt = None
+            self.stepping = run.interrupt = run.root = None
 
     def close(self) -> None:
         self._closed = True

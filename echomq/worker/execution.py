@@ -12,13 +12,13 @@ from typing import Any
 from echomq.errors import InvalidInput
 from echomq.model import Side
 from echomq.queue.watching import by_queue
-from echomq.styles import Style
+from echomq.styles import ASYNCIO, Style
 from echomq.tasks import envelope
+from echomq.tasks.branches import running
 from echomq.tasks.call import OUTPUT_BITS
+from echomq.tasks.children import outcomes
 from echomq.tasks.codec import NONE
-from echomq.tasks.context import running
 from echomq.tasks.control import Fail
-from echomq.tasks.durable import outcomes
 from echomq.tasks.graph import read_jobs, read_links
 from echomq.tasks.handle import encoded
 from echomq.tasks.plain import convert_arguments
@@ -42,10 +42,24 @@ async def perform(run: Run, style: Style) -> None:
 
 
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    value = run.task.function(*args, **kwargs)
-    if type(value) is CoroutineType:
-        return asyncio.run(value) if style.blocking else await value
-    return value
+    try:
+        value = run.task.function(*args, **kwargs)
+        if type(value) is CoroutineType:
+            return asyncio.run(_await(run, value)) if style.blocking else await value
+        return value
+    finally:
+        if run.journal:
+            await run.close_journal(style)
+
+
+async def _await(run: Run, coroutine: Any) -> Any:
+    """Run an async handler in a task of its own."""
+    run.root = asyncio.current_task(), coroutine  # type: ignore[assignment]
+    try:
+        return await coroutine
+    finally:
+        if run.journal:
+            await run.close_journal(ASYNCIO)
 
 
 async def _call_wrapped(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -53,6 +67,8 @@ async def _call_wrapped(run: Run, style: Style, args: list[Any], kwargs: dict[st
         for wrapper in run.task.app.run_wrappers:
             stack.enter_context(wrapper(run))
         return await _call(run, style, args, kwargs)
+    if run.suspension:  # Middleware has caught it.
+        raise run.suspension
 
 
 def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any], dict[str, Any]]:

@@ -63,7 +63,5 @@ class Run(Context):
         batch.costly = any(member.costly for member in members)
         return batch
 
-    def setback_of(
-        self, way: Way, delay: int = 0, text: str = "", traceback: str = "", tolerant: bool = False
-    ) -> Setback:
-        return Setback(self.job.id, self.job.attempts, way, delay, text, traceback, tolerant)
+    def setback_of(self, way: Way, delay: int = 0, text: str = "", traceback: str = "") -> Setback:
+        return Setback(self.job.id, self.job.attempts, way, delay, text, traceback)

@@ -58,9 +58,11 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
 
 
 def judge(run: Run, error: BaseException) -> Setback:
-    run.error, parts = error, leaves(error)
-    if all(isinstance(part, Suspend) for part in parts) and isinstance(inner := parts[0], Suspend):
-        return run.setback_of(inner.way, inner.delay, inner.signal, tolerant=inner.tolerant)
+    error = run.error = run.suspension or error
+    if isinstance(error, Suspend):
+        setback = run.setback_of(error.way, error.delay, error.signal)
+        return setback._replace(tolerant=error.tolerant, wake_on=error.wake_on)
+    parts = leaves(error)
     snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
     if len(snoozes) == len(parts):
         return run.setback_of(Way.RELEASE, max(snoozes))
@@ -83,7 +85,7 @@ def foresee(run: Run, error: BaseException | None) -> tuple[Way | None, BaseExce
     """For middleware: where the job is bound, or None if it completes; and its error, if any."""
     run = copy.copy(run)  # Judging leaves marks.
     setback = judge_stopped(run, run.stop) if run.stop else None
-    if setback is None and error is not None:
+    if setback is None and (error := run.suspension or error) is not None:
         setback = judge(run, error)
     way = setback.way if setback else None
     return way, run.error if way in (Way.RETRY, Way.DIE) else None

@@ -5,6 +5,10 @@ MAX_RECORDS = 1000
 RECORDS_AT_ONCE = 1000
 ROW_WEIGHT = 200
 
+WAKE_SIGNAL = 1
+WAKE_GATHER = 2
+WAKE_FAILURE = 4
+
 function fence(job, token)
   if not job or is_finished(job.state) then return 'gone' end
   return job.state == ACTIVE and job.attempts == token and 'ok' or 'stale'
@@ -29,9 +33,9 @@ function leave(job)
     count_active(x.group, -1)
   elseif is_kept(state) and not x.pins then
     Q.kept = Q.kept - weight_of(job)
-  elseif x.awaiting then
+  elseif x.awaiting or x.wake_on then
     set_timer('w' .. job.id, nil)
-    x.awaiting = nil
+    x.awaiting, x.wake_on = nil, nil
   end
 end
 
@@ -51,6 +55,17 @@ end
 
 function ready(job, due)
   if due > now then enter(job, SCHEDULED, due) else enter(job, PENDING, now) end
+end
+
+-- Wake a job if it is blocked until one of these events.
+function notify(job, events)
+  if job.state == BLOCKED and bit.band(job.x.wake_on or 0, events) > 0 then
+    leave(job)
+    ready(job, now)
+  elseif job.state == ACTIVE then
+    job.x.woken = true
+    save(job)
+  end
 end
 
 function post(news, id, side, pages, cause)
@@ -194,6 +209,15 @@ function add_record(job, name, value)
   defer('HSET', K.data, job.id .. 'n' .. count, name)
   defer('HSET', K.data, job.id .. 'v' .. name, value)
   job.x.records, job.x.weight = count + 1, plus(job.x.weight, #value)
+  save(job)
+  return 'ok'
+end
+
+function replace_record(job, name, value)
+  local old = read('HGET', K.data, job.id .. 'v' .. name)
+  if not old then return add_record(job, name, value) end
+  defer('HSET', K.data, job.id .. 'v' .. name, value)
+  job.x.weight = plus(job.x.weight, #value - #old)
   save(job)
   return 'ok'
 end

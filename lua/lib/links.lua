@@ -115,6 +115,21 @@ function count_news(x, news, cause)
   x.waiting = plus(x.waiting, -1)
 end
 
+-- Change how many children of one gather have not ended, and give that count unless it is zero.
+function count_children(x, gate, change)
+  local counts = x.gathers or {}
+  counts[gate] = plus(counts[gate], change)
+  x.gathers = next(counts) and counts or nil
+  return counts[gate]
+end
+
+function hear_child(job, news, gate)
+  local left = count_children(job.x, gate, news == 'again' and 1 or -1)
+  local events = news == 'broke' and WAKE_FAILURE or 0
+  if not (left and job.x.waiting) then events = events + WAKE_GATHER end
+  if events > 0 then notify(job, events) end
+end
+
 function tell(news, joined_ids, cause, gate)
   local ids = #joined_ids == 14 and {joined_ids} or split_ids(joined_ids)
   if #ids > 1 then prefetch(ids) end
@@ -130,6 +145,7 @@ function tell(news, joined_ids, cause, gate)
         start_expiry(job)
       end
       count_news(job.x, news, cause)
+      if gate ~= '-' then hear_child(job, news, gate) end
       reconsider(job)
     end
   end
@@ -158,7 +174,7 @@ function reconsider(job)
   elseif not x.waiting then
     local due = x.due or 0
     leave(job)
-    x.broken, x.cause, x.due, x.hears = nil, nil, nil, nil
+    x.broken, x.cause, x.due, x.hears, x.gathers = nil, nil, nil, nil, nil
     ready(job, due)
   end
 end

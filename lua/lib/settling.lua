@@ -65,7 +65,24 @@ function complete(id, token, result)
   return verdict
 end
 
-function take_setback(job, way, delay, text, traceback, tolerant)
+function block(job, is_join, delay, record, tolerant, wake_on)
+  local x, has_children = job.x, bit.band(wake_on, WAKE_GATHER) > 0
+  local is_over = wake_on > 0 and (x.woken or (has_children and not x.waiting))
+  x.woken, x.signalled = nil, nil
+  -- Its children may need the line.
+  if x.group and (is_join or has_children) then give_up_line(x.group, job.id) end
+  if is_over or (not is_join and has_record(job.id, record)) then return ready(job, now) end
+  x.wake_on = nonzero(wake_on)
+  enter(job, BLOCKED, now)
+  if is_join then
+    x.tolerant = tolerant or nil
+    return reconsider(job)
+  end
+  x.awaiting = record
+  if delay > 0 then set_timer('w' .. job.id, now + delay) end
+end
+
+function take_setback(job, way, delay, text, traceback, tolerant, wake_on)
   local x = job.x
   if x.cancelling then return finish(job, CANCELLED) end
   if way == 'defer' then
@@ -76,19 +93,10 @@ function take_setback(job, way, delay, text, traceback, tolerant)
   end
   if way == 'die' then
     finish(job, DEAD)
-  elseif way == 'join' then
-    if x.group then give_up_line(x.group, job.id) end
-    x.tolerant = tolerant or nil
-    enter(job, BLOCKED, now)
-    reconsider(job)
-  elseif way ~= 'await' then
-    ready(job, now + delay)
-  elseif has_record(job.id, text) then
-    ready(job, now)
+  elseif way == 'await' or way == 'join' then
+    block(job, way == 'join', delay, text, tolerant, wake_on)
   else
-    x.awaiting = text
-    enter(job, BLOCKED, now)
-    if delay > 0 then set_timer('w' .. job.id, now + delay) end
+    ready(job, now + delay)
   end
 end
 

@@ -134,12 +134,13 @@ class ModelAgainstServer(RuleBasedStateMachine):
         done=st.lists(st.tuples(picks, bodies), max_size=4),
         setbacks=st.lists(st.tuples(picks, st.sampled_from(Way), spans, st.booleans()), max_size=2),
         want=st.integers(0, 3),
+        wake_on=st.sampled_from([0, 0, 1, 2, 7]),
     )
-    def settle_and_claim(self, queue, done, setbacks, want):
+    def settle_and_claim(self, queue, done, setbacks, want, wake_on):
         leases = [(*self.lease(queue, pick), result) for pick, result in done]
         completions = list({lease[0]: lease for lease in leases}.values())
         setbacks = [
-            model.Setback(*self.lease(queue, pick), way, delay, "né", "trace", tolerant)
+            model.Setback(*self.lease(queue, pick), way, delay, "né", "trace", tolerant, wake_on)
             for pick, way, delay, tolerant in setbacks
         ]
         self.exchange(queue, model.Exchange(completions, setbacks, want > 0, 0, want, 0, SECOND))
@@ -148,7 +149,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     def write_as_holder(self, queue, pick, value, name):
         self.both(queue, model.Extend([self.lease(queue, pick)], 3 * SECOND))
         self.both(queue, model.Progress(*self.lease(queue, pick + 1), value))
-        self.both(queue, model.Record(*self.lease(queue, pick + 2), name, value))
+        self.both(queue, model.Record(*self.lease(queue, pick + 2), name, value, pick > 15))
 
     @rule(
         queue=queues,
@@ -164,7 +165,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(queue=queues, pick=picks, value=bodies, delay=spans)
     def nudge(self, queue, pick, value, delay):
-        self.both(queue, model.Signal(self.lease(queue, pick * 5)[0], "né", value))
+        self.both(queue, model.Signal(self.lease(queue, pick * 5)[0], "né" * (pick % 2 + 1), value))
         self.both(queue, model.Hasten(*self.lease(queue, pick * 5), delay))
 
     @rule(queue=queues, scope=st.sampled_from(Scope), changes=limits, group=groups)

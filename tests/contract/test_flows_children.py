@@ -189,10 +189,9 @@ def test_each_gather_keeps_its_own_policy_through_a_crash(world, allowed):
         job.gather("first", [world.node("first", queue="c")], allow_failures=not allowed)
         try:
             job.gather("second", [world.node("second", queue="b")], allow_failures=allowed)
-        except BaseException:
+        finally:
             if job.attempt == 1:  # The children are admitted, but it never gets to wait for them.
-                raise Died from None
-            raise
+                world.lose_lease()
         return "done"
 
     handle = parent.enqueue()
@@ -224,18 +223,15 @@ def test_a_child_that_was_tolerated_cannot_fail_its_parent_when_it_is_replayed(w
 
 
 def test_a_job_admitted_under_a_used_id_does_not_hear_the_old_jobs_children(world):
-    delays = iter([10, 60])
-
     @world.app.task(queue="a", retries=0)
-    def parent():
-        calls = (world.node("child", delay=next(delays)) for _ in "x")
-        return current().gather("children", calls)
+    def parent(delay):
+        return current().gather("children", [world.node("child", delay=delay)])
 
     again = parent.using(id="JOB0NbAb1xcFCy")
-    again.enqueue()
+    again.enqueue(10)
     world.work()
     assert world.app.queue("a").remove("JOB0NbAb1xcFCy")
-    handle = again.enqueue()
+    handle = again.enqueue(60)
     world.work()
     world.later(10)
     assert (handle.status().state, world.ran) == (State.BLOCKED, ["child"])

@@ -271,3 +271,16 @@ def test_one_command_deletes_a_bounded_number_of_steps(world, command):
     queue.backend.run("a", command)
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT
     world.assert_tidy()
+
+
+def test_a_record_that_is_replaced_keeps_its_place_and_counts_once(world):
+    queue = world.direct.queue("a")
+    id = queue.enqueue(b"", keep=60).id
+    token = queue.claim().attempts
+    for record in [("order", b"long" * 500, True), ("step", b"1"), ("order", b"short", True)]:
+        assert queue.backend.run("a", model.Record(id, token, *record)) == "ok"
+    assert queue.backend.run("a", model.Record(id, token + 1, "order", b"", True)) == "stale"
+    queue.complete(id, token)
+    assert [*queue.records(id).items()] == [("order", b"short"), ("step", b"1")]
+    assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT + 6
+    world.assert_tidy()

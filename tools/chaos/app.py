@@ -6,7 +6,6 @@ from typing import Any
 
 from echomq import App, Fail, current
 from echomq.model.job import SECOND
-from echomq.tasks.control import Suspend
 from tools.chaos.history import Joined, Started, Suspended, record
 from tools.chaos.rules import LEASE, RATE_WINDOW, RULES, Limits
 
@@ -72,9 +71,9 @@ async def spawn(serial: int, children: list[int]) -> Signed:
     signed = _begin(serial)
     try:
         _note_parts(await current().agather("children", map(work.prepare, children)))
-    except Suspend:
-        record(Suspended(current().id, signed[0]))
-        raise
+    finally:
+        if current().suspension:
+            record(Suspended(current().id, signed[0]))
     return signed
 
 

@@ -1,0 +1,373 @@
+"""Steps and waits in the parallel branches of an async handler.
+
+A wait stays pending, like any other future. Once every branch is waiting, the job is suspended:
+its tasks are cancelled, and the store wakes it for whichever wait ends first. Until then the waits
+are watched from here, and may end with no suspension at all.
+
+A race must have the same winner each time that the handler starts again. So results go to the
+branches one at a time, their order is saved, and later attempts repeat that order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from echomq.errors import EchoMQError
+from echomq.model import Wake, Way
+from echomq.tasks.control import Suspend
+from echomq.tasks.introspection import Future, Task, blocked_on, tasks_where
+
+if TYPE_CHECKING:
+    from echomq.tasks.journal import Journal
+
+logger = logging.getLogger("echomq.worker")
+
+running: contextvars.ContextVar[Any] = contextvars.ContextVar("echomq_job")
+
+_SETTLING = 8  # Turns of the loop in which a result travels up through nested joins.
+_POLL = 0.25  # How often a job that cannot be suspended yet looks at the store.
+_FRESH = 0.01  # For how long a reading of the store's clock will do to time a suspension.
+_GRACE = 2.0  # For tasks that no branch awaits, and for cancelled branches to clean up.
+_PATIENCE = 30.0  # With a branch that may yet ask for the result that is next in order.
+
+
+class Wait(NamedTuple):
+    """What a handler, or one of its branches, waits for."""
+
+    has_ended: Callable[[], bool] = bool  # As far as the last look at the store shows.
+    until: int = 0
+    signal: str = ""  # The record that it will be.
+    is_gather: bool = False
+    tolerant: bool = False
+    is_doomed: bool = False  # A child has failed, and the job is to die of that.
+    error: BaseException | None = None  # The wait could not be set up, so the attempt fails.
+
+
+def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseException:
+    """What ends an attempt so that the job goes on when the first of its waits ends."""
+    for wait in waits:
+        if wait.error or wait.is_doomed:
+            return wait.error or Suspend(Way.JOIN)
+    delay = min((max(wait.until - now, 1) for wait in waits if wait.until), default=0)
+    signals = [wait.signal for wait in waits if wait.signal]
+    gathers = [wait.tolerant for wait in waits if wait.is_gather]
+    if gathers and not has_branches:
+        return Suspend(Way.JOIN, tolerant=gathers[0])
+    wake_on = Wake.SIGNAL if len(signals) > 1 else 0
+    if gathers:
+        wake_on |= Wake.GATHER if all(gathers) else Wake.GATHER | Wake.FAILURE
+    if signals or (gathers and delay):
+        return Suspend(Way.AWAIT, delay, signals[0] if signals else "children", wake_on=wake_on)
+    if gathers:
+        return Suspend(Way.JOIN, tolerant=True, wake_on=wake_on)
+    return Suspend(Way.RELEASE, delay)
+
+
+class Order:
+    """The order in which a job's steps and waits have given their results, by record name."""
+
+    def __init__(self, saved: Iterable[str] = ()) -> None:
+        self.given: dict[str, None] = {}
+        self.expected = dict.fromkeys(saved)  # What earlier attempts gave, and this one has not.
+        self.changes = self.changes_saved = 0
+
+    def is_next(self, record: str) -> bool:
+        return next(iter(self.expected), record) == record
+
+    def add(self, record: str, in_parallel: bool) -> None:
+        self.given[record] = None
+        if record not in self.expected:
+            self.changes += in_parallel
+        while record in self.expected:  # Those before it were not asked for this time.
+            del self.expected[next(iter(self.expected))]
+
+
+class Operation:
+    """One call of a step or a wait, in a blocking handler."""
+
+    def __init__(self, journal: Journal, record: str) -> None:
+        self.journal, self.record = journal, record
+
+    async def start(self) -> None:
+        """Comes before a step's function is called, or children are enqueued."""
+
+    async def wait(self, wait: Wait) -> None:
+        """Returns when the wait may have ended."""
+        raise self.journal.unwind(wait)
+
+    async def end(self, at: int) -> None:
+        """Comes before the handler is given the result, which there has been since `at`."""
+
+    def close(self) -> None:
+        self.journal.blocking_operations.discard(self)
+
+
+class AsyncOperation(Operation):
+    """It is reading from the store, unless it is running its step or is parked on `future`."""
+
+    is_running = False
+    future: Future | None = None
+    waits_for: Wait | None = None  # While it is parked on a wait.
+    ended_at: int | None = None  # While it is parked with a result.
+
+    def __init__(self, journal: Journal, record: str, branches: Branches) -> None:
+        super().__init__(journal, record)
+        self._branches = branches
+        self.task: Task = asyncio.current_task()  # type: ignore[assignment]
+
+    async def start(self) -> None:
+        # The results that are still to be repeated may lead to this step's being cancelled.
+        if self.journal.order.expected or self._branches.is_closed:
+            await self._branches.park(self)
+        await self._branches.save_order()
+        self.is_running = True
+
+    async def wait(self, wait: Wait) -> None:
+        self.waits_for, self.is_running = wait, False
+        try:
+            await self._branches.park(self)
+        finally:
+            self.journal.note_branches()  # With no suspension, something else went on beside it.
+
+    async def end(self, at: int) -> None:
+        self.is_running = False
+        if self._branches.is_alone(self) and self.journal.order.is_next(self.record):
+            self.journal.order.add(self.record, in_parallel=False)
+        else:
+            self.ended_at = at
+            await self._branches.park(self)
+
+    def close(self) -> None:
+        self._branches.remove(self)
+
+
+class Branches:
+    """The operations of one attempt on one event loop, and a task that looks after parked ones."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._run = journal, journal.run
+        self._loop = asyncio.get_running_loop()
+        self._operations: dict[AsyncOperation, None] = {}
+        self._driver: Task | None = None
+        self._paused: Future | None = None
+        self._cancelled: set[Task] = set()
+        self._moved_at = time.monotonic()  # When an operation last began, parked or ended.
+        self._has_warned = False
+        self.lock = asyncio.Lock()  # So that branches share one read or write of the records.
+        self.is_closed = False
+
+    def add(self, record: str) -> AsyncOperation:
+        operation = AsyncOperation(self._journal, record, self)
+        self._operations[operation] = None
+        if not self.is_alone(operation):
+            self._journal.note_branches()
+        return operation
+
+    def remove(self, operation: AsyncOperation) -> None:
+        del self._operations[operation]
+        self._note_move()
+
+    def _root(self) -> Task | None:
+        root = self._run.root
+        return root[0] if root and root[0].get_loop() is self._loop else None
+
+    def is_alone(self, operation: AsyncOperation) -> bool:
+        """Whether nothing can be racing it."""
+        root = self._root()
+        is_root = operation.task is root if root else not self._journal.has_branches
+        return is_root and len(self._operations) == 1
+
+    @property
+    def waits(self) -> list[Wait]:
+        return [operation.waits_for for operation in self._parked() if operation.waits_for]
+
+    def _parked(self) -> list[AsyncOperation]:
+        return [each for each in [*self._operations] if each.future and not each.future.done()]
+
+    async def park(self, operation: AsyncOperation) -> None:
+        if self.is_closed:
+            raise asyncio.CancelledError
+        operation.future = self._loop.create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = self._loop.create_task(self._drive(), context=contextvars.Context())
+        self._note_move()
+        try:
+            await operation.future
+        finally:
+            operation.future = operation.waits_for = operation.ended_at = None
+
+    async def save_order(self) -> None:
+        """Before anything is done that may depend on who won a race."""
+        order = self._journal.order
+        if (needed := order.changes) > order.changes_saved:
+            async with self.lock:
+                if needed > order.changes_saved:
+                    changes = order.changes
+                    await self._journal.save_order()
+                    order.changes_saved = changes
+
+    def _note_move(self) -> None:
+        self._moved_at = time.monotonic()
+        self._end_pause()
+
+    def _end_pause(self) -> None:
+        if self._paused and not self._paused.done():
+            self._paused.set_result(None)
+
+    async def _pause(self) -> None:
+        """Nothing tells of what other tasks do, so look again, less and less often."""
+        self._paused = self._loop.create_future()
+        seconds = min(max((time.monotonic() - self._moved_at) / 4, 0.001), _POLL / 5)
+        timer = self._loop.call_later(seconds, self._end_pause)
+        try:
+            await self._paused
+        finally:
+            timer.cancel()
+
+    async def _drive(self) -> None:
+        try:
+            while not self.is_closed and (parked := self._parked()):
+                if not all(operation.waits_for for operation in parked):
+                    await _settle()
+                if self._resume_ended_waits() or self._resume_next():
+                    continue
+                if self._blocked() is None:
+                    await self._look_at_store(_POLL)
+                    await self._pause()
+                elif not self._resume_out_of_order():
+                    await self._suspend()
+        except Exception as error:  # Or the job would wait for ever.
+            await self._unwind(error, {operation.task for operation in self._operations})
+
+    def _resume_ended_waits(self) -> bool:
+        ended = [each for each in self._parked() if each.waits_for and each.waits_for.has_ended()]
+        return self._resume(ended)
+
+    def _is_reading(self) -> bool:
+        """Whether an operation may be about to have a result that is older than the others."""
+        return any(
+            not each.is_running and (each.future is None or each.future.done())
+            for each in self._operations
+        )
+
+    def _resume_next(self) -> bool:
+        """Give the next result, or start the steps that waited for the last one to be repeated."""
+        order, ready = self._journal.order, [each for each in self._parked() if not each.waits_for]
+        if not order.expected:
+            return self._resume_new(ready)
+        if ready and time.monotonic() > self._moved_at + _PATIENCE:
+            self._resume_out_of_order()
+            order.expected.clear()
+            return True
+        return self._resume([each for each in ready if order.is_next(each.record)])
+
+    def _resume_out_of_order(self) -> bool:
+        """No branch asks for the next result: it was inside a step, or the code has changed."""
+        ready = {each.record: each for each in self._parked() if not each.waits_for}
+        known = [ready[record] for record in self._journal.order.expected if record in ready]
+        return self._resume(known[:1]) or self._resume_new([*ready.values()])
+
+    def _resume_new(self, ready: list[AsyncOperation]) -> bool:
+        if steps := [each for each in ready if each.ended_at is None]:
+            return self._resume(steps)
+        if not ready or self._is_reading():
+            return False
+        return self._resume([min(ready, key=lambda each: each.ended_at or 0)])
+
+    def _resume(self, operations: list[AsyncOperation]) -> bool:
+        for operation in operations:
+            if operation.ended_at is not None:
+                self._journal.order.add(operation.record, in_parallel=True)
+            assert operation.future
+            operation.future.set_result(None)
+        return bool(operations)
+
+    def _blocked(self) -> set[Task] | None:
+        """The tasks of all the branches, if none of them can do anything until it is resumed."""
+        if self._is_reading():
+            return None
+        run, root = self._run, self._root()
+        parked = {each.future for each in self._parked() if each.future}
+        tasks = tasks_where(running, run)
+        branches = {each.task for each in self._operations}.union([root] if root else tasks)
+        if any(wait.error or wait.is_doomed for wait in self.waits):
+            steps = [each.task for each in self._operations if each.is_running]
+            return None if blocked_on(parked, steps, run.root, tasks) is None else branches
+        blocked = blocked_on(parked, branches, run.root, tasks)
+        idle_for = time.monotonic() - self._moved_at
+        if blocked is None:
+            self._warn_if_held(idle_for)
+        elif idle_for < min(_GRACE, (run.task.policy.timeout or _GRACE * 2) / 2):
+            # A task that nothing awaits yet may be a branch, or a library's that never ends.
+            return blocked_on(parked, blocked.union(tasks), run.root, tasks)
+        return blocked
+
+    def _warn_if_held(self, idle_for: float) -> None:
+        is_idle = not any(operation.is_running for operation in self._operations)
+        if is_idle and idle_for > _PATIENCE and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s %s keeps its slot while it waits, because it also awaits something that is "
+                "not durable, such as an asyncio timeout or sleep",
+                self._run.task.name,
+                self._run.job.id,
+            )
+
+    async def _look_at_store(self, unless_within: float) -> None:
+        if waits := self.waits:
+            with contextlib.suppress(EchoMQError):  # The next look may do better.
+                await self._journal.refresh(waits, unless_within)
+
+    async def _suspend(self) -> None:
+        if any(wait.until for wait in self.waits):
+            await self._look_at_store(_FRESH)
+        if self._journal.has_branches:
+            with contextlib.suppress(EchoMQError):  # No step has depended on it yet.
+                await self.save_order()
+            await _settle()  # A branch that has just ended may not have woken its parent yet.
+        parked, tasks = self._parked(), self._blocked()
+        if tasks and parked and all(e.waits_for and not e.waits_for.has_ended() for e in parked):
+            journal = self._journal
+            await self._unwind(suspension_for(self.waits, journal.now, journal.has_branches), tasks)
+
+    async def _unwind(self, suspension: BaseException, tasks: set[Task]) -> None:
+        """From the root down, as a second cancellation would cut short a branch's clean-up."""
+        self._run.suspension, self.is_closed, self._cancelled = suspension, True, tasks
+        if root := self._root():
+            root.cancel()
+            await asyncio.sleep(_GRACE)  # Unless the handler ends first, as it should.
+        self._cancel(tasks - {root})
+
+    def _cancel(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        for operation in self._parked():  # Its task may have caught an earlier cancellation.
+            operation.task.cancel()
+
+    async def close(self) -> None:
+        """The handler has ended. Steps in flight are finished and saved; the rest is cancelled."""
+        self.is_closed = True
+        if self._driver:
+            self._driver.cancel()
+        waiting = self._cancelled.union(each.task for each in self._parked()) - {self._root()}
+        tasks = waiting.union(operation.task for operation in self._operations)
+        self._cancel(waiting)
+        try:
+            while self._operations and not self._run.stop:
+                await self._pause()
+        finally:
+            self._cancel(tasks if self._operations else ())
+        if tasks:
+            await asyncio.wait(tasks, timeout=_GRACE)
+
+
+async def _settle() -> None:
+    for _ in range(_SETTLING):
+        await asyncio.sleep(0)
