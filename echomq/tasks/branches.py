@@ -16,19 +16,17 @@ import contextvars
 import logging
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from echomq.errors import EchoMQError
 from echomq.model import Wake, Way
 from echomq.tasks.control import Suspend
-from echomq.tasks.introspection import Future, Task, blocked_on, tasks_where
+from echomq.tasks.introspection import Future, Task, blocked_on, tasks_of
 
 if TYPE_CHECKING:
     from echomq.tasks.journal import Journal
 
 logger = logging.getLogger("echomq.worker")
-
-running: contextvars.ContextVar[Any] = contextvars.ContextVar("echomq_job")
 
 _SETTLING = 8  # Turns of the loop in which a result travels up through nested joins.
 _POLL = 0.25  # How often a job that cannot be suspended yet looks at the store.
@@ -157,7 +155,8 @@ class Branches:
         self._driver: Task | None = None
         self._paused: Future | None = None
         self._cancelled: set[Task] = set()
-        self._moved_at = time.monotonic()  # When an operation last began, parked or ended.
+        self._moves = 0  # How often an operation has begun, parked or ended.
+        self._moved_at = time.monotonic()
         self._has_warned = False
         self.lock = asyncio.Lock()  # So that branches share one read or write of the records.
         self.is_closed = False
@@ -165,6 +164,7 @@ class Branches:
     def add(self, record: str) -> AsyncOperation:
         operation = AsyncOperation(self._journal, record, self)
         self._operations[operation] = None
+        self._moves += 1
         if not self.is_alone(operation):
             self._journal.note_branches()
         return operation
@@ -213,6 +213,7 @@ class Branches:
                     order.changes_saved = changes
 
     def _note_move(self) -> None:
+        self._moves += 1
         self._moved_at = time.monotonic()
         self._end_pause()
 
@@ -220,8 +221,10 @@ class Branches:
         if self._paused and not self._paused.done():
             self._paused.set_result(None)
 
-    async def _pause(self) -> None:
-        """Nothing tells of what other tasks do, so look again, less and less often."""
+    async def _pause(self, moves: int) -> None:
+        """Until the next move. Nothing tells of what other tasks do, so it also ends by itself."""
+        if moves != self._moves:
+            return
         self._paused = self._loop.create_future()
         seconds = min(max((time.monotonic() - self._moved_at) / 4, 0.001), _POLL / 5)
         timer = self._loop.call_later(seconds, self._end_pause)
@@ -235,13 +238,14 @@ class Branches:
             while not self.is_closed and (parked := self._parked()):
                 if not all(operation.waits_for for operation in parked):
                     await _settle()
+                moves = self._moves
                 if self._resume_ended_waits() or self._resume_next():
                     continue
-                if self._blocked() is None:
+                if (tasks := await self._blocked()) is None:
                     await self._look_at_store(_POLL)
-                    await self._pause()
+                    await self._pause(moves)
                 elif not self._resume_out_of_order():
-                    await self._suspend()
+                    await self._suspend(tasks)
         except Exception as error:  # Or the job would wait for ever.
             await self._unwind(error, {operation.task for operation in self._operations})
 
@@ -288,16 +292,18 @@ class Branches:
             operation.future.set_result(None)
         return bool(operations)
 
-    def _blocked(self) -> set[Task] | None:
+    async def _blocked(self) -> set[Task] | None:
         """The tasks of all the branches, if none of them can do anything until it is resumed."""
         if self._is_reading():
             return None
-        run, root = self._run, self._root()
+        run, root, moves = self._run, self._root(), self._moves
         parked = {each.future for each in self._parked() if each.future}
-        tasks = tasks_where(running, run)
+        steps = [each.task for each in self._operations if each.is_running]
+        tasks = await tasks_of(run)
+        if moves != self._moves:
+            return None
         branches = {each.task for each in self._operations}.union([root] if root else tasks)
         if any(wait.error or wait.is_doomed for wait in self.waits):
-            steps = [each.task for each in self._operations if each.is_running]
             return None if blocked_on(parked, steps, run.root, tasks) is None else branches
         blocked = blocked_on(parked, branches, run.root, tasks)
         idle_for = time.monotonic() - self._moved_at
@@ -324,17 +330,18 @@ class Branches:
             with contextlib.suppress(EchoMQError):  # The next look may do better.
                 await self._journal.refresh(waits, unless_within)
 
-    async def _suspend(self) -> None:
+    async def _suspend(self, tasks: set[Task] | None) -> None:
+        journal, moves = self._journal, self._moves
         if any(wait.until for wait in self.waits):
             await self._look_at_store(_FRESH)
-        if self._journal.has_branches:
+        if journal.has_branches:
             with contextlib.suppress(EchoMQError):  # No step has depended on it yet.
                 await self.save_order()
             await _settle()  # A branch that has just ended may not have woken its parent yet.
-        parked, tasks = self._parked(), self._blocked()
-        if tasks and parked and all(e.waits_for and not e.waits_for.has_ended() for e in parked):
-            journal = self._journal
-            await self._unwind(suspension_for(self.waits, journal.now, journal.has_branches), tasks)
+            tasks = await self._blocked()
+        waits = self.waits
+        if tasks and waits and moves == self._moves and not any(w.has_ended() for w in waits):
+            await self._unwind(suspension_for(waits, journal.now, journal.has_branches), tasks)
 
     async def _unwind(self, suspension: BaseException, tasks: set[Task]) -> None:
         """From the root down, as a second cancellation would cut short a branch's clean-up."""
@@ -361,10 +368,10 @@ class Branches:
         self._cancel(waiting)
         try:
             while self._operations and not self._run.stop:
-                await self._pause()
+                await self._pause(self._moves)
         finally:
             self._cancel(tasks if self._operations else ())
-        if tasks:
+        if tasks := {task for task in tasks if not task.done()}:
             await asyncio.wait(tasks, timeout=_GRACE)
 
 

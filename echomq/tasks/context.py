@@ -15,9 +15,9 @@ from echomq.queue.base import require_lease
 from echomq.queue.checks import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
-from echomq.tasks.branches import running
 from echomq.tasks.durable import Durable
 from echomq.tasks.handle import encoded
+from echomq.tasks.introspection import running
 
 
 class Stop(StrEnum):

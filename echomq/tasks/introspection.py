@@ -9,19 +9,53 @@ from __future__ import annotations
 import asyncio
 import gc
 import sys
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextvars import Context, ContextVar
 from types import CoroutineType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 Future = asyncio.Future[Any]
 Task = asyncio.Task[Any]
 Root = tuple[Task, Any]  # The task that runs a handler, and the handler's coroutine.
 
 
-def tasks_where(variable: ContextVar[Any], value: object) -> list[Task]:
-    """The running loop's tasks in whose context `variable` is `value`."""
-    return [task for task in asyncio.all_tasks() if _context_of(task).get(variable) is value]
+running: ContextVar[Any] = ContextVar("echomq_job")  # The job whose code this is.
+
+_SCAN_SHARE = 0.2  # Of a loop's time, at most.
+
+
+class _Scanner:
+    """Sorts a loop's tasks by job. One scan serves all the jobs that asked before it began."""
+
+    def __init__(self) -> None:
+        self.waiters: list[Future] = []
+        self.next_at = 0.0
+
+    def scan(self) -> None:
+        began, waiters, self.waiters = time.monotonic(), self.waiters, []
+        tasks: dict[object, list[Task]] = {}
+        for task in asyncio.all_tasks():
+            tasks.setdefault(_context_of(task).get(running), []).append(task)
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(tasks)
+        self.next_at = began + (time.monotonic() - began) / _SCAN_SHARE
+
+
+_scanners: WeakKeyDictionary[asyncio.AbstractEventLoop, _Scanner] = WeakKeyDictionary()
+
+
+async def tasks_of(job: object) -> list[Task]:
+    """The tasks that a job has started on the running loop, directly or not."""
+    loop = asyncio.get_running_loop()
+    scanner = _scanners.setdefault(loop, _Scanner())
+    if not scanner.waiters:
+        delay = scanner.next_at - time.monotonic()
+        loop.call_later(delay if delay > 0.001 else 0, scanner.scan, context=Context())
+    scanner.waiters.append(scanned := loop.create_future())
+    return list((await scanned).get(job, ()))
 
 
 def _context_of(task: Task) -> Context:

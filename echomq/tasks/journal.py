@@ -17,8 +17,9 @@ from echomq.model import Verdict
 from echomq.model.job import FOREVER, MAX_RECORDS, SECOND
 from echomq.queue.base import require_lease
 from echomq.styles import ASYNCIO, Style
-from echomq.tasks.branches import Branches, Operation, Order, Wait, running, suspension_for
+from echomq.tasks.branches import Branches, Operation, Order, Wait, suspension_for
 from echomq.tasks.control import Fail
+from echomq.tasks.introspection import running
 
 if TYPE_CHECKING:
     from echomq.tasks.durable import Durable

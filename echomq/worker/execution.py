@@ -14,13 +14,13 @@ from echomq.model import Side
 from echomq.queue.watching import by_queue
 from echomq.styles import ASYNCIO, Style
 from echomq.tasks import envelope
-from echomq.tasks.branches import running
 from echomq.tasks.call import OUTPUT_BITS
 from echomq.tasks.children import outcomes
 from echomq.tasks.codec import NONE
 from echomq.tasks.control import Fail
 from echomq.tasks.graph import read_jobs, read_links
 from echomq.tasks.handle import encoded
+from echomq.tasks.introspection import running
 from echomq.tasks.plain import convert_arguments
 from echomq.worker.run import Run
 from echomq.worker.verdicts import judge
