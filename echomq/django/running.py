@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from echomq.model import Way
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
 from echomq.tasks.context import current
 from echomq.tasks.control import Fail
+from echomq.tasks.signatures import declare_parameters, is_async, parameters_of
 from echomq.worker.run import Run
 from echomq.worker.verdicts import foresee
 
@@ -29,9 +31,9 @@ def handler_for(task: Any, sender: type) -> Callable[..., Any]:
         return await _run(ASYNCIO, task, sender, args, kwargs)
 
     # Not `functools.wraps`: type hints would convert the arguments, which Django never does.
-    handler: Any = awaiting if inspect.iscoroutinefunction(task.func) else blocking
-    parameters = [*inspect.signature(task.func).parameters.values()]
-    handler.__signature__ = inspect.Signature(parameters[1:] if task.takes_context else parameters)
+    handler: Any = awaiting if is_async(task.func) else blocking
+    called = functools.partial(task.func, None) if task.takes_context else task.func
+    declare_parameters(handler, parameters_of(called))
     handler.__qualname__ = task.func.__qualname__
     return cast("Callable[..., Any]", handler)
 
@@ -43,9 +45,17 @@ async def _run(style: Style, task: Any, sender: type, args: Any, kwargs: Any) ->
     records, faults = await results.read_past(style, run.queue, run.job)
     results.describe(result, run.job, await results.note_start(style, run) | records, faults)
     await _announce(style, signals.task_started, sender, result)
+    context = [base.TaskContext(task_result=result)] if task.takes_context else []
+    call = functools.partial(task.func, *context, *result.args, **result.kwargs)
+    return await _call(style, run, sender, result, call)
+
+
+async def _call(style: Style, run: Run, sender: type, result: Any, call: Callable[[], Any]) -> Any:
     try:
-        context = [base.TaskContext(task_result=result)] if task.takes_context else []
-        value = task.func(*context, *result.args, **result.kwargs)
+        value = call()
+        if style.blocking and inspect.iscoroutine(value):
+            # A plain decorator on an async def. The worker runs the coroutine that is returned.
+            return _call(ASYNCIO, run, sender, result, lambda: value)
         value = _as_json(value if style.blocking else await value)
     except BaseException as error:
         await _finish(style, run, sender, result, error)  # Receivers may read `sys.exc_info()`.

@@ -19,7 +19,7 @@ from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import MAX_DEPTH, Preview
 from echomq.tasks.plain import convert_arguments
-from echomq.tasks.task import Task
+from echomq.tasks.task import Task, tasks_named
 from echomq.tasks.values import Unencodable
 from echomq.wording import suggest
 
@@ -48,8 +48,9 @@ class Orders:
     ) -> None:
         self._name = checks.text("a task's name", task)
         given = _read_options(options or {})
-        self._task = _task_of(app, task) if app else None
+        self._task = _task_of(app, task, given.get("queue")) if app else None
         if self._task:
+            self._name = self._task.name
             self._enqueuer = self._task.using(**given)
             return
         self._queue = checks.queue_name(given.pop("queue", "default"))
@@ -89,9 +90,9 @@ def submit(
     return receipts
 
 
-def _task_of(app: App, name: str) -> Task[Any, Any, Any]:
-    if name in app.tasks:
-        return app.tasks[name]
+def _task_of(app: App, name: str, queue: str | None) -> Task[Any, Any, Any]:
+    if len(found := tasks_named(app.tasks, name, queue)) == 1:
+        return found[0]
     near = [known for known in app.tasks if known.endswith(f".{name}")]
     hint = suggest(near or difflib.get_close_matches(name, app.tasks))
     raise InvalidInput(f"the app has no task {checks.shown(name)}{hint}")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 import msgpack
 
-from echomq.tasks.hints import classes_in, is_pydantic
-from echomq.tasks.instances import Conversion, as_base, conversion_of, model_as_json
-from echomq.tasks.naming import full_name
-from echomq.tasks.values import FORMS, JOINS, Unencodable
+from echomq.tasks.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
+from echomq.tasks.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
+from echomq.tasks.naming import Names, names_of
+from echomq.tasks.values import FORMS, JOINS, Unencodable, from_numpy
 
 MAX_DEPTH = 100
 NONE = b"\xc0"
@@ -30,20 +31,32 @@ class Placeholder:
     __slots__ = ()
 
 
-class _Packer:
-    """Making a packer costs more than using one. This one calls no Python, so threads can share."""
+# Making a packer costs more than using one. Each is taken out while in use, so no thread or signal
+# handler can write into another's buffer.
+_packers: list[msgpack.Packer] = []
 
-    packer = msgpack.Packer(strict_types=True)
+
+def _pack(value: Any) -> bytes:
+    try:
+        packer = _packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(strict_types=True)
+    try:
+        packed: bytes = packer.pack(value)
+    except TypeError:  # It has emptied its buffer.
+        _packers.append(packer)
+        raise
+    if len(packed) <= 1 << 20:  # Else let its buffer go.
+        _packers.append(packer)
+    return packed
 
 
 def pack_plain(value: Any, parts: Iterable[Any]) -> bytes | None:
     """`value`, packed, if msgpack alone will bring all of its `parts` back as they are."""
     try:
-        packed: bytes = _Packer.packer.pack(value)
-    except (TypeError, ValueError, OverflowError):
+        packed = _pack(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):
         return None
-    if len(packed) > 1 << 20:
-        _Packer.packer = msgpack.Packer(strict_types=True)  # Let its buffer go.
     return packed if _SCALARS.issuperset(map(type, parts)) or _is_plain([*parts]) else None
 
 
@@ -60,79 +73,105 @@ def _is_plain(level: list[Any]) -> bool:
 
 
 def _extension(code: int, parts: Any) -> msgpack.ExtType:
-    return msgpack.ExtType._make((code, _Packer.packer.pack(parts)))
+    return msgpack.ExtType._make((code, _pack(parts)))
+
+
+def renamed(packed: bytes, name: str) -> bytes:
+    """A packed instance, with another name for its class."""
+    _, parts = msgpack.unpackb(msgpack.unpackb(packed).data, strict_map_key=False)
+    return _pack(_extension(_INSTANCE, [name, parts]))
 
 
 class Codec:
-    """Rebuilds only the classes that `hints` name and those that are `registered`."""
+    """Rebuilds only the classes that `hints` name and those that are `registered`.
+
+    `hints_at` gives the hints of one place: an argument's position or keyword, or "return".
+    """
 
     def __init__(
-        self, hints: Callable[[], Iterable[Any]], registered: Mapping[type, Conversion | None]
+        self,
+        hints: Callable[[], Iterable[Any]],
+        registered: Mapping[type, Conversion | None],
+        hints_at: Callable[[Any], Iterable[Any]] = lambda _: (),
     ) -> None:
-        self._hints, self._registered = hints, registered
-        self._names: dict[type, str] = {}
-        self._classes: dict[str, type] = {}
+        self._hints, self._registered, self._hints_at = hints, registered, hints_at
+        self._names: dict[type, Names] = {}
+        self._classes: dict[str, type] = {}  # By the names that payloads have used.
+        self._sent_as: dict[type, str] = {}
+        self._unnamed: set[tuple[type, Any]] = set()  # Classes, and where they go as their base.
         self._hook = functools.partial(self._revive, None, 1)
 
-    def _learn(self) -> None:
+    def _learn(self) -> list[type]:
         """Hints are read only once a value needs them, by when their names can be resolved."""
         classes = classes_in([*self._hints(), *self._registered])
-        self._names = {cls: full_name(cls) for cls in classes if self._conversion(cls)}
-        self._classes = {name: cls for cls, name in self._names.items()}
+        self._names = {cls: names_of(cls) for cls in classes if self.conversion(cls)}
+        return classes
 
-    def _conversion(self, cls: type) -> Conversion | None:
+    def conversion(self, cls: type) -> Conversion | None:
         return self._registered.get(cls) or conversion_of(cls)
 
     def encode(self, value: Any) -> bytes:
-        return pack_plain(value, (value,)) or self.pack(self.lower(value))
+        return pack_plain(value, (value,)) or _pack(self.lower(value))
 
-    @staticmethod
-    def pack(lowered: Any) -> bytes:
-        return msgpack.packb(lowered, strict_types=True)
+    pack = staticmethod(_pack)
 
-    def lower(self, value: Any, number: Callable[[Any], int] | None = None, depth: int = 0) -> Any:
+    def lower(
+        self, value: Any, number: Callable[[Any], int] | None = None, place: Any = "return"
+    ) -> Any:
         """The value as what msgpack packs. `number` gives each placeholder its own."""
-        kind = type(value)
-        if kind in _SCALARS and _fits(value):
-            return value
-        if isinstance(value, Placeholder):
-            if number is None:
-                raise Unencodable("a call's output can only be an argument of another call")
-            return _extension(_OUTPUT, number(value))
-        if depth >= MAX_DEPTH:
-            raise Unencodable(_TOO_DEEP)
-        lower, deeper = self.lower, depth + 1
-        if kind is list:
-            return [lower(item, number, deeper) for item in value]
-        if kind is dict:
-            return {lower(k, number, deeper): lower(v, number, deeper) for k, v in value.items()}
-        if form := FORMS.get(kind):
-            return _extension(form.code, lower(form.split(value), number, depth))
-        return self._lower_instance(value, number, depth)
+        return _Lowering(self, number, place).lower(value, 0)
 
-    def _lower_instance(self, value: Any, number: Callable[[Any], int] | None, depth: int) -> Any:
+    def name_for(self, value: Any, place: Any) -> str | None:
+        """The name that an instance's class is sent by, or None if it is sent as its base."""
         kind = type(value)
-        if kind not in self._names:
-            self._learn()
-            self._names.setdefault(kind, "")
-        name = self._names[kind] or (kind in self._registered and full_name(kind))
-        conversion = self._conversion(kind)
-        if name and conversion:
-            try:
-                parts = conversion.split(value)
-                parts = self.lower(parts, number, depth + (type(parts) not in (list, dict)))
-            except Unencodable:
-                if not (parts := is_pydantic(kind) and model_as_json(value)):
-                    raise
-            return _extension(_INSTANCE, [name, parts])
-        if (base := as_base(value)) is not None:
-            return self.lower(base, number, depth)
-        advice = "name it in the task's type hints, or pass it to app.register"
-        if conversion is None:
-            advice = "pass plain data, or give app.register a way to encode and decode it"
+        if kind in self._sent_as:
+            return self._sent_as[kind]
+        if (kind, place) in self._unnamed and kind not in self._registered:
+            return None
+        classes = self._learn()
+        if names := self._names.get(kind):
+            if len(self._called(names.full)) > 1:
+                raise Unencodable(f"two classes are named {names.full}: rename one")
+            return self._sent_as.setdefault(kind, names.full)
+        missing = self._missing(kind, classes, place)
+        if missing or as_base(value) is None:
+            advice = (
+                f"{advice_on(missing)}, or pass it to app.register"
+                if missing
+                else self._advice(value, classes)
+            )
+            raise Unencodable(f"a {kind.__qualname__} cannot be sent: {advice}")
+        if len(self._unnamed) < 1024:
+            self._unnamed.add((kind, place))
+        return None
+
+    def _missing(self, kind: type, classes: list[type], place: Any) -> set[str]:
+        """The names in hints that cannot be resolved, and that may mean this class."""
+        if not self.conversion(kind):
+            return set()
+        missing = {cls.__name__ for cls in classes if isinstance(cls, Unresolved)}
+        same = {name for name in missing if kind.__name__ in name.split(".")}
+        if same or not missing or kind.__module__ == "collections":
+            return same
+        return unresolved_in(self._hints_at(place))  # It may be there under an alias.
+
+    def _advice(self, value: Any, classes: list[type]) -> str:
+        kind, numpy = type(value), sys.modules.get("numpy")
         if isinstance(value, Awaitable):
-            advice = "await it first"
-        raise Unencodable(f"a {kind.__qualname__} cannot be sent: {advice}")
+            return "await it first"
+        if numpy and isinstance(value, numpy.ndarray):
+            return "pass its .tolist(), or give app.register a way to encode and decode it"
+        if isinstance(value, type):
+            return "it is a class, and only instances travel; pass its name"
+        if not self.conversion(kind):
+            return (
+                "it is not a dataclass or another class with declared fields; "
+                "pass plain data, or give app.register a way to encode and decode it"
+            )
+        advice = "name it in the task's type hints, or pass it to app.register"
+        if base := next((cls for cls in kind.__mro__[:-1] if cls in classes), None):
+            return f"the hint {base.__qualname__} does not cover its subclasses; {advice}"
+        return advice
 
     def decode(
         self, packed: bytes, outputs: Callable[[int], Any] | None = None, depth: int = 0
@@ -160,18 +199,80 @@ class Codec:
         raise ValueError("it holds the output of a job that it does not depend on")
 
     def _instance(self, name: str, parts: Any) -> Any:
-        if name not in self._classes:
-            self._learn()
-        # A class that has moved to another module is still known by its own name.
-        last = name.rpartition(".")[2]
-        known = self._classes
-        matches = (
-            [known[name]] if name in known else [c for c in known.values() if c.__name__ == last]
-        )
-        conversion = self._conversion(matches[0]) if len(matches) == 1 else None
-        if conversion is None:
-            raise ValueError(f"it holds a {name}, which no type hint or registration here names")
+        conversion = self.conversion(self._classes.get(name) or self._class_for(name))
+        assert conversion
         return conversion.join(parts)
+
+    def _class_for(self, name: str) -> type:
+        self._learn()
+        if len(found := self._called(name)) == 1:
+            return self._classes.setdefault(name, found[0])
+        # A class that has moved to another module is still known by its own name.
+        found = found or [cls for cls in self._names if cls.__name__ == name.rpartition(".")[2]]
+        if not found:
+            raise ValueError(f"it holds a {name}, which no type hint or registration here names")
+        if len(found) > 1:
+            options = " or ".join(self._names[cls].full for cls in found)
+            raise ValueError(f"it holds a {name}, which could be {options}")
+        return found[0]
+
+    def _called(self, name: str) -> list[type]:
+        """The classes that have a name. Those of a second import of one file do not count."""
+        known = self._names.items()
+        if found := [cls for cls, names in known if names.full == name]:
+            return [cls for cls in found if cls.__module__ == found[0].__module__]
+        return [cls for cls, names in known if names.include(name)]
+
+
+class _Lowering:
+    """Turns one argument or result into what msgpack packs."""
+
+    def __init__(self, codec: Codec, number: Callable[[Any], int] | None, place: Any) -> None:
+        self._codec, self._number, self._place = codec, number, place
+        self._secrets = self._prefer_json = 0  # How many such values it has met.
+
+    def lower(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in _SCALARS and _fits(value):
+            return value
+        if isinstance(value, Placeholder):
+            if self._number is None:
+                raise Unencodable("a call's output can only be an argument of another call")
+            return _extension(_OUTPUT, self._number(value))
+        if depth >= MAX_DEPTH:
+            raise Unencodable(_TOO_DEEP)
+        lower, deeper = self.lower, depth + 1
+        if kind is list:
+            return [lower(item, deeper) for item in value]
+        if kind is dict:
+            return {lower(k, deeper): lower(v, deeper) for k, v in value.items()}
+        if form := FORMS.get(kind):
+            return _extension(form.code, lower(form.split(value), depth))
+        if kind not in self._codec._registered and (plain := from_numpy(value)) is not value:
+            return lower(plain, depth)
+        if name := self._codec.name_for(value, self._place):
+            return _extension(_INSTANCE, [name, self._parts(value, depth)])
+        return lower(as_base(value), depth)
+
+    def _parts(self, value: Any, depth: int) -> Any:
+        conversion = self._codec.conversion(type(value))
+        assert conversion
+        secrets, prefer_json = self._secrets, self._prefer_json
+        is_model = is_pydantic(type(value)) and not self._codec._registered.get(type(value))
+        try:
+            parts = conversion.split(value)
+            self._secrets += type(parts) is dict and SECRET in parts
+            parts = self.lower(parts, depth + (type(parts) not in (list, dict)))
+        except Unencodable:
+            if not (text := is_model and model_as_json(value)):
+                raise
+            return text
+        wants_json = is_model and self._prefer_json > prefer_json and self._secrets == secrets
+        if wants_json and (text := model_as_json(value)):
+            self._prefer_json = prefer_json
+            return text
+        self._prefer_json += conversion.prefers_json
+        return parts
 
 
 def _fits(scalar: Any) -> bool:
@@ -185,8 +286,8 @@ def _fits(scalar: Any) -> bool:
     return True
 
 
-class Preview(Codec):
-    """Decodes without anyone's classes, for showing: an instance becomes a `Shown`."""
+class Classless(Codec):
+    """Decodes without anyone's classes: an instance becomes a `Shown`."""
 
     def __init__(self) -> None:
         super().__init__(tuple, {})
@@ -196,6 +297,14 @@ class Preview(Codec):
 
     def _instance(self, name: str, parts: Any) -> Any:
         return Shown(name.rpartition(".")[2], parts)
+
+
+class Preview(Classless):
+    """Decodes for showing to people, with secrets hidden."""
+
+    def _instance(self, name: str, parts: Any) -> Any:
+        is_secret = isinstance(parts, dict) and SECRET in parts
+        return super()._instance(name, "**********" if is_secret else parts)
 
 
 class Shown:

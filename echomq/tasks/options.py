@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,6 +11,8 @@ from echomq.errors import InvalidInput
 from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.tasks.control import Backoff, leaves
+from echomq.tasks.keys import fingerprint as fingerprint
+from echomq.tasks.signatures import is_async, wraps_async
 
 if TYPE_CHECKING:
     from echomq.tasks.call import Call
@@ -73,9 +73,12 @@ class Policy:
 
     @classmethod
     def take_from(cls, options: dict[str, Any], function: Callable[..., Any]) -> Policy:
-        is_async = inspect.iscoroutinefunction(function)
-        executor: Any = options.pop("executor", None) or ("async" if is_async else "thread")
-        if executor not in ("async", "thread", "process") or (executor == "async" and not is_async):
+        executor: Any = options.pop("executor", None) or (
+            "async" if is_async(function) else "thread"
+        )
+        if executor not in ("thread", "process") and not (
+            executor == "async" and (is_async(function) or wraps_async(function))
+        ):
             raise InvalidInput(
                 f"executor must be 'thread', 'process' or, for an async def, 'async': {executor!r}"
             )
@@ -100,46 +103,3 @@ def _as_predicate(given: Any) -> Callable[[BaseException], bool]:
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise InvalidInput("retry_on takes exception classes, or a function of the exception")
     return lambda error: any(isinstance(part, kinds) for part in (error, *leaves(error)))
-
-
-Deriver = Callable[[inspect.BoundArguments], Any]
-
-
-def deriver(option: str, given: Any, signature: inspect.Signature) -> Deriver:
-    """How to get an option from a call's arguments."""
-    names = [*inspect.signature(given).parameters]
-    if {*names} <= signature.parameters.keys() and names != [*signature.parameters]:
-        return lambda bound: given(**{name: bound.arguments[name] for name in names})
-    try:
-        placeholders = signature.bind(**dict.fromkeys(signature.parameters))
-    except TypeError:  # It has variadic or positional-only parameters; only a call can tell.
-        return lambda bound: given(*bound.args, **bound.kwargs)
-    try:
-        inspect.signature(given).bind(*placeholders.args, **placeholders.kwargs)
-    except TypeError:
-        raise InvalidInput(
-            f"the function for {option} must take some of the task's parameters by name, "
-            f"or all of them: {', '.join(signature.parameters)}"
-        ) from None
-    return lambda bound: given(*bound.args, **bound.kwargs)
-
-
-def fingerprint(value: Any, encode: Callable[[Any], bytes]) -> str:
-    """The same for equal arguments, whatever order their sets and dicts are in."""
-
-    def canonical(item: Any) -> bytes:
-        if isinstance(item, dict):
-            parts = sorted(canonical(pair) for pair in item.items())
-        elif isinstance(item, set | frozenset):
-            parts = sorted(map(canonical, item))
-        elif isinstance(item, list | tuple):
-            parts = [*map(canonical, item)]
-        elif hasattr(item, "__dataclass_fields__") or hasattr(item, "__pydantic_fields_set__"):
-            names = getattr(item, "__dataclass_fields__", None) or vars(item)
-            parts = [canonical({name: getattr(item, name, None) for name in names})]
-        else:
-            parts = [encode(item)]
-        kind = type(item).__name__.encode()
-        return hashlib.blake2b(b"".join([kind, b":", *parts]), digest_size=16).digest()
-
-    return canonical(value).hex()

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 import msgpack
-from cronsim import CronSim, CronSimError
+from cronsim import CronSim
 
 from echomq import model
 from echomq.errors import InvalidInput
@@ -18,19 +18,11 @@ from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.tasks import envelope
 from echomq.tasks.call import Call
+from echomq.tasks.cron import checked_cron
 
 MAX_PAYLOAD = 64 << 10
 _HOUR = 3600 * SECOND
 _LATE = 60 * SECOND  # With missed="skip", a tick later than this is missed.
-_ALIASES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 
 Missed = Literal["latest", "skip", "all"]
 Overlap = Literal["allow", "skip"]
@@ -108,7 +100,7 @@ class Recurring:
         if overlap == "skip" and options.unique is None:
             options = options._replace(unique=f"@schedule {name}")
         spec = Spec(
-            cron=None if cron is None else _checked_cron(cron),
+            cron=None if cron is None else checked_cron(cron),
             every=0 if every is None else max(checks.micros("every", every, positive=True), 1000),
             tz=_checked_zone(tz),
             missed=missed,
@@ -121,16 +113,6 @@ class Recurring:
         self.stored = model.Schedule(
             name, hashlib.blake2b(packed, digest_size=8).hexdigest(), packed
         )
-
-
-def _checked_cron(expression: str) -> str:
-    cron = _ALIASES.get(checks.text("cron", expression).strip().lower(), expression)
-    try:
-        next(CronSim(cron, datetime.now()))
-    except (CronSimError, StopIteration) as error:
-        reason = str(error) or "it is never due"
-        raise InvalidInput(f"bad cron expression {expression!r}: {reason}") from None
-    return cron
 
 
 def _checked_zone(zone: str | ZoneInfo) -> str:

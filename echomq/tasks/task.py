@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast, get_args
 
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
 from echomq.model import Options
@@ -14,20 +14,14 @@ from echomq.queue.checks import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.call import Call, Inputs, Wiring
-from echomq.tasks.codec import Codec, pack_plain
+from echomq.tasks.codec import Codec, Placeholder, pack_plain
 from echomq.tasks.handle import Handle
-from echomq.tasks.hints import hints_of
-from echomq.tasks.naming import full_name
-from echomq.tasks.options import (
-    CallOptions,
-    Deriver,
-    Policy,
-    TaskOptions,
-    check_names,
-    deriver,
-    fingerprint,
-)
-from echomq.tasks.values import Unencodable
+from echomq.tasks.hints import Unresolved, unresolved_in
+from echomq.tasks.keys import Deriver, deriver, key_of_arguments, key_text
+from echomq.tasks.naming import Names, names_of
+from echomq.tasks.options import CallOptions, Policy, TaskOptions, check_names
+from echomq.tasks.signatures import Parameters, class_of_method, hints_for, parameters_of
+from echomq.tasks.values import Unencodable, from_numpy
 
 if TYPE_CHECKING:
     from echomq.tasks.app import App
@@ -97,11 +91,14 @@ class Enqueuer(Generic[P, R]):
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Wiring | None]:
         task, inputs = self._task, Inputs()
 
+        keywords = tuple(kwargs)
+
         def lower(key: int | str, value: Any) -> Any:
+            place = key, len(args), keywords
             try:
-                return task.codec.lower(value, inputs.number)
+                return task.codec.lower(value, inputs.number, place)
             except Unencodable as error:
-                name = task.parameter_name(key)
+                name = task.parameter_names(*place)[-1]
                 raise InvalidArguments(f"argument {name!r} of {task.name}: {error}") from None
 
         lowered = [lower(n, value) for n, value in enumerate(args)]
@@ -115,15 +112,19 @@ class Enqueuer(Generic[P, R]):
         return payload, Wiring(parents, headers, tolerant)
 
     def _derive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
-        bound = self._task.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
+        task = self._task
         derived: dict[str, Any] = {}
         for option, derive in self._derivers.items():
-            value = derive(bound)
-            if option == "cost":
-                derived[option] = checks.whole(option, value, 1)
-            else:
-                derived[option] = None if value is None else checks.text(option, str(value))
+            try:
+                value = derive(args, kwargs)
+                if option == "cost":
+                    value = checks.whole(option, from_numpy(value), 1)
+                elif value is not None:
+                    text = key_text(value, task.codec.encode, simplify=option == "unique")
+                    value = checks.text(option, text)
+            except Unencodable as error:
+                raise InvalidArguments(f"{option}= of {task.name}: {error}") from None
+            derived[option] = value
         options = self._options._replace(**derived)
         return self._scoped(options) if "unique" in derived else options
 
@@ -158,57 +159,93 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
 
     def __init__(self, app: App, function: Callable[..., Any], options: TaskOptions) -> None:
         check_names(options, TaskOptions, "a task")
+        if isinstance(function, classmethod) and "." in function.__qualname__:
+            raise InvalidInput(_method_advice(function.__qualname__))
         if not callable(function):
             raise InvalidInput("a task is a function; its options are keywords, as in name='...'")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InvalidInput(
-                f"{function.__qualname__} is a generator, so a call would run nothing"
-            )
+            what = getattr(function, "__qualname__", "the function")
+            raise InvalidInput(f"{what} is a generator, so a call would run nothing")
         functools.update_wrapper(self, function, updated=())
         given: dict[str, Any] = {"queue": "default", "keep": 3600, **options}
-        name = given.pop("name") if "name" in given else full_name(function)
         self.app, self.function = app, function
+        name = given.pop("name") if "name" in given else names_of(function).full
         self.name = checks.text("a task's name", name)
+        self.names = _names(function, self.name)
         self.payload_prefixes = envelope.prefixes(self.name)
         self.policy = Policy.take_from(given, function)
-        self.signature = self._read_signature()
+        self.parameters = self._read_parameters()
+        self.signature = self.parameters.signature  # Of what a caller may pass.
         self.shapes: set[Any] = set()  # Of calls that are known to fit the signature.
-        self.codec = Codec(lambda: hints_of(function).values(), app.registered)
+        self.codec = Codec(lambda: self.hints.values(), app.registered, self._hints_at)
+        self._class = class_of_method(function, self.parameters.guess or self.signature)
+        self._hints: dict[str, Any] | None = None
         self._deriver_cache: dict[tuple[str, Any], Deriver] = {}
         super().__init__(self, given)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
         return cast(C, self.function(*args, **kwargs))
 
-    def _read_signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def _read_parameters(self) -> Parameters:
+        return parameters_of(self.function)
 
-    @functools.cached_property
+    @property
+    def hints(self) -> dict[str, Any]:
+        """The function's hints. They are read again while a name in them is not defined."""
+        if self._hints is not None:
+            return self._hints
+        hints = hints_for(self.function)
+        if not unresolved_in(hints.values()):
+            self._hints = hints
+        return hints
+
+    @property
     def parameter_hints(self) -> dict[str, Any]:
-        return hints_of(self.function)
+        """The hints of what a caller passes, by name."""
+        return self.hints
+
+    def _hints_at(self, place: Any) -> list[Any]:
+        if place == "return":
+            return [self.hints.get(place)]
+        names = self.parameter_names(*place)
+        if self.parameters.guess and isinstance(position := place[0], int):
+            names += self.parameters.names()[position:]  # A decorator may put others before it.
+        return [*map(self.parameter_hints.get, names)]
 
     def check_shape(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raise `InvalidArguments` if a call with these arguments is sure to fail."""
+        if self._class and not self.parameters.guess and not self._has_instance(args, kwargs):
+            raise InvalidArguments(_method_advice(self.function.__qualname__))
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InvalidArguments(f"{self.name}: {error}") from None
-        if len(self.shapes) < _MAX_SHAPES:
+        if len(self.shapes) < _MAX_SHAPES and not self._class:
             self.shapes.add((len(args), *kwargs) if kwargs else len(args))
 
-    def parameter_name(self, key: int | str) -> str:
-        if isinstance(key, str):
-            return key
-        parameters = self.signature.parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.VAR_POSITIONAL]
-        return names[min(key, len(names) - 1)]
+    def _has_instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        first = args[0] if args else kwargs.get("self")
+        classes = [cls.__qualname__ for cls in type(first).__mro__]
+        return isinstance(first, Placeholder) or self._class in classes
+
+    def parameter_names(self, key: int | str, count: int, keywords: Iterable[str]) -> list[str]:
+        """The parameters that may get an argument of a call with `count` positional ones."""
+        readings = self.parameters.readings(range(count), {name: name for name in keywords})
+        names = [
+            name
+            for bound in readings
+            for name, keys in bound.arguments.items()
+            if key in (keys if isinstance(keys, tuple | dict) else [keys])
+        ]
+        return [*names, key] if isinstance(key, str) else names
 
     def deriver(self, option: str, source: Any) -> Deriver:
         if source is True:
-            return lambda bound: fingerprint(bound.arguments, self.codec.encode)
+            return key_of_arguments(self.parameters, self.codec.encode)
         if source is not self._given.get(option):
-            return deriver(option, source, self.signature)
+            return deriver(option, source, self.parameters)
         if (option, source) not in self._deriver_cache:
-            self._deriver_cache[option, source] = deriver(option, source, self.signature)
+            self._deriver_cache[option, source] = deriver(option, source, self.parameters)
         return self._deriver_cache[option, source]
 
     def __reduce__(self) -> str:
@@ -218,22 +255,46 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         return f"<Task {self.name}>"
 
 
+def _names(function: Any, name: str) -> Names:
+    """A task that is given one of its default names keeps the others, so that it can be pinned."""
+    if hasattr(function, "__qualname__") and (names := names_of(function)).include(name):
+        return names
+    return Names(name, name)
+
+
+def _method_advice(method: str) -> str:
+    owner, name = method.split(".")[-2:]
+    return (
+        f"{method} is a method, and a worker has nothing to call it on: make it a function or a "
+        f"@staticmethod, or declare a bound method, as in app.task({owner}(...).{name})"
+    )
+
+
+def tasks_named(
+    tasks: Mapping[str, Task[Any, Any, Any]], name: str, queue: str | None
+) -> list[Task[Any, Any, Any]]:
+    """The tasks that a job's name may mean, whichever way its producer imported them."""
+    if name in tasks:
+        return [tasks[name]]
+    found = [task for task in tasks.values() if task.names.include(name)]
+    return [task for task in found if task.queue == queue] or found
+
+
 class BatchTask(Task[[Any], R, C]):
     """Each job is one item, and the function takes a list of them."""
 
-    def _read_signature(self) -> inspect.Signature:
-        signature = inspect.signature(self.function)
+    def _read_parameters(self) -> Parameters:
         try:
-            signature.bind([])
+            readings = parameters_of(self.function).readings([[]], {})
         except TypeError:
             raise InvalidInput(f"{self.name} must take one argument, the list of items") from None
-        return inspect.Signature(
-            [inspect.Parameter("item", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
-        )
+        self._lists = [name for bound in readings for name in bound.arguments]
+        return parameters_of(lambda item: None)
 
-    @functools.cached_property
+    @property
     def parameter_hints(self) -> dict[str, Any]:
-        first = next(iter(inspect.signature(self.function).parameters))
-        return {
-            "item": next(iter(getattr(hints_of(self.function).get(first), "__args__", ())), Any)
-        }
+        """The hint of an item."""
+        hints = [*map(self.hints.get, self._lists)]
+        items = [item for hint in hints for item in get_args(hint)[:1]]
+        unresolved = (hint for hint in hints if isinstance(hint, Unresolved))
+        return {"item": items[-1] if items else next(unresolved, Any)}

@@ -5,6 +5,7 @@ A type's number is its msgpack extension code. The numbers are stored, so they n
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
@@ -81,3 +82,27 @@ FORMS: dict[type, Form] = {
     range: Form(17, lambda span: [span.start, span.stop, span.step], lambda parts: range(*parts)),
 }
 JOINS = {form.code: form.join for form in FORMS.values()}
+
+
+def from_numpy(value: Any) -> Any:
+    """One of numpy's scalars as the equal value of Python's. Anything else stays as it is."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, numpy.generic):
+        return value
+    kind, plain = value.dtype.kind, value.item()
+    if kind in "mM":
+        if isinstance(plain, int) and numpy.datetime_data(value.dtype)[0].endswith("s"):
+            micros = value.astype(f"{kind}8[us]")
+            plain = micros.item() if micros == value else None
+        is_exact = isinstance(plain, date | timedelta)
+    elif kind in "fc":
+        plain = float(value) if kind == "f" else complex(value)
+        is_exact = plain == value or plain != plain
+    else:
+        is_exact = kind != "V"
+    if not is_exact:
+        raise Unencodable(
+            f"no value of Python's own is equal to this numpy.{type(value).__name__}: "
+            "round it, or send it as text"
+        )
+    return plain

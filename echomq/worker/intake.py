@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from echomq.model import Job, Way
+from echomq.queue import checks
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
-from echomq.tasks.task import Task
+from echomq.tasks.task import Task, tasks_named
 from echomq.worker.run import Line, Run
 from echomq.worker.slots import Executor, Slots
 from echomq.worker.verdicts import SUSPECT, judge_unknown
@@ -36,7 +37,7 @@ class Intake:
         prefix, task, executor = self._last
         for job in jobs:
             if not job.payload.startswith(prefix):
-                prefix, task, executor = self._last = self._route(job.payload)
+                prefix, task, executor = self._last = self._route(job.payload, line)
             run = Run(job, task, line, now)
             hold(run)
             if costly:
@@ -61,18 +62,28 @@ class Intake:
             self.release()
         self._slots.dispatch()
 
-    def _route(self, payload: bytes) -> tuple[Any, Any, Any]:
+    def _route(self, payload: bytes, line: Line) -> tuple[Any, Any, Any]:
         """How the payloads of the same task begin, that task, and its executor."""
-        task = self._app.tasks.get(task_name(payload) or "")
-        if task is None:
+        name = task_name(payload) or ""
+        if task := self._app.tasks.get(name):
+            return task.payload_prefixes, task, self._executors[task.policy.executor]
+        found = tasks_named(self._app.tasks, name, line.queue.name)
+        if len(found) != 1:
             return _NO_ROUTE
-        return task.payload_prefixes, task, self._executors[task.policy.executor]
+        # On another queue the name may mean another task, so the route is not remembered.
+        return (), found[0], self._executors[found[0].policy.executor]
 
     def _refuse(self, run: Run, name: str | None) -> None:
         if name is None:
             setback = run.setback_of(
                 Way.DIE, text="its payload is not a task's, and cannot be read"
             )
+        elif found := tasks_named(self._app.tasks, name, run.queue.name):
+            text = (
+                f"its task {name!r} could be {' or '.join(task.name for task in found)}: "
+                f"give the right one name={name!r}, and replay it"
+            )
+            setback = run.setback_of(Way.DIE, text=checks.clipped(text, checks.MAX_ERROR))
         else:
             setback = judge_unknown(run, name)
         self._slots.end(run, setback, name or "the job")

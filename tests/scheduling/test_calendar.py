@@ -116,11 +116,43 @@ def test_millions_of_missed_ticks_are_not_counted_one_by_one(timing):
     assert ticks(start, start + gap, gap, **timing) == [start + gap]
 
 
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
+        ("0 9 * * mon-sun", "0 9 * * *"),
+        ("0 9 * * FRI-MON,3", "0 9 * * 0,1,3,5,6"),
+        ("0 9 * * 7-2", "0 9 * * 0-2"),
+        ("0 9 * * 5-7", "0 9 * * 0,5,6"),
+        ("0 22-2 1 * *", "0 0-2,22,23 1 * *"),
+        ("0 21-4/3 1 * *", "0 0,3,21 1 * *"),
+        ("0 0 30-2 NOV-FEB *", "0 0 1,2,30,31 1,2,11,12 *"),
+        ("*/60 */24 1 * *", "0 0 1 * *"),
+    ],
+)
+def test_a_range_may_wrap_around(given, meant):
+    year = datetime(2030, 1, 1, tzinfo=UTC), datetime(2031, 1, 1, tzinfo=UTC)
+    assert ticks(*year, cron=given) == ticks(*year, cron=meant) != []
+
+
+def test_a_stored_expression_that_is_now_refused_still_fires():
+    schedule = Recurring("name", task.prepare(), cron="*/30 * * * *").stored
+    spec = schedule.spec.replace(b"*/30", b"*/90")
+    tick = tick_of(schedule._replace(spec=spec, due=3600 * SECOND, fresh=False), 3600 * SECOND)
+    assert tick.job
+    assert tick.next == 7200 * SECOND
+
+
 REFUSED = [
     ({"cron": "every day"}, "bad cron expression 'every day': Wrong number of fields"),
     ({"cron": "61 * * * *"}, "Bad minute"),
     ({"cron": "0 0 30 2 *"}, "Bad day-of-month"),
     ({"cron": "0 0 */20 * 1#2"}, "it is never due"),
+    ({"cron": "*/90 * * * *"}, r"use every=timedelta\(minutes=90\)"),
+    ({"cron": "0 1-23/36 * * *"}, r"use every=timedelta\(hours=36\)"),
+    ({"cron": "0 0 * * MON/14"}, r"use every=timedelta\(days=14\)"),
+    ({"cron": "0 0 L/2 * *"}, "takes no step"),
+    ({"cron": "0 0 * * MONDAY"}, "SUN to SAT"),
     ({"cron": "@reboot"}, "bad cron expression"),
     ({"cron": 5}, "cron must be a string"),
     ({"cron": "@daily", "tz": "Mars/Olympus"}, "unknown time zone 'Mars/Olympus'"),

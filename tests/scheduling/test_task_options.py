@@ -76,11 +76,11 @@ def test_a_duplicate_gets_the_first_handle_until_that_job_ends(world, declare, u
     assert world.ran == ["acme"]
 
 
-def test_unique_arguments_differ_by_value_and_type_but_not_by_order(declare):
+def test_unique_arguments_are_duplicates_only_if_they_are_equal(declare):
     send = declare(unique=True)
     values = [{"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": 1}, 1, "1", 1.0, [1], (1,)]
     admissions = [send.enqueue(value).admission for value in values]
-    assert [n for n, a in enumerate(admissions) if a is Admission.DUPLICATE] == [1]
+    assert [n for n, a in enumerate(admissions) if a is Admission.DUPLICATE] == [1, 5]
 
 
 def test_a_key_belongs_to_its_task(world, declare):

@@ -2,24 +2,33 @@
 
 import dataclasses
 import enum
+import functools
+import os
+import re
+import subprocess
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
+from ipaddress import IPv4Interface
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import attrs
 import msgpack
+import msgspec
+import numpy
 import pydantic
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from echomq import App, InvalidArguments, InvalidInput, JobFailed, gather
+from echomq.inspection.excerpts import of_payload
 from echomq.tasks import envelope
 
 T = TypeVar("T")
@@ -111,6 +120,43 @@ class Problem(Exception):
     code: int
 
 
+class SalePrice(Price):
+    pass
+
+
+@attrs.frozen(cache_hash=True)
+class Parcel:
+    _grams: int = attrs.field(converter=lambda kilos: kilos * 1000)
+    colour: Colour = Colour.RED
+
+
+class Event(msgspec.Struct, frozen=True, kw_only=True):
+    level: Level
+    note: str | msgspec.UnsetType = msgspec.UNSET
+
+
+class Doubling(msgspec.Struct):
+    n: int
+
+    def __post_init__(self):
+        self.n *= 2
+
+
+class Account(pydantic.BaseModel):
+    database: pydantic.PostgresDsn
+    site: pydantic.HttpUrl
+    key: pydantic.SecretBytes
+    pin: pydantic.Secret[int]
+
+
+class Celsius(float):
+    pass
+
+
+class Route(list[Point]):
+    pass
+
+
 def echo_of(app, hint):
     def echo(value):
         return value
@@ -158,6 +204,19 @@ HINTED = [
     (Order, Order(orderId=UUID(int=1), placed="2030-01-02T03:04:05+02:00", note=(1, 2))),
     (Link, Link(url="https://example.com/a")),
     (pydantic.RootModel[list[Point]], pydantic.RootModel[list[Point]]([Point(1)])),
+    (Login, Login(password="hunter2")),
+    (Account, Account(database="postgres://a,b/c", site="https://a.example", key=b"k", pin=1)),
+    (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
+    (Parcel, Parcel(2)),
+    (Event, Event(level=Level.HIGH)),
+    (deque[Colour], deque([Colour.RED], 3)),
+    (defaultdict[str, list], defaultdict(list, a=[1])),
+    (Fraction, Fraction(1, 3)),
+    (IPv4Interface, IPv4Interface("10.0.0.1/8")),
+    (re.Pattern[str], re.compile("a+", re.I)),
+    (ZoneInfo, BERLIN),
+    (Celsius, Celsius(1.5)),
+    (Route, Route([Point(1)])),
     (Slug, Slug("a-b")),
     (Counter[str], Counter("aab")),
     (OrderedDict, OrderedDict(b=1, a=2)),
@@ -226,12 +285,18 @@ def test_a_subclass_that_no_hint_names_travels_as_its_base(app, value, base):
     [
         (object, Point(1), "a Point cannot be sent: name it in the task's type hints"),
         (object, {"deep": [Colour.RED]}, "a Colour cannot be sent"),
-        (deque, deque(), "give app.register a way to encode"),
+        (Seasonal, Seasonal(), "not a dataclass or another class with declared fields"),
+        (Price, SalePrice(1), "the hint Price does not cover its subclasses"),
+        (type[Price], Price, "only instances travel"),
+        (Doubling, Doubling(1), "running its __post_init__ again"),
+        (object, numpy.zeros(2), r"pass its \.tolist\(\)"),
+        (object, numpy.datetime64(1, "ns"), "no value of Python's own is equal"),
+        (object, numpy.datetime64("NaT", "s"), "no value of Python's own is equal"),
+        (object, numpy.timedelta64(1, "M"), "no value of Python's own is equal"),
         (object, memoryview(b""), "a memoryview cannot be sent"),
         (object, msgpack.ExtType(1, b"\x90"), "cannot be sent"),
         (datetime, datetime(2030, 7, 1, tzinfo=Seasonal()), "use zoneinfo.ZoneInfo"),
-        (defaultdict, defaultdict(list), "cannot be made again"),
-        (Login, Login(password="hunter2"), "a SecretStr cannot be sent"),
+        (defaultdict, defaultdict(lambda: 1), "factory is code"),
         (Lazy, Lazy(), "a field that is not set"),
         (Problem, Problem(1), "extends a built-in type"),
     ],
@@ -268,7 +333,7 @@ def test_a_registered_class_needs_no_hint(app):
     value = [Price(1), Fraction(1, 3)]
     assert anatomy(arrival(echo_of(app, object), value)) == anatomy(value)
     with pytest.raises(InvalidInput, match="takes both encode= and decode="):
-        app.register(deque)
+        app.register(Seasonal)
 
 
 def stored(task, name, parts):
@@ -321,3 +386,87 @@ def test_json_arguments_become_what_the_hints_name(app, drain):
     assert anatomy(good.result(0)) == anatomy(expected)
     with pytest.raises(JobFailed, match="argument 'day'"):
         bad.result(0)
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (numpy.mean([1, 2]), 1.5),
+        (numpy.float32(0.5), 0.5),
+        (numpy.longdouble(0.25), 0.25),
+        (numpy.uint64(2**64 - 1), 2**64 - 1),
+        (numpy.True_, True),
+        (numpy.complex64(1j), 1j),
+        (numpy.str_("a"), "a"),
+        (numpy.bytes_(b"a"), b"a"),
+        (numpy.datetime64("2030-01-02"), date(2030, 1, 2)),
+        (numpy.datetime64("2030-01-02T03:04:05", "ns"), datetime(2030, 1, 2, 3, 4, 5)),
+        (numpy.timedelta64(5000, "ns"), timedelta(microseconds=5)),
+        ({numpy.int8(1): (numpy.float16(2),)}, {1: (2.0,)}),
+    ],
+    ids=repr,
+)
+def test_numpys_scalars_travel_as_pythons(value, plain):
+    task = echo_of(App("memory://"), type(value))
+    assert anatomy(arrival(task, value)) == anatomy(plain)
+
+
+def test_a_task_may_return_numpys_numbers(app, drain):
+    mean = app.task(lambda n: numpy.mean([n, 2]), cost=lambda n: numpy.int64(n))
+    handle = mean.enqueue(1)
+    drain()
+    assert anatomy(handle.result(0)) == anatomy(1.5)
+
+
+def test_a_secret_is_shown_in_no_preview_or_error(app, drain):
+    class Strict(Login):
+        user: str
+
+    task = echo_of(app, Strict)
+    _, shown, _ = of_payload(task.prepare(Strict(user="ada", password="hunter2")).payload)
+    assert "ada" in shown.text
+    assert "hunter2" not in f"{shown.text} {shown.data}"
+    id = app.queue().enqueue(envelope.as_json(task.name, [{"password": "hunter2"}], {})).id
+    drain()
+    [fault] = app.queue().errors(id)
+    assert "Strict.user: Field required" in fault.error
+    assert "hunter2" not in fault.error + fault.traceback
+
+
+def test_a_model_that_can_be_stored_as_json_still_is(app):
+    task = echo_of(app, Link)
+    [instance] = msgpack.unpackb(task.prepare(Link(url="https://example.com/")).payload)[1]
+    assert msgpack.unpackb(instance.data)[1] == '{"url":"https://example.com/"}'
+
+
+def test_hints_count_through_partials_methods_and_callable_objects(app, drain):
+    class Shop:
+        def __call__(self, tag, login: Login) -> Point:
+            return Point(len(login.password))
+
+    functions = functools.partial(Shop(), "a"), functools.partial(Shop().__call__, "a")
+    tasks = [app.task(function, name=str(n)) for n, function in enumerate(functions)]
+    handles = [task.enqueue(Login(password="abc")) for task in tasks]
+    drain()
+    assert anatomy(gather(handles, 0)) == anatomy([Point(3)] * 2)
+
+
+THREADS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import msgpack, echomq
+
+task = echomq.App("memory://").task(lambda *values: None, name="t")
+sys.setswitchinterval(1e-5)
+
+def wrong(thread):
+    calls = ([thread, n, "x" * thread] for n in range(2000))
+    return sum(task.prepare(*args).payload != msgpack.packb(["t", args, {}]) for args in calls)
+
+print(sum(ThreadPoolExecutor(4).map(wrong, range(4))))
+"""
+
+
+def test_threads_do_not_share_an_encoder_that_is_written_in_python():
+    env = {**os.environ, "MSGPACK_PUREPYTHON": "1"}
+    assert subprocess.check_output([sys.executable, "-c", THREADS], env=env) == b"0\n"

@@ -22,7 +22,7 @@ def generate():
 
 def test_a_task_is_still_its_function(app):
     task = app.task(add)
-    assert (task(1, 2), task.__name__, task.name) == (3, "add", "test_declaring.add")
+    assert (task(1, 2), task.__name__, task.name) == (3, "add", f"{__name__}.add")
     assert asyncio.run(app.task(double)(2)) == 4
     assert app.queue().counts().pending == 0
 
@@ -75,8 +75,8 @@ def test_using_changes_only_the_calls_made_through_it(app):
 
 def test_two_tasks_cannot_share_a_name(app):
     app.task(add)
-    for function, options in ((add, {}), (double, {"name": "test_declaring.add"})):
-        with pytest.raises(InvalidInput, match=r"two tasks are named 'test_declaring\.add'"):
+    for function, options in ((add, {}), (double, {"name": f"{__name__}.add"})):
+        with pytest.raises(InvalidInput, match=r"two tasks are named '.*test_declaring\.add'"):
             app.task(function, **options)
 
 

@@ -210,3 +210,12 @@ def test_a_bad_setting_is_named(configure, options, message):
     with pytest.raises((ImproperlyConfigured, InvalidTask), match=message):  # noqa: PT012
         configure(**options)
         load()
+
+
+@pytest.mark.parametrize("name", ["archive", "archive_later"])
+def test_a_decorator_may_supply_an_argument(shop, drain, heard, name):
+    drain(result := getattr(shop, name).enqueue(7))
+    assert result.return_value == ["north", 7]
+    assert [name for name, *_ in heard] == ["enqueued", "started", "finished"]
+    with pytest.raises(echomq.InvalidArguments, match="order_id"):
+        getattr(shop, name).enqueue()

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import threading
 
@@ -93,3 +94,24 @@ def parent_pid():
 @get_app().task
 def double(n: int) -> int:
     return 2 * n
+
+
+def with_region(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function("north", *args, **kwargs)
+
+    return wrapper
+
+
+@task
+@with_region
+def archive(region, order_id):
+    return [region, order_id]
+
+
+@task
+@with_region
+async def archive_later(region, order_id):
+    await asyncio.sleep(0)
+    return [region, order_id]

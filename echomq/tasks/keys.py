@@ -1,0 +1,222 @@
+"""A job's unique key, group and cost, derived from its arguments. Equal ones give equal keys."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import re
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, time
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from fractions import Fraction
+from inspect import BoundArguments, Signature
+from typing import Any
+
+from echomq.errors import InvalidArguments, InvalidInput
+from echomq.tasks.codec import Classless, Shown, renamed
+from echomq.tasks.hints import is_pydantic
+from echomq.tasks.instances import is_secret
+from echomq.tasks.naming import names_of
+from echomq.tasks.signatures import BY_KEYWORD, Parameters, parameters_of
+from echomq.tasks.values import Unencodable, from_numpy
+
+Encode = Callable[[Any], bytes]
+Deriver = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_EXACT = Context(MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+_AS_THEY_ARE = frozenset({str, int, bool, bytes, type(None)})
+_EQUAL_KINDS: dict[type, type] = {frozenset: set, defaultdict: dict, Counter: dict}
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
+    """How to get an option from a call's arguments, with a function that the user has `given`."""
+    signature, known = parameters_of(given).signature, parameters.names()
+    takes = signature.parameters.values()
+    # One with a default need not be the task's, as in `lambda user, shards=8: user % shards`.
+    names = [p.name for p in takes if p.name in known or p.default is p.empty]
+    variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in takes)
+    if {*names} <= {*known} and not variadic and (names or not _fits(signature, known)):
+        return _by_name(option, given, names, parameters)
+    own = parameters.signature
+    is_fixed = all(
+        p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in own.parameters.values()
+    )
+    if is_fixed and not parameters.guess:  # Else only a call can tell.
+        placeholders = own.bind(**dict.fromkeys(known))
+        if not _fits(signature, placeholders.args, placeholders.kwargs):
+            raise InvalidInput(
+                f"the function for {option} must take some of the task's parameters by name, "
+                f"or all of them: {', '.join(known)}"
+            )
+
+    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bound = parameters.readings(args, kwargs)[-1]
+        bound.apply_defaults()
+        return given(*bound.args, **bound.kwargs)
+
+    return derive
+
+
+def _fits(signature: Signature, args: Iterable[Any], kwargs: Any = None) -> bool:
+    try:
+        signature.bind(*args, **(kwargs or {}))
+    except TypeError:
+        return False
+    return True
+
+
+def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) -> Deriver:
+    takes = parameters_of(given).signature.parameters
+    positional = [name for name in names if takes[name].kind is takes[name].POSITIONAL_ONLY]
+
+    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        readings = [*map(_with_defaults, parameters.readings(args, kwargs))]
+        if parameters.guess:
+            own = _with_defaults(parameters.signature.bind(*args, **kwargs))
+            readings = [own | reading for reading in readings]
+        found = [{n: each[n] for n in names} for each in readings if all(n in each for n in names)]
+        if len({tuple(map(id, values.values())) for values in found}) != 1:
+            raise InvalidArguments(
+                f"the function for {option} takes {', '.join(names)}, but {BY_KEYWORD}"
+            )
+        values = found[0]
+        return given(*[values.pop(name) for name in positional], **values)
+
+    return derive
+
+
+def _with_defaults(bound: BoundArguments) -> dict[str, Any]:
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def key_of_arguments(parameters: Parameters, encode: Encode) -> Deriver:
+    """The key for `unique=True`."""
+
+    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        bound = parameters.readings(args, kwargs)[0]  # If it is wrong, no other call has it.
+        given = {*bound.arguments}
+        arguments = _with_defaults(bound)
+        with contextlib.suppress(Unencodable):
+            return fingerprint(arguments, encode)
+        for name in arguments.keys() - given:
+            try:
+                fingerprint(arguments[name], encode)
+            except Unencodable:  # No caller can send this default, so its absence stands for it.
+                del arguments[name]
+        return fingerprint(arguments, encode)
+
+    return derive
+
+
+def fingerprint(value: Any, encode: Encode) -> str:
+    """The same for equal values in every process. Keys in the store depend on each byte of it."""
+
+    def digest(kind: str, parts: Iterable[bytes]) -> bytes:
+        return hashlib.blake2b(b"".join([kind.encode(), b":", *parts]), digest_size=16).digest()
+
+    def canonical(item: Any) -> bytes:
+        if type(item) in _AS_THEY_ARE:
+            return digest(type(item).__name__, [encode(item)])
+        item = _simplest(item)
+        kind = _EQUAL_KINDS.get(type(item), type(item)).__name__
+        if isinstance(item, dict):
+            pairs = map(canonical, item.items())
+            return digest(kind, pairs if isinstance(item, OrderedDict) else sorted(pairs))
+        if isinstance(item, set | frozenset):
+            return digest(kind, sorted(map(canonical, item)))
+        if isinstance(item, list | tuple):
+            return digest(kind, map(canonical, item))
+        if isinstance(item, Shown):
+            return digest(item.name, map(canonical, item.parts))
+        if (fields := _compared_fields(item)) is not None:
+            with contextlib.suppress(Unencodable):  # It may be registered with its own encoding.
+                return digest(kind, [canonical(fields)])
+        packed = encode(item)
+        arrives = Classless().decode(packed)
+        if not isinstance(arrives, Shown):
+            return digest(kind, [packed]) if type(arrives) is type(item) else canonical(arrives)
+        if isinstance(item, enum.Enum) or _has_one_form(arrives.parts[0]):
+            return digest(kind, [renamed(packed, names_of(type(item)).short)])
+        return canonical(arrives)
+
+    return canonical(value).hex()
+
+
+def _has_one_form(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_has_one_form, value))
+    return not isinstance(value, dict | set | frozenset | Shown) and _simplest(value) is value
+
+
+def _compared_fields(item: Any) -> dict[str, Any] | None:
+    if dataclasses.is_dataclass(item):
+        fields = dataclasses.fields(item)
+        return {field.name: getattr(item, field.name, None) for field in fields if field.compare}
+    if is_pydantic(type(item)):
+        own = {name: getattr(item, name, None) for name in type(item).model_fields}
+        return own | (item.model_extra or {}) | (item.__pydantic_private__ or {})
+    return None
+
+
+def _simplest(value: Any) -> Any:
+    """The one value that stands for all those that are equal to this one."""
+    value = from_numpy(value)
+    kind = type(value)
+    if kind is complex and not value.imag:
+        return _simplest(value.real)
+    if kind is float:
+        return int(value) if value.is_integer() else value
+    if kind is Fraction or (kind is Decimal and value.is_finite()):
+        with contextlib.suppress(OverflowError):
+            if (kind is Fraction or value.adjusted() < 400) and value == int(value):
+                return int(value)
+            if kind.from_float(float(value)) == value:
+                return float(value)
+        return value.normalize(_EXACT) if kind is Decimal else value
+    if kind is datetime and value.utcoffset() is not None:
+        with contextlib.suppress(OverflowError):
+            return value.astimezone(UTC)
+    if kind in (datetime, time) and value.fold:
+        return value.replace(fold=0)
+    return bytes(value) if kind is bytearray else value
+
+
+def key_text(value: Any, encode: Encode, *, simplify: bool) -> str:
+    """`str(value)`, with nothing in it that differs between processes.
+
+    A group's name is read by people, so only a unique key is asked to `simplify` 1.0 to 1.
+    """
+    if isinstance(value, str):
+        return str(value)
+
+    def text(item: Any, show: Callable[[Any], str] = repr) -> str:
+        item = _simplest(item) if simplify else from_numpy(item)
+        if type(item) in _AS_THEY_ARE:
+            return show(item)
+        if type(item) is dict:
+            return "{" + ", ".join(sorted(f"{text(k)}: {text(v)}" for k, v in item.items())) + "}"
+        if type(item) in (set, frozenset):
+            return "{" + ", ".join(sorted(map(text, item))) + "}"
+        if type(item) is list:
+            return f"[{', '.join(map(text, item))}]"
+        if type(item) is tuple:
+            return f"({', '.join(map(text, item))}{',' * (len(item) == 1)})"
+        shown = show(item)
+        # An address, a masked secret or the order of a set would not tell values apart.
+        if _ADDRESS.search(shown) or is_secret(type(item)) or "{" in shown or "*" * 10 in shown:
+            try:
+                return fingerprint(item, encode)
+            except Unencodable:
+                if _ADDRESS.search(shown) or is_secret(type(item)):
+                    raise Unencodable(
+                        f"the text of a {type(item).__name__} does not identify it: "
+                        "return a string or a number, such as its id"
+                    ) from None
+        return shown
+
+    return text(value, str)

@@ -1,0 +1,114 @@
+"""Equal arguments give equal unique keys in every process, and unequal ones give others."""
+
+import dataclasses
+import enum
+import itertools
+import os
+import subprocess
+import sys
+from collections import OrderedDict, defaultdict, deque
+from datetime import UTC, datetime
+from decimal import Decimal
+from fractions import Fraction
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import numpy
+import pydantic
+import pytest
+
+from echomq import App, InvalidArguments
+
+Size = enum.Enum("Size", "SMALL", module="shop")
+Box = dataclasses.make_dataclass("Box", ["size"])
+NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
+UNSET = object()
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    pass
+
+
+def keys_of(unique=True):
+    app = App("memory://")
+    for cls in (Size, Box, Open, deque, Fraction, OrderedDict, pydantic.SecretStr):
+        app.register(cls)
+    task = app.task(lambda a, b=None, **more: None, name="t", unique=unique)
+    return lambda *args, **kwargs: task.prepare(*args, **kwargs).options.unique
+
+
+EQUAL = [
+    [1, 1.0, Decimal("1.00"), Fraction(1), 1 + 0j, numpy.int8(1), numpy.float64(1)],
+    [0, -0.0, Decimal("-0")],
+    [1.5, Decimal("1.50"), Fraction(3, 2)],
+    [Decimal("0.1"), Decimal("0.100")],
+    [Decimal("0.1" + "0" * 40 + "1")],
+    [NOON, NOON.astimezone(ZoneInfo("Asia/Tokyo"))],
+    [NOON.replace(tzinfo=None), NOON.replace(tzinfo=None, fold=1)],
+    [{"a": 1, "b": 2}, {"b": 2.0, "a": 1}],
+    [{0, 8}, {8, 0}, frozenset([8, 0])],
+    [b"a", bytearray(b"a")],
+    [("a", 1), (numpy.str_("a"), 1.0)],
+    [deque([{0, 8}]), deque([{8, 0}])],
+    [Box({0, 8}), Box({8, 0})],
+    [OrderedDict(a=1, c=2)],
+    [OrderedDict(c=2, a=1)],
+    [Open(a=1)],
+    [Open(a=2)],
+    [pydantic.SecretStr("a"), pydantic.SecretStr("a")],
+    [pydantic.SecretStr("b")],
+]
+
+
+@pytest.mark.parametrize("unique", [True, lambda a: a], ids=["all", "derived"])
+def test_keys_are_equal_just_where_values_are(unique):
+    key = keys_of(unique)
+    keys = [{*map(key, values)} for values in EQUAL]
+    assert [len(found) for found in keys] == [1] * len(EQUAL)
+    assert len({*itertools.chain(*keys)}) == len(EQUAL)
+
+
+def test_how_the_arguments_are_passed_does_not_matter():
+    key = keys_of()
+    assert key({}, x=1, y=2) == key(defaultdict(list), None, y=2, x=1) == key(a={}, x=1, y=2)
+
+
+def test_a_default_need_not_be_something_that_can_be_sent(app):
+    task = app.task(lambda user, since=UNSET: None, unique=True)
+    ids = [task.enqueue(*args).id for args in ([1], [1], [1, None], [2])]
+    assert ids[0] == ids[1]
+    assert len({*ids}) == 3
+
+
+def test_a_key_is_never_made_from_an_address(app):
+    task = app.task(lambda user, since=UNSET: None, unique=lambda user, since: (user, since))
+    with pytest.raises(InvalidArguments, match=r"unique= of .* does not identify it"):
+        task.enqueue(1)
+
+
+def test_the_keys_of_ordinary_arguments_are_those_that_are_in_stores_already():
+    key = keys_of()
+    plain = [1, "a", 1.5, True, b"x", {"k": (1, 2)}, {3}]
+    standard = [Decimal("19.99"), UUID(int=1), datetime(2030, 1, 2, tzinfo=UTC)]
+    assert [key(value, c=1) for value in (plain, standard, Box(Size.SMALL))] == [
+        "t dc5696e66e3bee483aa50a1c5b18deea",
+        "t 8e3d18f94d0ae42fc5a0bb3a2834e99d",
+        "t 6e4111f5a4702e0d40256ac54c4e1335",
+    ]
+    assert keys_of(lambda a, b: (a, b))("x", [2, NOON.date()]) == f"t {('x', [2, NOON.date()])}"
+
+
+PROGRAM = """
+import echomq
+task = echomq.App("memory://").task(lambda tags, since=object(): None, name="t", unique=True)
+tags = {*"abcdefgh"}
+print(task.prepare(tags).options.unique)
+print(task.using(unique=lambda tags: tags, group=lambda tags: [tags]).prepare(tags).options)
+"""
+
+
+def test_keys_do_not_depend_on_the_process():
+    command = [sys.executable, "-c", PROGRAM]
+    envs = ({**os.environ, "PYTHONHASHSEED": seed} for seed in "12")
+    first, second = (subprocess.check_output(command, env=env) for env in envs)
+    assert first == second
