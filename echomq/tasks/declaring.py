@@ -16,7 +16,6 @@ from echomq.model import Lane, Schedule
 from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.tasks.codec import Codec
-from echomq.tasks.hints import hints_of
 from echomq.tasks.instances import Conversion, conversion_of
 from echomq.tasks.options import TaskOptions
 from echomq.tasks.schedules import Missed, Overlap, Recurring
@@ -68,7 +67,7 @@ class Declarations:
         self._limits: dict[str, tuple[Lane, Lane]] = {}
 
     def hints(self) -> list[Any]:
-        return [hint for task in self.tasks.values() for hint in hints_of(task.function).values()]
+        return [hint for task in self.tasks.values() for hint in task.hints.values()]
 
     @overload
     def task(
