@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -269,8 +270,11 @@ class _Lowering:
             return text
         wants_json = is_model and self._prefer_json > prefer_json and self._secrets == secrets
         if wants_json and (text := model_as_json(value)):
-            self._prefer_json = prefer_json
-            return text
+            with contextlib.suppress(Unencodable):  # JSON can lose a zone or type, and stay equal.
+                again = self.lower(conversion.split(conversion.join(text))[0], depth)
+                if _pack(again) == _pack(parts[0]):
+                    self._prefer_json = prefer_json
+                    return text
         self._prefer_json += conversion.prefers_json
         return parts
 

@@ -439,6 +439,14 @@ def test_a_model_that_can_be_stored_as_json_still_is(app):
     assert msgpack.unpackb(instance.data)[1] == '{"url":"https://example.com/"}'
 
 
+def test_a_model_is_not_stored_as_json_if_that_would_lose_a_zone(app):
+    class Visit(Link):
+        at: datetime
+
+    visit = Visit(url="https://example.com/", at=datetime(2030, 1, 2, tzinfo=BERLIN))
+    assert arrival(echo_of(app, Visit), visit).at.tzinfo is BERLIN
+
+
 def test_hints_count_through_partials_methods_and_callable_objects(app, drain):
     class Shop:
         def __call__(self, tag, login: Login) -> Point:
