@@ -18,7 +18,7 @@ from echomq.tasks.codec import Codec
 from echomq.tasks.control import Fail
 from echomq.tasks.graph import read_links
 from echomq.tasks.handle import outcome_of
-from echomq.tasks.options import fingerprint
+from echomq.tasks.keys import fingerprint
 
 _READABLE = 4096  # A longer list of children is compressed, to keep its script short.
 
@@ -126,6 +126,7 @@ def _identity(call: Call[Any], payload: bytes) -> str:
     codec = call.task.app.codec
     try:
         name, args, kwargs, _ = envelope.read(payload, codec, lambda number: ("@output", number))
+        name = call.task.name if call.task.names.include(name) else name
         return fingerprint([name, args, kwargs], codec.encode)
     except Exception:  # It holds a class that this code no longer has.
         return ""

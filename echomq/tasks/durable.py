@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
@@ -32,9 +31,9 @@ from echomq.tasks.control import Fail
 from echomq.tasks.flows import FlowWriter, closure, pages_of
 from echomq.tasks.graph import read_jobs
 from echomq.tasks.handle import encoded
-from echomq.tasks.hints import hints_of
 from echomq.tasks.introspection import Root
 from echomq.tasks.journal import Journal
+from echomq.tasks.signatures import hints_for
 from echomq.tasks.submitting import wrapped
 
 if TYPE_CHECKING:
@@ -86,7 +85,11 @@ class Durable:
 
     async def _step(self, style: Style, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         app = self.task.app
-        codec = Codec(lambda: [*_return_hint(function), *app.hints()], app.registered)
+
+        def own(_: Any = None) -> list[Any]:
+            return [hints_for(function).get("return")]
+
+        codec = Codec(lambda: [*own(), *app.hints()], app.registered, own)
 
         async def body(operation: Operation) -> bytes:
             journal, record = operation.journal, operation.record
@@ -284,11 +287,3 @@ async def _awaited(style: Style, name: str, value: Any) -> Any:
         value.close()
         raise Fail(f"the step {name!r} is async: use `await current().astep(...)`")
     return await value if inspect.isawaitable(value) else value
-
-
-def _return_hint(function: Any) -> list[Any]:
-    while isinstance(function, functools.partial):
-        function = function.func
-    if isinstance(function, type):
-        return [function]
-    return [hints_of(function).get("return")] if inspect.isroutine(inspect.unwrap(function)) else []

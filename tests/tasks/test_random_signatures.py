@@ -116,7 +116,9 @@ class Program:
 
         def mapping(cls):
             name = self.name(cls)[0]
-            return f"{name}[{key}, {a}]", lambda: cls({k: one() for k in dict.fromkeys(some(make_key))})
+            return f"{name}[{key}, {a}]", lambda: cls(
+                {k: one() for k in dict.fromkeys(some(make_key))}
+            )
 
         body = {"__annotations__": {"a": a}, "__module__": self.module.__name__}
         body["model_config"] = {"arbitrary_types_allowed": True, "defer_build": True}
