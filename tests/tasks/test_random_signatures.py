@@ -181,6 +181,8 @@ def anatomy(value):
         parts = sorted(map(anatomy, value), key=repr)
     elif isinstance(value, list | tuple | deque):
         parts = [*map(anatomy, value)]
+    elif isinstance(value, pydantic.SecretStr):
+        parts = value.get_secret_value()
     elif hasattr(value, "a"):
         parts = anatomy([value.a, getattr(value, "b", None)])
     else:

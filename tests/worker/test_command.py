@@ -59,9 +59,9 @@ def test_a_burst_runs_what_is_due_and_what_that_enqueues(site):
 def test_the_text_log_tells_of_failures_and_keeps_their_text_harmless(site):
     handle, worker = jobs.fail.enqueue(HOSTILE), site.start("--burst")
     assert worker.wait() == 0
-    log = worker.log()
-    assert f"WARNING [{worker.pid}] jobs.fail {handle.id} failed on attempt 1; retrying" in log
-    assert f"ERROR   [{worker.pid}] jobs.fail {handle.id} failed on attempt 2, and is dead" in log
+    log, name = worker.log(), jobs.fail.name
+    assert f"WARNING [{worker.pid}] {name} {handle.id} failed on attempt 1; retrying" in log
+    assert f"ERROR   [{worker.pid}] {name} {handle.id} failed on attempt 2, and is dead" in log
     assert "raise ValueError(text)" in log
     assert "\n    ERROR forged \\x1b[31m" in log
 
@@ -72,6 +72,11 @@ def test_every_line_of_the_json_log_is_an_object(site):
     assert worker.wait() == 0
     records = [json.loads(line) for line in worker.log().splitlines()]
     [death] = [record for record in records if record["level"] == "error"]
-    assert death["job"] == {"id": handle.id, "task": "jobs.fail", "queue": "default", "attempt": 2}
+    assert death["job"] == {
+        "id": handle.id,
+        "task": jobs.fail.name,
+        "queue": "default",
+        "attempt": 2,
+    }
     assert HOSTILE in death["message"]
     assert "hello from a child" in [record["message"] for record in records]
