@@ -64,6 +64,8 @@ def _set_back(q: Draft, job: Job, setback: Setback) -> None:
     elif way in (Way.RETRY, Way.DIE):
         job = log_fault(q, job, setback.text, setback.traceback)
         job = job._replace(failures=job.failures + 1, deferred=0)
+    elif way is not Way.RELEASE or setback.delay:  # It has run, so a worker knew its task.
+        job = job._replace(deferred=0)
     if way is Way.DIE:
         finish(q, job, State.DEAD)
     elif way in (Way.AWAIT, Way.JOIN):

@@ -14,7 +14,7 @@ import msgpack
 from echomq.tasks.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
 from echomq.tasks.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
 from echomq.tasks.naming import Names, names_of
-from echomq.tasks.values import FORMS, JOINS, Unencodable, from_numpy
+from echomq.tasks.values import FORMS, JOINS, Unencodable, Unknown, from_numpy
 
 MAX_DEPTH = 100
 NONE = b"\xc0"
@@ -211,7 +211,7 @@ class Codec:
         # A class that has moved to another module is still known by its own name.
         found = found or [cls for cls in self._names if cls.__name__ == name.rpartition(".")[2]]
         if not found:
-            raise ValueError(f"it holds a {name}, which no type hint or registration here names")
+            raise Unknown(f"it holds a {name}, which no type hint or registration here names")
         if len(found) > 1:
             options = " or ".join(self._names[cls].full for cls in found)
             raise ValueError(f"it holds a {name}, which could be {options}")

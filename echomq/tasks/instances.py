@@ -23,7 +23,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from echomq.tasks.hints import Unresolved, is_named_tuple, is_pydantic
-from echomq.tasks.values import Unencodable
+from echomq.tasks.values import Unencodable, Unknown
 
 SECRET = "@secret"  # The key that a secret's value is under, so that viewers can hide it.
 
@@ -95,7 +95,7 @@ def conversion_of(cls: Any) -> Conversion | None:
     if isinstance(cls, Unresolved):
         return None
     if issubclass(cls, enum.Enum):
-        return Conversion(lambda member: member.value, cls)
+        return Conversion(lambda member: member.value, functools.partial(_join_enum, cls))
     if is_pydantic(cls):
         return Conversion(_split_model, functools.partial(_join_model, cls))
     if dataclasses.is_dataclass(cls):
@@ -119,6 +119,13 @@ def conversion_of(cls: Any) -> Conversion | None:
     if _is_url(cls):
         return Conversion(str, cls, True)
     return Conversion(_split_subclass, cls, True) if issubclass(cls, tuple(_OTHER_BASES)) else None
+
+
+def _join_enum(cls: type[enum.Enum], value: Any) -> Any:
+    try:
+        return cls(value)
+    except ValueError as error:
+        raise Unknown(str(error)) from None
 
 
 def _split_subclass(value: Any) -> Any:

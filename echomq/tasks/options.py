@@ -66,6 +66,7 @@ class Policy:
     """How a task's jobs are run."""
 
     executor: Executor
+    is_pinned: bool  # The user asked for a thread, so a coroutine gets a loop of its own there.
     retries: int
     backoff: Callable[[int], Duration]
     retry_on: Callable[[BaseException], bool]
@@ -73,9 +74,8 @@ class Policy:
 
     @classmethod
     def take_from(cls, options: dict[str, Any], function: Callable[..., Any]) -> Policy:
-        executor: Any = options.pop("executor", None) or (
-            "async" if is_async(function) else "thread"
-        )
+        given = options.pop("executor", None)
+        executor: Any = given or ("async" if is_async(function) else "thread")
         if executor not in ("thread", "process") and not (
             executor == "async" and (is_async(function) or wraps_async(function))
         ):
@@ -88,6 +88,7 @@ class Policy:
         timeout = options.pop("timeout", None)
         return cls(
             executor=executor,
+            is_pinned=given == "thread",
             retries=checks.whole("retries", options.pop("retries", 5), 0),
             backoff=backoff,
             retry_on=_as_predicate(options.pop("retry_on", BaseException)),

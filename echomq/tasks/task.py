@@ -220,8 +220,11 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InvalidArguments(f"{self.name}: {error}") from None
+        self.remember_shape((len(args), *kwargs) if kwargs else len(args))
+
+    def remember_shape(self, shape: object) -> None:
         if len(self.shapes) < _MAX_SHAPES and not self._class:
-            self.shapes.add((len(args), *kwargs) if kwargs else len(args))
+            self.shapes.add(shape)
 
     def _has_instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         first = args[0] if args else kwargs.get("self")

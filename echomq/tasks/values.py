@@ -19,6 +19,10 @@ class Unencodable(Exception):
     """The text says what the value is and what to do about it."""
 
 
+class Unknown(ValueError):
+    """A payload holds something that another version of the code may know."""
+
+
 class Form(NamedTuple):
     code: int
     split: Callable[[Any], Any]

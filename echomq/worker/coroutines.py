@@ -14,6 +14,7 @@ import functools
 import time
 import types
 from collections.abc import Coroutine, Generator
+from concurrent.futures import Future
 from typing import Any
 
 from echomq.styles import ASYNCIO
@@ -137,6 +138,28 @@ class Coroutines(Executor):
             pass
         finally:
             self.stepping = run.interrupt = run.root = None
+
+    def run_for_thread(self, run: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """From a job's thread: run its coroutine on the loop, where it can be cancelled."""
+        outcome: Future[Any] = Future()
+
+        async def main() -> None:
+            runner = asyncio.current_task()
+            assert runner
+            self._runners.add(runner)
+            run.interrupt = functools.partial(self._on_loop, _cancel, run, runner)
+            if run.stop:
+                runner.cancel()
+            try:
+                outcome.set_result(await coroutine)
+            except BaseException as error:  # Even SystemExit, which would stop the loop.
+                outcome.set_exception(error)
+            finally:
+                run.interrupt = None
+                self._runners.discard(runner)
+
+        asyncio.run_coroutine_threadsafe(main(), self._loop)
+        return outcome.result()
 
     def close(self) -> None:
         self._closed = True

@@ -45,9 +45,10 @@ class Crew:
         self._leaving = False
         self._watchdog_bell, self._dozing = ThreadBell(), False
 
-        lines = self.lines = [Line(app.queue(name)) for name in queues]
         slots = self.slots = Slots(worker.concurrency)
         self.coroutines, threads = Coroutines(slots), Threads(slots)
+        on_loop = self.coroutines.run_for_thread
+        lines = self.lines = [Line(app.queue(name), on_loop) for name in queues]
         self.executors: dict[str, Executor] = {
             "async": self.coroutines,
             "thread": threads,

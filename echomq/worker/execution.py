@@ -22,8 +22,9 @@ from echomq.tasks.graph import read_jobs, read_links
 from echomq.tasks.handle import encoded
 from echomq.tasks.introspection import running
 from echomq.tasks.plain import convert_arguments
+from echomq.tasks.values import Unknown
 from echomq.worker.run import Run
-from echomq.worker.verdicts import judge
+from echomq.worker.verdicts import Misfit, judge
 
 
 async def perform(run: Run, style: Style) -> None:
@@ -44,8 +45,8 @@ async def perform(run: Run, style: Style) -> None:
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
     try:
         value = run.task.function(*args, **kwargs)
-        if type(value) is CoroutineType:
-            return asyncio.run(_await(run, value)) if style.blocking else await value
+        if type(value) is CoroutineType or (value is not None and inspect.isawaitable(value)):
+            return run.await_from_thread(_await(run, value)) if style.blocking else await value
         return value
     finally:
         if run.journal:
@@ -75,11 +76,26 @@ def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any
     payload, task = run.job.payload, run.task
     try:
         if envelope.is_json(payload):
-            return convert_arguments(task, *envelope.read(payload, task.codec)[1:3])
+            _, args, kwargs, _ = envelope.read(payload, task.codec)
+            _check_fit(task.signature.bind_partial, args, kwargs)  # Too few is the sender's fault.
+            return convert_arguments(task, args, kwargs)
         parts = task.codec.decode(payload, outputs)
-        return parts[1], parts[2]
+        args, kwargs = parts[1], parts[2]
+        if (shape := (len(args), *kwargs) if kwargs else len(args)) not in task.shapes:
+            _check_fit(task.signature.bind, args, kwargs)
+            task.remember_shape(shape)
+        return args, kwargs
+    except Unknown as error:
+        raise Misfit(error) from None
     except Exception as error:
         raise Fail(f"its arguments cannot be read: {str(error) or type(error).__name__}") from error
+
+
+def _check_fit(bind: Callable[..., object], args: list[Any], kwargs: dict[str, Any]) -> None:
+    try:
+        bind(*args, **kwargs)
+    except TypeError as error:
+        raise Unknown(str(error)) from None
 
 
 def _result(run: Run, value: Any) -> bytes:

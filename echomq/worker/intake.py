@@ -29,15 +29,14 @@ class Intake:
     ) -> None:
         self._is_stopping = is_stopping
         self._app, self._slots, self._executors = app, slots, executors
-        self._last = _NO_ROUTE
         self._forming: dict[Task[Any, Any, Any], list[Run]] = {}
 
     def admit(self, line: Line, jobs: list[Job], now: float, costly: bool) -> None:
         hold, ready = line.held.add, []
-        prefix, task, executor = self._last
+        prefix, task, executor = _NO_ROUTE
         for job in jobs:
             if not job.payload.startswith(prefix):
-                prefix, task, executor = self._last = self._route(job.payload, line)
+                prefix, task, executor = self._route(job.payload, line)
             run = Run(job, task, line, now)
             hold(run)
             if costly:
@@ -85,7 +84,7 @@ class Intake:
             )
             setback = run.setback_of(Way.DIE, text=checks.clipped(text, checks.MAX_ERROR))
         else:
-            setback = judge_unknown(run, name)
+            setback = judge_unknown(run, f"does not know the task {name!r}")
         self._slots.end(run, setback, name or "the job")
 
     def wanted(self) -> int:

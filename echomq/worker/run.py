@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
+import dataclasses
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
 from echomq.model import Hasten, Job, Setback, Way
 from echomq.queue import Queue
 from echomq.tasks.context import Context
+from echomq.tasks.signatures import wraps_async
 from echomq.tasks.task import Task
 
 if TYPE_CHECKING:
     from echomq.worker.slots import Executor
 
+# From another thread, run a job's coroutine on the loop that the start-up hooks ran on.
+OnLoop = Callable[["Run", Coroutine[Any, Any, Any]], Any]
+
 
 class Line:
     """What a worker knows of one of its queues. Times are `time.monotonic`'s."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, on_loop: OnLoop | None = None) -> None:
         self.queue = queue
+        self.on_loop = on_loop
         self.held: set[Run] = set()  # Claimed and not yet settled.
         self.ended: deque[Run] = deque()
         # Only a heartbeat sets this, so the code's limits are in force before any claim.
@@ -62,6 +69,16 @@ class Run(Context):
         batch.members, batch.executor = members, first.executor
         batch.costly = any(member.costly for member in members)
         return batch
+
+    def await_from_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """For a handler that was called as a plain function, and gave a coroutine."""
+        task, on_loop = self.task, self.line.on_loop
+        if on_loop is None or task.policy.is_pinned:
+            return asyncio.run(coroutine)
+        if task.policy.executor == "thread" and wraps_async(task.function):
+            # Its decorator only passes the call on, so later jobs can skip the thread.
+            task.policy = dataclasses.replace(task.policy, executor="async")
+        return on_loop(self, coroutine)
 
     def setback_of(self, way: Way, delay: int = 0, text: str = "", traceback: str = "") -> Setback:
         return Setback(self.job.id, self.job.attempts, way, delay, text, traceback)

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import copy
 import logging
+import re
 import traceback
 
 from echomq.errors import JobTimeout
 from echomq.model import Setback, Way
 from echomq.model.job import SECOND
 from echomq.queue import checks
+from echomq.tasks import envelope
+from echomq.tasks.codec import Classless
 from echomq.tasks.context import Stop
 from echomq.tasks.control import Backoff, Fail, Retry, Snooze, Suspend, leaves
 from echomq.worker.run import Run
 
 logger = logging.getLogger("echomq.worker")
 
+_TOO_MANY = re.compile(r"\(\) (got an unexpected keyword argument|takes .* positional argument)")
 SUSPECT = 2  # After this many lost leases, a job runs where it can kill nothing but itself.
 UNKNOWN_GRACE = 24 * 3600 * SECOND
+
+
+class Misfit(Exception):
+    """The job's arguments were meant for another version of its task."""
 
 
 def _summary(error: BaseException) -> str:
@@ -57,11 +65,26 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
         return checks.micros("backoff", Backoff()(failures))
 
 
+def _is_misfit(run: Run, error: BaseException) -> bool:
+    """Whether the function behind a decorator, which hides its signature, refused the call."""
+    inner = run.task.parameters.guess
+    if type(error) is not TypeError or not inner or not _TOO_MANY.search(str(error)):
+        return False
+    try:
+        _, args, kwargs, _ = envelope.read(run.job.payload, Classless())
+        inner.bind_partial(*args, **kwargs)
+    except TypeError:
+        return True
+    return False
+
+
 def judge(run: Run, error: BaseException) -> Setback:
     error = run.error = run.suspension or error
     if isinstance(error, Suspend):
         setback = run.setback_of(error.way, error.delay, error.signal)
         return setback._replace(tolerant=error.tolerant, wake_on=error.wake_on)
+    if isinstance(error, Misfit) or _is_misfit(run, error):
+        return judge_unknown(run, f"cannot take its arguments ({error})")
     parts = leaves(error)
     snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
     if len(snoozes) == len(parts):
@@ -91,10 +114,10 @@ def foresee(run: Run, error: BaseException | None) -> tuple[Way | None, BaseExce
     return way, run.error if way in (Way.RETRY, Way.DIE) else None
 
 
-def judge_unknown(run: Run, name: str) -> Setback:
-    """In a rolling deploy, another worker knows the task or soon will."""
+def judge_unknown(run: Run, lack: str) -> Setback:
+    """In a rolling deploy, another worker has the code for the job, or soon will."""
     waited = run.job.at - (run.job.deferred or run.job.at)
-    text = checks.clipped(f"a worker that does not know the task {name!r} claimed it", 400)
+    text = checks.clipped(f"it was claimed by a worker that {lack}", 400)
     if waited >= UNKNOWN_GRACE:
         return run.setback_of(Way.DIE, text=f"no worker has run it for 24 hours: {text}")
     return run.setback_of(Way.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)
@@ -110,4 +133,4 @@ def log_setback(run: Run, name: str, setback: Setback) -> None:
         text = "%s %s failed on attempt %d, and is dead\n%s"
         logger.error(text, name, run.id, run.attempt, detail, extra=fields)
     elif setback.way is Way.DEFER and not run.job.deferred:
-        logger.warning("%s is put off: this worker has no task %r", run.id, name, extra=fields)
+        logger.warning("%s %s is put off: %s", name, run.id, setback.text, extra=fields)

@@ -90,6 +90,8 @@ function take_setback(job, way, delay, text, traceback, tolerant, wake_on)
   elseif way == 'retry' or way == 'die' then
     log_fault(job, text, traceback)
     x.failures, x.deferred = plus(x.failures, 1), nil
+  elseif way ~= 'release' or delay > 0 then
+    x.deferred = nil
   end
   if way == 'die' then
     finish(job, DEAD)

@@ -284,3 +284,19 @@ def test_a_record_that_is_replaced_keeps_its_place_and_counts_once(world):
     assert [*queue.records(id).items()] == [("order", b"short"), ("step", b"1")]
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT + 6
     world.assert_tidy()
+
+
+@pytest.mark.parametrize("timeout", [None, 2 * 86_400], ids=["sleep", "signal"])
+def test_a_long_job_outlives_two_rolling_deploys_days_apart(world, timeout):
+    def job():
+        if timeout is None:
+            return current().sleep("nap", 2 * 86_400)
+        with pytest.raises(SignalTimeout):
+            current().wait_for("go", timeout)
+
+    handle = world.app.task(job, queue="a").enqueue()
+    for wait in (0, 2 * 86_400):
+        world.later(wait, "a", app=world.another_app())
+        assert handle.status().state == State.SCHEDULED
+        world.later(1, "a")
+    assert handle.result(0) is None

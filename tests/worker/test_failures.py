@@ -1,12 +1,16 @@
 """Handlers that fail awkwardly, will not stop, or are unknown."""
 
 import asyncio
+import functools
 import threading
 import time
+from dataclasses import make_dataclass
+from enum import Enum
+from unittest import mock
 
 import pytest
 
-from echomq import App, JobFailed, Stop, current, gather
+from echomq import App, JobFailed, Stop, Worker, current, gather
 from tests.support import PATIENCE, reaches
 from tools.waiting import wait_until
 
@@ -143,3 +147,55 @@ class TestARollingDeploy:
             clock.advance(hours * 3600)
             drain("default")
             assert handle.status().state == state
+
+    @pytest.mark.parametrize("decorated", [False, True], ids=["plain", "decorated"])
+    @pytest.mark.parametrize(
+        "change", ["keyword", "positional", "fewer", "class", "enum member", "JSON keyword"]
+    )
+    def test_a_call_for_another_version_waits_for_a_worker_of_that_version(
+        self, app, clock, drain, change, decorated
+    ):
+        def editing(function):
+            @functools.wraps(function)
+            def wrapper(*args, **kwargs):
+                kwargs.pop("trace", None)
+                return function(*args, **kwargs)
+
+            return wrapper
+
+        OldSize, NewSize = Enum("Size", "SMALL"), Enum("Size", "SMALL LARGE")
+        Style = make_dataclass("Style", [])
+
+        def old(order: int, size: OldSize): ...
+
+        def new(order: int, size: NewSize = None, style: Style = None):
+            return current().attempt
+
+        app.task(editing(old) if decorated and change != "fewer" else old, name="ship", retries=0)
+        ship = App(app.bus).task(new, name="ship")
+        if change == "JSON keyword":
+            payload = b'["ship", [1, 1], {"style": {}}]'
+            handle = ship.app.handle(app.queue().enqueue(payload, keep=60).id)
+        else:
+            handle = {
+                "keyword": ship.prepare(1, None, style=None),
+                "positional": ship.prepare(1, None, None),
+                "fewer": ship.prepare(1),
+                "class": ship.prepare(1, None, style=Style()),
+                "enum member": ship.prepare(1, NewSize.LARGE),
+            }[change].enqueue()
+        drain()
+        status = handle.status()
+        assert (status.state, status.failures) == ("scheduled", 0)
+        assert "cannot take its arguments" in status.last_error
+        clock.advance(1)
+        Worker(ship.app).run(burst=True)
+        assert handle.result(0) == 1
+
+    def test_a_type_error_of_the_handlers_own_is_a_failure(self, app, drain):
+        handle = app.task(mock.patch("os.getlogin")(lambda _: old(size=1)), retries=0).enqueue()
+        drain()
+        assert handle.status().state == "dead"
+
+
+def old(): ...
