@@ -112,6 +112,8 @@ class Codec:
         return self._registered.get(cls) or conversion_of(cls)
 
     def encode(self, value: Any) -> bytes:
+        if type(value) in _SCALARS and _fits(value):
+            return _pack(value)
         return pack_plain(value, (value,)) or _pack(self.lower(value))
 
     pack = staticmethod(_pack)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from fractions import Fraction
-from inspect import BoundArguments, Signature
+from inspect import BoundArguments, Parameter
 from typing import Any
 
 from echomq.errors import InvalidArguments, InvalidInput
@@ -35,23 +35,24 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
     """How to get an option from a call's arguments, with a function that the user has `given`."""
     signature, known = parameters_of(given).signature, parameters.names()
-    takes = signature.parameters.values()
-    # One with a default need not be the task's, as in `lambda user, shards=8: user % shards`.
-    names = [p.name for p in takes if p.name in known or p.default is p.empty]
-    variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in takes)
-    if {*names} <= {*known} and not variadic and (names or not _fits(signature, known)):
-        return _by_name(option, given, names, parameters)
-    own = parameters.signature
-    is_fixed = all(
-        p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in own.parameters.values()
-    )
-    if is_fixed and not parameters.guess:  # Else only a call can tell.
-        placeholders = own.bind(**dict.fromkeys(known))
-        if not _fits(signature, placeholders.args, placeholders.kwargs):
+    takes, own = signature.parameters.values(), parameters.signature
+    is_variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in takes)
+    if signature.parameters.keys() <= {*known} and not is_variadic:
+        return _by_name(option, given, [*signature.parameters], parameters)
+    kinds = {p.kind for p in own.parameters.values()}
+    if kinds <= {Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY} and not parameters.guess:
+        placeholders = own.bind(**dict.fromkeys(known))  # For other kinds, only a call can tell.
+        try:
+            signature.bind(*placeholders.args, **placeholders.kwargs)
+        except TypeError:
+            # One with a default need not be the task's, as in `lambda user, shards=8: ...`.
+            names = [p.name for p in takes if p.name in known or p.default is p.empty]
+            if {*names} <= {*known} and not is_variadic:
+                return _by_name(option, given, names, parameters)
             raise InvalidInput(
                 f"the function for {option} must take some of the task's parameters by name, "
                 f"or all of them: {', '.join(known)}"
-            )
+            ) from None
 
     def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = parameters.readings(args, kwargs)[-1]
@@ -61,30 +62,27 @@ def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
     return derive
 
 
-def _fits(signature: Signature, args: Iterable[Any], kwargs: Any = None) -> bool:
-    try:
-        signature.bind(*args, **(kwargs or {}))
-    except TypeError:
-        return False
-    return True
-
-
 def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) -> Deriver:
     takes = parameters_of(given).signature.parameters
     positional = [name for name in names if takes[name].kind is takes[name].POSITIONAL_ONLY]
+    keywords = names[len(positional) :]
 
-    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        readings = [*map(_with_defaults, parameters.readings(args, kwargs))]
-        if parameters.guess:
-            own = _with_defaults(parameters.signature.bind(*args, **kwargs))
-            readings = [own | reading for reading in readings]
-        found = [{n: each[n] for n in names} for each in readings if all(n in each for n in names)]
-        if len({tuple(map(id, values.values())) for values in found}) != 1:
+    def guessed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        own = _with_defaults(parameters.signature.bind(*args, **kwargs))
+        readings = (own | _with_defaults(bound) for bound in parameters.readings(args, kwargs))
+        found = [reading for reading in readings if reading.keys() >= {*names}]
+        if len({tuple(id(reading[name]) for name in names) for reading in found}) != 1:
             raise InvalidArguments(
                 f"the function for {option} takes {', '.join(names)}, but {BY_KEYWORD}"
             )
-        values = found[0]
-        return given(*[values.pop(name) for name in positional], **values)
+        return found[0]
+
+    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if parameters.guess:
+            values = guessed(args, kwargs)
+        else:
+            values = _with_defaults(parameters.signature.bind(*args, **kwargs))
+        return given(*map(values.get, positional), **{name: values[name] for name in keywords})
 
     return derive
 
@@ -191,7 +189,7 @@ def key_text(value: Any, encode: Encode, *, simplify: bool) -> str:
 
     A group's name is read by people, so only a unique key is asked to `simplify` 1.0 to 1.
     """
-    if isinstance(value, str):
+    if isinstance(value, str) or type(value) is int:
         return str(value)
 
     def text(item: Any, show: Callable[[Any], str] = repr) -> str:

@@ -72,7 +72,12 @@ def _has_namesake(root: Path, file: Path) -> bool:
     Otherwise a script's folder is no part of its name, since it may change with each release.
     """
     project = root.parent
-    if not root.name.isidentifier() or str(project) not in map(os.path.abspath, ["", *sys.path]):
+    places = (place or "." for place in ["", *sys.path])
+    if not root.name.isidentifier() or not any(_is_same(project, place) for place in places):
         return False
     twins = (folder / file.relative_to(root) for folder in project.glob("*"))
-    return any(os.path.exists(twin) and not twin.samefile(file) for twin in twins)
+    return any(os.path.exists(twin) and not _is_same(twin, file) for twin in twins)
+
+
+def _is_same(one: Path, other: Path | str) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)

@@ -199,7 +199,7 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
             self._hints = hints
         return hints
 
-    @property
+    @functools.cached_property
     def parameter_hints(self) -> dict[str, Any]:
         """The hints of what a caller passes, by name."""
         return self.hints
@@ -294,7 +294,7 @@ class BatchTask(Task[[Any], R, C]):
         self._lists = [name for bound in readings for name in bound.arguments]
         return parameters_of(lambda item: None)
 
-    @property
+    @functools.cached_property
     def parameter_hints(self) -> dict[str, Any]:
         """The hint of an item."""
         hints = [*map(self.hints.get, self._lists)]

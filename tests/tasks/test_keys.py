@@ -112,3 +112,14 @@ def test_keys_do_not_depend_on_the_process():
     envs = ({**os.environ, "PYTHONHASHSEED": seed} for seed in "12")
     first, second = (subprocess.check_output(command, env=env) for env in envs)
     assert first == second
+
+
+def test_a_function_takes_all_the_arguments_in_order_or_some_by_name(app):
+    task = app.task(lambda user, text, copies: None)
+
+    def group(function):
+        return task.using(group=function).prepare(11, "a", 2).options.group
+
+    assert group(lambda user, words="", n=0: words * n) == "aa"
+    assert group(lambda copies, user, /: user - copies) == "9"
+    assert group(lambda user, shards=8: user % shards) == "3"

@@ -101,3 +101,11 @@ print(*(order.owner() for order in app.codec.decode(app.codec.encode(orders))))
 def test_a_second_import_under_another_name_declares_nothing_more(python):
     program = "import sys, mail.tasks, shared; sys.path.append('mail'); import tasks"
     assert python("-c", f"{program}; print(*shared.app.tasks)") == ["mail.tasks.cleanup"]
+
+
+def test_a_script_that_is_also_imported_may_declare_a_bound_method(python, tmp_path):
+    (tmp_path / "post.py").write_text(
+        "from shared import app\nclass Mailer:\n    def send(self): ...\n"
+        "app.task(Mailer().send)\nimport post\nprint(*app.tasks)"
+    )
+    assert python("post.py") == ["post.Mailer.send"] * 2
