@@ -19,6 +19,7 @@ from echomq.tasks.codec import Codec
 from echomq.tasks.instances import Conversion, conversion_of
 from echomq.tasks.options import TaskOptions
 from echomq.tasks.schedules import Missed, Overlap, Recurring
+from echomq.tasks.signatures import layers
 from echomq.tasks.task import BatchTask, Task
 
 if TYPE_CHECKING:
@@ -229,7 +230,7 @@ def _as_context_manager(wrapper: Any) -> Callable[[Any], AbstractContextManager[
 
 def _is_second_import(first: Any, second: Any) -> bool:
     """A script that is also imported by name declares each of its tasks twice."""
-    first, second = inspect.unwrap(first), inspect.unwrap(second)
+    first, second = [*layers(first)][-1], [*layers(second)][-1]
     if not (inspect.isfunction(first) and inspect.isfunction(second)):
         return False
     places = {(os.path.realpath(f.__code__.co_filename), f.__qualname__) for f in (first, second)}
