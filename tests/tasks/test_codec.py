@@ -346,8 +346,9 @@ def test_a_name_in_a_payload_is_never_imported(app, drain, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     receipt = app.queue().enqueue(stored(echo_of(app, object), "uninvited.Guest", {}))
     drain()
-    with pytest.raises(JobFailed, match=r"uninvited\.Guest, which no type hint or registration"):
-        app.handle(receipt.id).result(0)
+    status = app.handle(receipt.id).status()
+    assert status.state == "scheduled"
+    assert "uninvited.Guest, which no type hint or registration" in status.last_error
     assert "uninvited" not in sys.modules
 
 
