@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import os
 import select
@@ -29,7 +30,8 @@ def top(session: Session, queues: tuple[str, ...], interval: float, count: int |
     session.queues(queues)
     overviews, server = Overviews(session.bus, queues), str(session.bus.backend)
     with contextlib.suppress(KeyboardInterrupt):
-        if session.as_json or not (sys.stdout.isatty() and sys.stdin.isatty()):
+        has_keys = sys.stdin.isatty() and importlib.util.find_spec("termios")  # Not on Windows.
+        if session.as_json or not (sys.stdout.isatty() and has_keys):
             for _ in _ticks(count, lambda: time.sleep(interval)):
                 _print(session, overviews, server)
             return
@@ -63,7 +65,7 @@ def _is_quit(seconds: float) -> bool:
 
 @contextlib.contextmanager
 def _single_keys() -> Iterator[None]:
-    import termios  # Not on Windows, where the other commands still work.
+    import termios
     import tty
 
     before = termios.tcgetattr(sys.stdin)

@@ -27,17 +27,20 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_s
 @click.option("--burst", is_flag=True, help="Exit when nothing is left to run now.")
 @click.option("--max-jobs", type=_COUNT, help="Start a fresh process after this many jobs.")
 @click.option("--max-memory", type=_COUNT, metavar="MIB", help="The same, past this much memory.")
-@click.option("--log-level", type=_LEVELS, default="info")
+@click.option("--log-level", type=_LEVELS, help="By default the app's own, else info.")
 @click.option("--log-json", "--json", is_flag=True, help="Log one JSON object a line.")
 @click.option("--url", help="Use this server, not the app's own.")
 def worker(app: str, **options: Any) -> None:
     """Run an app's tasks. With no --queue, it serves every queue that they declare."""
-    from echomq.worker.launch import load_app
+    from echomq.tasks.loading import load_app
 
     launch(functools.partial(load_app, app), **options)
 
 
 def launch(load: Callable[[], App], max_memory: int | None, **options: Any) -> None:
+    from echomq.worker.environment import require_unix
+
+    require_unix("a worker")
     from echomq.worker.launch import Launch
 
     own = {

@@ -8,6 +8,8 @@ Its parts, each with one duty and, but for the coroutines, on threads that no ha
 - `keeper` renews leases; `heartbeat` lists the worker; `courier` fires schedules and relays news.
 - `watchdog` enforces timeouts, and gives back what has not started.
 - `crew` wires them together, and `shutdown` stops them in order.
+- `signals`, `forking`, `output`, `logs` and `environment` share the process with the app's code.
+- `relay` runs the commands of job processes.
 """
 
 from echomq.worker.worker import Worker, WornOut

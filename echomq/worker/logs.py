@@ -1,9 +1,12 @@
-"""Log formats for a worker process: text for people, JSON for machines."""
+"""A worker process's logs: text for people or JSON for machines, beside the app's own set-up."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
+import sys
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from echomq.wording import escaped
@@ -34,14 +37,79 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry, default=str)
 
 
-configured: tuple[str, bool] | None = None  # For the processes that run jobs to do the same.
+configured: tuple[str | None, bool] | None = None  # For job processes to do the same.
+_handler: logging.Handler | None = None
 
 
-def configure(level: str, as_json: bool) -> None:
-    """An app that has set up logging keeps its handlers, unless JSON is asked for."""
-    global configured
+def configure(level: str | None, as_json: bool) -> None:
+    """An app keeps its own handlers unless JSON is asked for, and its levels unless one is."""
+    global configured, _handler
     configured = level, as_json
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
-    logging.basicConfig(level=level.upper(), handlers=[handler], force=as_json)
-    logging.getLogger("echomq").setLevel(level.upper())
+    root, ours = logging.getLogger(), logging.getLogger("echomq")
+    if _handler:
+        root.removeHandler(_handler)
+    _handler = logging.lastResort = logging.StreamHandler()  # For when the app removes it.
+    _handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
+    if not as_json:
+        _handler.addFilter(_is_not_on_the_console)
+    name = (level or "info").upper()
+    root_level = name if level or root.level == logging.WARNING else None
+    logging.basicConfig(level=root_level, handlers=[_handler], force=as_json)
+    if level or not ours.level:
+        ours.setLevel(name)
+
+
+@contextlib.contextmanager
+def left_to_the_app() -> Iterator[None]:
+    """For start-up hooks, since `logging.basicConfig` does nothing if the root has a handler."""
+    root, handler = logging.getLogger(), _handler
+    if not (configured and handler and handler in root.handlers):
+        yield
+        return
+    root.removeHandler(handler)
+    try:
+        yield
+    finally:
+        for other in root.handlers.copy():
+            if configured[1] or _is_implicit(other):
+                root.removeHandler(other)
+        root.addHandler(handler)
+
+
+def _is_implicit(handler: logging.Handler) -> bool:
+    """Whether it is like the one that a call to `logging.info` makes when there is none."""
+    is_basic = getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+    return is_basic and getattr(handler, "stream", None) is sys.stderr
+
+
+def _is_not_on_the_console(record: logging.LogRecord) -> bool:
+    """False if one of the app's handlers shows it there, so that it does not appear twice."""
+    console = sys.stdout, sys.stderr
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger:
+        for handler in logger.handlers:
+            shows = handler is not _handler and getattr(handler, "stream", None) in console
+            if shows and record.levelno >= handler.level and handler.filter(record):
+                return False
+        logger = logger.parent if logger.propagate else None
+    return True
+
+
+class _Guard(logging.Logger):
+    """Keeps EchoMQ's loggers on when a configuration disables all that it does not name.
+
+    `dictConfig` and `fileConfig` do that by default, in order of name, so this one comes last.
+    Nobody disables it on purpose, and it is spared if the configuration names `echomq`.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "disabled" or not value:
+            return super().__setattr__(name, value)
+        for key, logger in self.manager.loggerDict.copy().items():
+            if key.partition(".")[0] == "echomq" and isinstance(logger, logging.Logger):
+                logger.disabled = False
+
+
+logging.getLogger("echomq.~guard").__class__ = _Guard
+# `disabled` is not inherited, but an app that sets it on `echomq` means the worker too.
+logging.getLogger("echomq.worker").addFilter(lambda _: not logging.getLogger("echomq").disabled)

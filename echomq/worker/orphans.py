@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
 
@@ -13,7 +14,9 @@ def when_parent_dies(action: Callable[[], object]) -> None:
     assert parent
 
     def watch() -> None:
-        parent.join()
+        # A process that the parent has forked holds its pipe open, so the pid is watched too.
+        while parent.is_alive() and os.getppid() == parent.pid:
+            parent.join(1)
         action()
 
     threading.Thread(target=watch, name="echomq-orphan", daemon=True).start()

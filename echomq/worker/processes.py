@@ -16,10 +16,13 @@ from collections.abc import Callable
 from typing import Any
 
 from echomq.errors import EchoMQError
+from echomq.forks import keep_from_children
 from echomq.tasks.app import App
 from echomq.tasks.context import Stop
 from echomq.tasks.control import Fail
 from echomq.worker import child, logs
+from echomq.worker.environment import Environment, require_unix
+from echomq.worker.relay import Relay
 from echomq.worker.run import Run
 from echomq.worker.slots import Slots
 from echomq.worker.threads import Threads
@@ -53,13 +56,17 @@ def _is_local(function: object) -> bool:
 
 
 class _Child:
-    def __init__(self, app: App, load: Callable[[], App] | None) -> None:
+    def __init__(
+        self, app: App, load: Callable[[], App] | None, relay: Relay, environment: Environment
+    ) -> None:
         # Only a fork can take along an app that no import would make again.
         context: Any = multiprocessing.get_context("spawn" if load else "fork")
         self.pipe, far_end = context.Pipe()
-        arguments = far_end, load or app, logs.configured
+        keep_from_children(self.pipe, self.pipe.fileno())
+        arguments = far_end, relay.address, load or app, logs.configured, environment
         self.process = context.Process(target=child.serve, args=arguments)
-        self.process.start()
+        with environment.starting_child():
+            self.process.start()
         far_end.close()
         self.is_ready = False  # It has imported the app and run its hooks.
         # The pipe's own `poll` and `send` make a selector and a pickler for every call.
@@ -95,12 +102,14 @@ class _Child:
 
 
 class Processes(Threads):
-    """Each running job has a thread here, which waits on its child and runs its commands."""
+    """Each running job has a thread here, which waits on its child."""
 
     def __init__(self, slots: Slots, app: App, load: Callable[[], App] | None) -> None:
         super().__init__(slots)
         self._app, self._load = app, load
         self._idle: dict[bool, list[_Child]] = {True: [], False: []}  # By whether it was forked.
+        self._environment = Environment.capture()  # Before any job can change it.
+        self._relay: Relay | None = None
 
     def _take(self, local: bool) -> _Child:
         while True:
@@ -112,19 +121,21 @@ class Processes(Threads):
                 return idle
             idle.bury()
         with _starting:
-            if self._load or local:
-                return _Child(self._app, self._load)
-            homes = _importable(self._app)
-            return _Child(self._app, functools.partial(child.load, homes) if homes else None)
+            load = self._load
+            if not (load or local) and (homes := _importable(self._app)):
+                load = functools.partial(child.load, homes)
+            self._relay = self._relay or Relay(self._app.bus.backend)
+            return _Child(self._app, load, self._relay, self._environment)
 
     def execute(self, run: Run) -> None:
         members, local = run.members or [run], _is_local(run.task.function)
         run.started = float("inf")  # Starting a child is not the job's time.
         try:
+            require_unix("a job in a child process")
             process = self._take(local)
             run.interrupt = process.kill
             failure = self._converse(run, process)
-        except OSError as error:
+        except (OSError, EchoMQError) as error:
             failure = error
         run.started, run.interrupt = min(run.started, time.monotonic()), None
         if failure and not run.stop:
@@ -145,8 +156,6 @@ class Processes(Threads):
                 kind, *body = process.receive()
                 if kind == "ready":
                     run.started, process.is_ready = time.monotonic(), True
-                elif kind == "command":
-                    process.send(self._carry_out(*body))
                 elif kind == "broken":
                     process.bury(_EXIT_PATIENCE)
                     return ProcessDied(f"its process could not start: {body[0]}")
@@ -163,12 +172,6 @@ class Processes(Threads):
             return Fail(f"it lost {run.job.lost} workers, and then its own process {ending}")
         return ProcessDied(f"its process {ending}")
 
-    def _carry_out(self, queue: str, command: Any) -> tuple[Any, Exception | None]:
-        try:
-            return self._app.bus.backend.run(queue, command), None
-        except EchoMQError as error:
-            return None, error
-
     def close(self) -> None:
         """Idle children are given a moment for their shutdown hooks."""
         children = [*self._idle[True], *self._idle[False]]
@@ -178,4 +181,6 @@ class Processes(Threads):
                 process.send(None)
         for process in children:
             process.bury(max(deadline - time.monotonic(), 0))
+        if self._relay:
+            self._relay.close()
         super().close()

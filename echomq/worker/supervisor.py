@@ -12,6 +12,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+from echomq.worker.signals import STOP_SIGNALS, handling
+
 logger = logging.getLogger("echomq.worker")
 
 # A child's exit codes. With any other, it has crashed.
@@ -46,8 +48,10 @@ class Supervisor:
 
     def run(self) -> int:
         """Gives the exit code."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: self._signals.append(number))
+        with handling(lambda number, _: self._signals.append(number), *STOP_SIGNALS):
+            return self._supervise()
+
+    def _supervise(self) -> int:
         while self._children or (self._to_start and self._kill_at is None):
             now = time.monotonic()
             while self._kill_at is None and self._to_start and min(self._to_start) <= now:

@@ -12,7 +12,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from echomq.errors import EchoMQError, InvalidInput
@@ -21,6 +21,7 @@ from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.styles import LoopBell, ThreadBell
 from echomq.tasks.app import App
+from echomq.worker import logs, signals
 from echomq.worker.crew import Crew
 from echomq.worker.execution import run_hooks
 from echomq.worker.run import Run
@@ -98,22 +99,14 @@ class Worker:
         with self._stopped_by_signals(), asyncio.Runner(loop_factory=_fastest_loop) as runner:
             runner.run(self.arun(burst=burst))
 
-    @contextlib.contextmanager
-    def _stopped_by_signals(self) -> Iterator[None]:
+    def _stopped_by_signals(self) -> contextlib.AbstractContextManager[None]:
         received: list[int] = []
 
         def handle(number: int, _: object) -> None:
             self.stop(hurry=bool(received) and self.second_signal_hurries)
             received.append(number)
 
-        numbers = [signal.SIGTERM, signal.SIGINT]
-        is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, handle) for number in numbers if is_main}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return signals.handling(handle, *signals.STOP_SIGNALS)
 
     async def arun(self, *, burst: bool = False) -> None:
         """`run` on this loop, with no signal handlers. Cancelling it stops it as `stop` does."""
@@ -124,9 +117,11 @@ class Worker:
             raise InvalidInput("this worker is already running")
         try:
             self.app.bus  # noqa: B018 - a bad URL is refused before any hook runs.
-            await run_hooks(self.app.startup_hooks)
+            with logs.left_to_the_app():
+                await run_hooks(self.app.startup_hooks)
             try:
-                await self._work(Crew(self, queues, burst))
+                with signals.hidden_from_forks():
+                    await self._work(Crew(self, queues, burst))
             finally:
                 await run_hooks(reversed(self.app.shutdown_hooks))
             if self.worn_out:
@@ -149,6 +144,9 @@ class Worker:
 
         threading.Thread(target=conduct, name="echomq-conductor", daemon=True).start()
         while not done.is_set():
+            for number in signals.reinstall():
+                name = signal.Signals(number).name
+                logger.warning("the app replaced the worker's %s handler; putting it back", name)
             try:
                 await bell.wait(0.5)  # Python runs a signal's handler only when this thread wakes.
             except asyncio.CancelledError as error:

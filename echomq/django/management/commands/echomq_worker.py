@@ -14,6 +14,7 @@ from echomq.cli.worker import launch, worker
 from echomq.django.backend import get_backend
 from echomq.django.loading import load
 from echomq.errors import EchoMQError, InvalidInput
+from echomq.worker.environment import require_unix
 
 _OPTIONS = {str(p.name): p for p in worker.params if isinstance(p, click.Option)}
 
@@ -36,6 +37,7 @@ class Command(BaseCommand):  # type: ignore[misc]
     def handle(self, *, backend: str, app: str | None, **given: Any) -> None:
         values = {name: given[name] for name in _OPTIONS if given[name] is not None}
         try:
+            require_unix("a worker")
             options = worker.make_context("worker", ["unused"], default_map=values).params
             options = {name: options[name] for name in _OPTIONS}
             loader = functools.partial(load, backend, app)
