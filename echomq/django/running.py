@@ -17,6 +17,7 @@ from echomq.styles import ASYNCIO, BLOCKING, Style, block
 from echomq.tasks.context import current
 from echomq.tasks.control import Fail
 from echomq.tasks.signatures import declare_parameters, is_async, parameters_of
+from echomq.worker.forking import exit_child
 from echomq.worker.run import Run
 from echomq.worker.verdicts import foresee
 
@@ -75,6 +76,8 @@ def _as_json(value: Any) -> Any:
 async def _finish(
     style: Style, run: Run, sender: type, result: Any, raised: BaseException | None
 ) -> None:
+    if run.is_forked:
+        exit_child(raised)
     way, error = foresee(run, raised)
     if error is not None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"

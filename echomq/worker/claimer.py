@@ -11,6 +11,7 @@ from echomq.errors import StoreError
 from echomq.model import Completion, Exchange, Exchanged, Setback, Verdict
 from echomq.model.job import BATCH, BYTES, RECORDS_AT_ONCE, SECOND
 from echomq.queue.consuming import report_missing
+from echomq.worker import output
 from echomq.worker.appetite import Appetite
 from echomq.worker.intake import Intake
 from echomq.worker.run import Line, Run
@@ -119,6 +120,8 @@ class Claimer:
         if not (line.ended or line.look_at <= now or (line.more and want + ahead)):
             return
         runs, completions, setbacks = _take_outcomes(line)
+        if runs:
+            output.flush()  # What they printed is out before anyone hears that they have ended.
         command = self._command(line, completions, setbacks, want, ahead)
         began = time.monotonic()
         try:

@@ -20,6 +20,7 @@ from typing import Any
 from echomq.styles import ASYNCIO
 from echomq.tasks.context import Stop
 from echomq.worker.execution import perform
+from echomq.worker.forking import refuse_to_await
 from echomq.worker.run import Run
 from echomq.worker.slots import Executor, Slots
 
@@ -127,6 +128,8 @@ class Coroutines(Executor):
             self._rouse(len(self.inbox))
         try:
             while True:
+                if run.is_forked:
+                    refuse_to_await()
                 self.stepping = None
                 try:
                     step, value = coroutine.send, (yield awaited)

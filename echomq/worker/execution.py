@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from types import CoroutineType
 from typing import Any
@@ -23,6 +24,7 @@ from echomq.tasks.handle import encoded
 from echomq.tasks.introspection import running
 from echomq.tasks.plain import convert_arguments
 from echomq.tasks.values import Unknown
+from echomq.worker.forking import exit_child
 from echomq.worker.run import Run
 from echomq.worker.verdicts import Misfit, judge
 
@@ -49,6 +51,8 @@ async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any])
             return run.await_from_thread(_await(run, value)) if style.blocking else await value
         return value
     finally:
+        if run.is_forked:
+            exit_child(sys.exception())
         if run.journal:
             await run.close_journal(style)
 
@@ -59,6 +63,8 @@ async def _await(run: Run, coroutine: Any) -> Any:
     try:
         return await coroutine
     finally:
+        if run.is_forked:
+            exit_child(sys.exception())
         if run.journal:
             await run.close_journal(ASYNCIO)
 

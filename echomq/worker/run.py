@@ -46,6 +46,7 @@ class Run(Context):
     members: Sequence[Run] = ()  # The jobs of a batch, which takes one slot for them all.
     executor: Executor
     costly = False  # Its claim spent a rate or ended a deadline, so it is kept until it can start.
+    is_forked = False  # This is the copy in a child that the handler forked.
     started = 0.0
     result = b""
     setback: Setback | None = None
