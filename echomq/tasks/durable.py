@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
@@ -97,7 +98,10 @@ class Durable:
                 await operation.end(0)
                 return saved
             await operation.start()
+            pid = os.getpid()
             value = await _awaited(style, name, function(*args, **kwargs))
+            if os.getpid() != pid:  # The step forked, and its result is the parent's to save.
+                raise SystemExit
             with _for_good():
                 packed = encoded(codec, f"the result of the step {name!r}", value)
             try:
