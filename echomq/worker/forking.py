@@ -78,6 +78,8 @@ def _in_child() -> None:
     if not isinstance(run, Run):
         return
     run.is_forked = True
+    # This is now the main thread. As a daemon, it would make daemons of the threads that it starts.
+    vars(threading.current_thread())["_daemonic"] = False
     if _forking.loop:  # For a task that the handler made, which does not end in the handler.
         _forking.loop.call_soon(refuse_to_await)
     if isinstance(run.queue.backend, Broker):

@@ -112,6 +112,21 @@ def fork_and(how):
 
 
 @app.task(retries=0)
+def fork_in_a_step():
+    return current().step("fork", lambda: exit_code(pid) if (pid := os.fork()) else "the child's")
+
+
+@everywhere
+def fork_a_thread():
+    def start():
+        threading.Timer(0.01, os._exit, [9]).start()
+
+    (process := multiprocessing.get_context("fork").Process(target=start)).start()
+    process.join()
+    return process.exitcode
+
+
+@app.task(retries=0)
 async def fork_and_await():
     if pid := os.fork():
         return exit_code(pid)

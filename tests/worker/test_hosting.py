@@ -113,6 +113,15 @@ def test_a_fork_ends_where_its_handler_does(host, executor):
     assert "KeyError: 'raise'" in host.log.read_text()
 
 
+def test_a_fork_does_not_save_the_step_that_made_it(host):
+    assert run(hosted.fork_in_a_step) == 0
+
+
+@each_executor
+def test_a_forked_process_waits_for_its_threads(host, executor):
+    assert run(hosted.fork_a_thread[executor]) == 9
+
+
 def test_a_fork_cannot_run_the_workers_loop_but_a_subprocess_can_be_awaited(host):
     assert run(hosted.fork_and_await) == 1
     assert "a forked child cannot await" in host.log.read_text()
