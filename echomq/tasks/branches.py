@@ -14,19 +14,23 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from echomq.errors import EchoMQError
 from echomq.model import Wake, Way
 from echomq.tasks.control import Suspend
-from echomq.tasks.introspection import Future, Task, blocked_on, tasks_of
+from echomq.tasks.introspection import Future, Task, blocked_on, shortest_timeout, tasks_of
 
 if TYPE_CHECKING:
     from echomq.tasks.journal import Journal
 
 logger = logging.getLogger("echomq.worker")
+
+# The steps that this code is inside.
+_steps: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("echomq_steps", default=())
 
 _SETTLING = 8  # Turns of the loop in which a result travels up through nested joins.
 _POLL = 0.25  # How often a job that cannot be suspended yet looks at the store.
@@ -68,21 +72,24 @@ def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseExcep
 
 
 class Order:
-    """The order in which a job's steps and waits have given their results, by record name."""
+    """The order in which a job's steps and waits have given their results.
 
-    def __init__(self, saved: Iterable[str] = ()) -> None:
-        self.given: dict[str, None] = {}
-        self.expected = dict.fromkeys(saved)  # What earlier attempts gave, and this one has not.
+    Each is a record's name, with those of the steps that it was inside.
+    """
+
+    def __init__(self, saved: Iterable[tuple[str, Sequence[str]]] = ()) -> None:
+        self.given: dict[str, Sequence[str]] = {}
+        self.expected = dict(saved)  # What earlier attempts gave, and this one has not.
         self.changes = self.changes_saved = 0
 
     def is_next(self, record: str) -> bool:
         return next(iter(self.expected), record) == record
 
-    def add(self, record: str, in_parallel: bool) -> None:
-        self.given[record] = None
-        if record not in self.expected:
+    def add(self, operation: AsyncOperation, in_parallel: bool) -> None:
+        self.given[operation.record] = operation.outer_steps
+        if operation.record not in self.expected:
             self.changes += in_parallel
-        while record in self.expected:  # Those before it were not asked for this time.
+        while operation.record in self.expected:  # Those before it were not asked for this time.
             del self.expected[next(iter(self.expected))]
 
 
@@ -112,11 +119,13 @@ class AsyncOperation(Operation):
     is_running = False
     future: Future | None = None
     waits_for: Wait | None = None  # While it is parked on a wait.
+    parked_at = 0.0
     ended_at: int | None = None  # While it is parked with a result.
 
     def __init__(self, journal: Journal, record: str, branches: Branches) -> None:
         super().__init__(journal, record)
         self._branches = branches
+        self.outer_steps = _steps.get()
         self.task: Task = asyncio.current_task()  # type: ignore[assignment]
 
     async def start(self) -> None:
@@ -125,6 +134,7 @@ class AsyncOperation(Operation):
             await self._branches.park(self)
         await self._branches.save_order()
         self.is_running = True
+        _steps.set((*self.outer_steps, self.record))
 
     async def wait(self, wait: Wait) -> None:
         self.waits_for, self.is_running = wait, False
@@ -136,12 +146,13 @@ class AsyncOperation(Operation):
     async def end(self, at: int) -> None:
         self.is_running = False
         if self._branches.is_alone(self) and self.journal.order.is_next(self.record):
-            self.journal.order.add(self.record, in_parallel=False)
+            self.journal.order.add(self, in_parallel=False)
         else:
             self.ended_at = at
             await self._branches.park(self)
 
     def close(self) -> None:
+        _steps.set(self.outer_steps)
         self._branches.remove(self)
 
 
@@ -193,7 +204,7 @@ class Branches:
     async def park(self, operation: AsyncOperation) -> None:
         if self.is_closed:
             raise asyncio.CancelledError
-        operation.future = self._loop.create_future()
+        operation.future, operation.parked_at = self._loop.create_future(), time.monotonic()
         if self._driver is None or self._driver.done():
             self._driver = self._loop.create_task(self._drive(), context=contextvars.Context())
         self._note_move()
@@ -241,7 +252,9 @@ class Branches:
                 moves = self._moves
                 if self._resume_ended_waits() or self._resume_next():
                     continue
-                if (tasks := await self._blocked()) is None:
+                if await self._is_order_lost():
+                    self._resume_out_of_order()
+                elif (tasks := await self._blocked()) is None:
                     await self._look_at_store(_POLL)
                     await self._pause(moves)
                 elif not self._resume_out_of_order():
@@ -265,14 +278,25 @@ class Branches:
         order, ready = self._journal.order, [each for each in self._parked() if not each.waits_for]
         if not order.expected:
             return self._resume_new(ready)
-        if ready and time.monotonic() > self._moved_at + _PATIENCE:
-            self._resume_out_of_order()
-            order.expected.clear()
-            return True
         return self._resume([each for each in ready if order.is_next(each.record)])
 
+    async def _is_order_lost(self) -> bool:
+        """Whether a result is held for one that cannot come first, or would come too late."""
+        held = [each.parked_at for each in self._parked() if not each.waits_for]
+        if not (held and self._journal.order.expected) or self._is_reading():
+            return False
+        run, moves = self._run, self._moves
+        tasks = [*await tasks_of(run), *filter(None, [self._root()])]
+        parked = {each.future for each in self._parked() if each.future}
+        timeout = min(shortest_timeout(tasks, run.root), run.task.policy.timeout or math.inf)
+        if time.monotonic() > min(held) + min(_PATIENCE, timeout / 2):
+            self._journal.order.expected.clear()
+            return True
+        is_blocked = blocked_on(parked, tasks, run.root, tasks, or_locks=True) is not None
+        return is_blocked and moves == self._moves
+
     def _resume_out_of_order(self) -> bool:
-        """No branch asks for the next result: it was inside a step, or the code has changed."""
+        """No branch asks for the next result, as when the code has changed."""
         ready = {each.record: each for each in self._parked() if not each.waits_for}
         known = [ready[record] for record in self._journal.order.expected if record in ready]
         return self._resume(known[:1]) or self._resume_new([*ready.values()])
@@ -287,7 +311,7 @@ class Branches:
     def _resume(self, operations: list[AsyncOperation]) -> bool:
         for operation in operations:
             if operation.ended_at is not None:
-                self._journal.order.add(operation.record, in_parallel=True)
+                self._journal.order.add(operation, in_parallel=True)
             assert operation.future
             operation.future.set_result(None)
         return bool(operations)
@@ -358,7 +382,7 @@ class Branches:
         for operation in self._parked():  # Its task may have caught an earlier cancellation.
             operation.task.cancel()
 
-    async def close(self) -> None:
+    async def close(self, will_run_again: bool) -> None:
         """The handler has ended. Steps in flight are finished and saved; the rest is cancelled."""
         self.is_closed = True
         if self._driver:
@@ -367,6 +391,9 @@ class Branches:
         tasks = waiting.union(operation.task for operation in self._operations)
         self._cancel(waiting)
         try:
+            if will_run_again and not self._run.suspension:
+                with contextlib.suppress(EchoMQError):
+                    await self.save_order()
             while self._operations and not self._run.stop:
                 await self._pause(self._moves)
         finally:

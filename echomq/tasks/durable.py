@@ -95,7 +95,7 @@ class Durable:
         async def body(operation: Operation) -> bytes:
             journal, record = operation.journal, operation.record
             if (saved := journal.saved.get(record)) is not None:
-                await operation.end(0)
+                await operation.end(journal.time_of(record) if journal.has_branches else 0)
                 return saved
             await operation.start()
             pid = os.getpid()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -106,7 +107,7 @@ class Journal:
     async def close(self, style: Style) -> None:
         """The handler has ended. Let its steps in flight finish and be saved."""
         if not style.blocking and (branches := self._branches.get(asyncio.get_running_loop())):
-            await branches.close()
+            await branches.close(will_run_again=sys.exception() is not None)
         while self.blocking_operations and not self.run.stop:
             await style.sleep(0.005)
         self._branches.clear()
@@ -123,7 +124,10 @@ class Journal:
                 return
             await self.read_records(style)
             if ORDER in self.saved:
-                self.order, self.has_branches = Order(msgpack.unpackb(self.saved[ORDER])), True
+                # What was inside a step that has been saved will not be asked for again.
+                order = msgpack.unpackb(self.saved[ORDER]).items()
+                self.order = Order(each for each in order if self.saved.keys().isdisjoint(each[1]))
+                self.has_branches = True
             self._is_loaded = True
 
     async def read_records(self, style: Style) -> None:
@@ -133,9 +137,9 @@ class Journal:
             self.saved.update(page)
             offset = self._records_read = offset + len(page)
 
-    def time_of(self, signal: str) -> int:
-        """When it came. One from before the last suspension gets its place in order instead."""
-        number, times = [*self.saved].index(signal), self.row.signalled
+    def time_of(self, record: str) -> int:
+        """When a signal came, since the last suspension. Older records get their place in order."""
+        number, times = [*self.saved].index(record), self.row.signalled
         return dict(zip(times[::2], times[1::2], strict=True)).get(number, number)
 
     async def read_clock(self, style: Style) -> None:
@@ -163,7 +167,7 @@ class Journal:
         return self.saved[record]
 
     async def save_order(self) -> None:
-        order = [*self.order.given, *self.order.expected]
+        order = self.order.given | self.order.expected
         await self.save(ASYNCIO, ORDER, msgpack.packb(order), replace=True)
 
     def is_written(self, verdict: Verdict) -> bool:

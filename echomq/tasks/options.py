@@ -11,7 +11,6 @@ from echomq.errors import InvalidInput
 from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.tasks.control import Backoff, leaves
-from echomq.tasks.keys import fingerprint as fingerprint
 from echomq.tasks.signatures import is_async, wraps_async
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import os
 import pickle
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -78,7 +78,10 @@ def load(homes: list[tuple[str, str]]) -> App:
 
 
 def _run(app: App, runner: asyncio.Runner, name: str, queue: str, jobs: list[Job]) -> list[Any]:
-    task, line = app.tasks[name], Line(app.queue(queue))
+    def on_loop(_: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return runner.run(coroutine, context=contextvars.copy_context())
+
+    task, line = app.tasks[name], Line(app.queue(queue), on_loop)
     members = [Run(job, task, line, 0) for job in jobs]
     run = members[0]
     if task.batch:

@@ -7,6 +7,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from echomq import JobFailed, SignalTimeout, State, Unavailable, current, model
@@ -88,11 +89,35 @@ async def by_nesting(first, *rest):
     return [head, *tail]
 
 
+async def by_shielding(*awaitables):
+    return await asyncio.gather(*map(asyncio.shield, awaitables))
+
+
+async def by_a_context_manager(*awaitables):
+    @contextlib.asynccontextmanager
+    async def task_group():
+        async with asyncio.TaskGroup() as group:
+            yield group
+
+    async with task_group() as group:
+        tasks = [group.create_task(awaitable) for awaitable in awaitables]
+    return [task.result() for task in tasks]
+
+
+async def by_a_generator(*awaitables):
+    async def results():
+        for result in await by_wait(*awaitables):
+            yield result
+
+    return [result async for result in results()]
+
+
 every_join = pytest.mark.parametrize(
     "join",
     [
         *(by_gather, by_gather_of_exceptions, by_task_group, by_task_group_and_its_body),
         *(by_wait, by_as_completed, by_awaiting_tasks, by_nesting),
+        *(by_shielding, by_a_context_manager, by_a_generator),
     ],
 )
 
@@ -238,6 +263,39 @@ def test_a_race_of_steps_keeps_its_winner_and_starts_no_loser_again(world, start
     assert (handle.result(0), world.ran) == (["quick"], ["slow", "quick"])
 
 
+def test_a_race_keeps_its_winner_through_a_retry(world, start, note):
+    async def job(job):
+        slow = asyncio.create_task(job.astep("slow", note, "slow"))
+        timer = asyncio.create_task(job.asleep("timer", 0))
+        done, _ = await asyncio.wait([slow, timer], return_when=asyncio.FIRST_COMPLETED)
+        return done == {timer}, 1 / (job.attempt - 1)
+
+    assert (start(job, retries=1).result(0), world.ran) == ((True, 1), ["slow"])
+
+
+@pytest.mark.parametrize("hindrance", ["a step inside", "a lock", "a slow branch"])
+def test_a_saved_result_does_not_wait_long_for_its_place_in_order(world, start, note, hindrance):
+    async def outer(job):
+        return await job.astep("inner", note, "inner")
+
+    async def job(job):
+        is_again, lock = job.job.attempts > 1, asyncio.Lock()
+
+        async def branch(name, delay):
+            await asyncio.sleep(delay)
+            async with lock if hindrance == "a lock" else asyncio.timeout(0.3):
+                await job.astep(name, *((outer, job) if name == "outer" else (int,)))
+
+        first = "outer" if hindrance == "a step inside" else "first"
+        delay = {"a step inside": 0, "a lock": 0.03, "a slow branch": 0.5}[hindrance]
+        await asyncio.gather(branch(first, delay * is_again), branch("second", 0.01))
+        await job.asleep("nap", 5)
+
+    handle = start(job, timeout=PATIENCE)
+    world.later(5, "a")
+    assert handle.result(0) is None
+
+
 def test_a_winner_is_kept_though_it_is_slower_to_ask_the_next_time(world, start):
     async def slow_to_ask(job):
         await asyncio.sleep(0.03)
@@ -298,14 +356,26 @@ def test_a_wait_ends_in_place_while_another_branch_is_busy(world, start, kind):
     assert (handle.status().state, handle.status().attempts) == (State.COMPLETED, 1)
 
 
-@pytest.mark.parametrize("how", ["wait_for", "timeout", "wait", "sleep"])
+@pytest.mark.parametrize("how", ["wait_for", "timeout", "nested", "anyio", "wait", "sleep"])
 def test_an_asyncio_timeout_around_a_wait_counts(start, how):
+    @contextlib.asynccontextmanager
+    async def deadline():
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(asyncio.timeout(0.05))
+            yield
+
     async def job(job):
         with contextlib.suppress(TimeoutError):
             if how == "wait_for":
                 await asyncio.wait_for(job.await_for("go"), 0.05)
             elif how == "timeout":
                 async with asyncio.timeout(0.05):
+                    await job.await_for("go")
+            elif how == "nested":
+                async with deadline():
+                    await job.await_for("go")
+            elif how == "anyio":
+                with anyio.fail_after(0.05):
                     await job.await_for("go")
             elif how == "wait":
                 await asyncio.wait([asyncio.create_task(job.await_for("go"))], timeout=0.05)

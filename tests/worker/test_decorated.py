@@ -37,12 +37,14 @@ DECORATORS = pytest.mark.parametrize("decorate", [passing, unmarked])
 
 
 @DECORATORS
-def test_it_runs_on_the_loop_of_the_hooks_in_its_jobs_context(app, drain, decorate):
+@pytest.mark.parametrize("executor", [None, "process"])
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_it_runs_on_the_loop_of_the_hooks_in_its_jobs_context(app, drain, decorate, executor):
     @app.on_startup
     async def note_loop():
         app.state.loop = asyncio.get_running_loop()
 
-    @app.task
+    @app.task(executor=executor)
     @decorate
     async def job():
         await current().asleep("nap", 0)
