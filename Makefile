@@ -13,12 +13,14 @@ CHECK_PYTHON = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	echo "EchoMQ needs Python 3.11 or later, and $(PYTHON) gives: $$($(PYTHON) --version 2>&1)." \
 	"Install a newer one and name it: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; }
 
-.PHONY: help demo test test-browser test-django6 chaos lint bench valkey
+.PHONY: help demo test test-browser test-hosts test-python314 test-django6 chaos lint bench valkey
 
 help:
 	@echo 'make demo [URL=...] [DIR=...]      count the words in a folder, in memory or on a server'
 	@echo 'make test [SERVER=...] [ARGS=...]  test on a throwaway valkey, redis or container'
 	@echo 'make test-browser                  test the dashboard in headless Chromium'
+	@echo 'make test-hosts                    test the client under uWSGI, gunicorn, uvicorn and gevent'
+	@echo 'make test-python314                test tasks and workers on Python 3.14'
 	@echo 'make chaos [ARGS=...]              check the guarantees under a storm of faults'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
 	@echo 'make bench [ARGS=...]              run the benchmarks'
@@ -34,6 +36,13 @@ test: .venv/dev-installed
 
 test-browser: .venv/dev-installed
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/browser $(ARGS)
+
+# uWSGI is built from source, which needs a C compiler and Python's headers.
+test-hosts: .venv/hosts-installed
+	$(BIN)/python -m pytest -n 2 -o addopts=--import-mode=importlib tests/hosts $(ARGS)
+
+test-python314: .cache/python314/installed
+	.cache/python314/bin/python -m pytest -n 2 tests/tasks tests/worker $(ARGS)
 
 # The tests' own environment has the backport on Python 3.11; Django 6 needs 3.12.
 test-django6:
@@ -75,6 +84,23 @@ valkey:
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --editable '.[dev]'
 	@touch $@ .venv/core-installed
+
+.venv/hosts-installed: .venv/dev-installed
+	$(PIP_INSTALL) --editable '.[hosts]'
+	@touch $@
+
+.cache/python314/installed: pyproject.toml | .cache/python314/bin/pip
+	.cache/python314/bin/python -m pip install --quiet --disable-pip-version-check \
+		--editable '.[uvloop]' hypothesis mypy numpy pydantic pytest pytest-timeout pytest-xdist
+	@touch $@
+
+.cache/python314/bin/pip:
+	@for python in python3.14 "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.14*/bin/python; do \
+		"$$python" -c 'import ensurepip' 2>/dev/null && exec "$$python" -m venv .cache/python314; \
+	done; \
+	command -v micromamba >/dev/null || { \
+		echo 'Python 3.14 is missing: put python3.14 on the PATH, or install micromamba.' >&2; exit 1; }; \
+	micromamba create -q -y -p "$$PWD/.cache/python314" -c conda-forge python=3.14 pip
 
 $(BIN)/pip:
 	@$(CHECK_PYTHON)

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from os import getpid
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -74,30 +74,6 @@ def _drop_inherited_sockets() -> None:
 
 if _CAN_FORK:
     os.register_at_fork(after_in_child=_drop_inherited_sockets)
-
-
-class Resettable(Protocol):
-    def reset(self) -> None: ...
-
-
-_objects: weakref.WeakSet[Resettable] = weakref.WeakSet()
-
-
-def reset_after_fork(item: Resettable) -> None:
-    """Call `item.reset()` now, and again in every forked child."""
-    item.reset()
-    _objects.add(item)
-
-
-def _reset_all() -> None:
-    for item in list(_objects):
-        # Finalising the parent's transports here would take them out of the parent's event loop.
-        _inherited.append(dict(vars(item)))
-        item.reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)
 
 
 def is_importing_main() -> bool:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from echomq.errors import InvalidId
+from echomq.forks import ProcessLocal
 
 _NODE_BITS = 10
 _SEQUENCE_BITS = 12
@@ -151,11 +152,8 @@ class Minter:
         return self.namespace + _digits(snowflake)
 
 
-_minters: dict[str, Minter] = {}
-
-if hasattr(os, "register_at_fork"):
-    # A child that kept its parent's minters would repeat their ids, or inherit a held lock.
-    os.register_at_fork(after_in_child=_minters.clear)
+# A child that kept its parent's minters would repeat their ids, or inherit a held lock.
+_minters = ProcessLocal[dict[str, Minter]](dict)
 
 
 def mint(namespace: str = "JOB") -> str:
@@ -165,9 +163,10 @@ def mint(namespace: str = "JOB") -> str:
     matters, give each a `Minter` with its own node, or let the queue mint.
     """
     _check_namespace(namespace)
-    minter = _minters.get(namespace)
+    minters = _minters.get()
+    minter = minters.get(namespace)
     if minter is None:
-        minter = _minters.setdefault(namespace, Minter(namespace, os.getpid() & MAX_NODE))
+        minter = minters.setdefault(namespace, Minter(namespace, os.getpid() & MAX_NODE))
     return minter.mint()
 
 

@@ -17,6 +17,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
+from echomq.interrupts import is_interrupt
+
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
@@ -40,10 +42,11 @@ class ThreadBell:
 
     def ring(self) -> None:
         if self._silent.locked():
-            try:  # noqa: SIM105
+            try:
                 self._silent.release()
-            except RuntimeError:  # Another thread rang first.
-                pass
+            except RuntimeError as error:  # Another thread rang first.
+                if is_interrupt(error):
+                    raise
 
     def block(self, timeout: float | None = None) -> None:
         self._silent.acquire(True, -1 if timeout is None else min(max(timeout, 0), 86_400))

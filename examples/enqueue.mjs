@@ -5,7 +5,7 @@
 //
 // It speaks to one primary, without TLS. A real program would use its Valkey client for
 // `call`, and a msgpack library for `unpack`.
-import { randomUUID } from "node:crypto";
+import { randomBytes, randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
 import { connect } from "node:net";
@@ -44,8 +44,8 @@ async function call(...command) {
   return replies.at(-2);
 }
 
-const sender = randomUUID();
-let requests = 0;
+const newToken = () => randomBytes(8).toString("hex");
+let sender = randomUUID(), lastToken = newToken();
 
 function key(template) {
   const prefix = new URL(process.env.ECHOMQ_URL).searchParams.get("prefix") ?? "echomq";
@@ -57,14 +57,17 @@ function run(name, ...argv) {
   return call("EVAL", source, keys.length, ...keys.map(key), ...argv);
 }
 
-// Every try has the same number, so a job is written once however many replies are lost.
+// Every try has the same token, so a job is written once however many replies are lost.
 async function enqueue(payload) {
-  const request = ++requests;
+  const token = newToken();
   for (let tries = 1; ; tries++) {
     try {
-      return String(await run("push", request, REMEMBER_MS, "", KEEP_SECONDS, payload));
+      const id = await run("push", lastToken + token, REMEMBER_MS, "", KEEP_SECONDS, payload);
+      lastToken = token;
+      return String(id);
     } catch (error) {
       if (error.message.startsWith("ECHOMQ_UNREGISTERED")) await register();
+      else if (error.message.startsWith("ECHOMQ_SUPERSEDED")) sender = randomUUID();
       else if (error instanceof Refusal || tries >= TRIES) throw error;
       else await sleep(100 * tries);
     }

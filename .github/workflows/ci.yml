@@ -20,7 +20,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default. `make test-python314` uses the first.
+          python-version: |
+            3.14
+            ${{ matrix.python }}
       - run: .ci/run
 
   container:

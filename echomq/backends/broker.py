@@ -11,13 +11,22 @@ from echomq import ids, model
 from echomq.backends.port import Backend, Listener, Queues
 from echomq.backends.traits import CREATING, READING, no_number_left
 from echomq.errors import InvalidInput
-from echomq.forks import reset_after_fork
+from echomq.forks import ProcessLocal
 from echomq.model import Command, QueueState
 from echomq.model.job import SECOND
 from echomq.model.verbs import transact
 from echomq.styles import Bell, Style
 
 R = TypeVar("R")
+
+
+class _Threads:
+    """What the threads of one process share. A child keeps the queues, and none of this."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.sleepers: dict[Bell, Sequence[str]] = {}
+        self.listeners: dict[Listener, None] = {}
 
 
 class Broker(Backend):
@@ -39,12 +48,7 @@ class Broker(Backend):
             raise InvalidInput("each initial state needs a name and a number of its own")
         self._clock = clock or time.time
         self._markers: set[str] = set()
-        reset_after_fork(self)
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._sleepers: dict[Bell, Sequence[str]] = {}
-        self._listeners: list[Listener] = []
+        self._threads = ProcessLocal(_Threads)
 
     def snapshot(self, queue: str = "default") -> QueueState:
         """The queue as it is now. It takes no lock, and later commands do not change it."""
@@ -56,17 +60,18 @@ class Broker(Backend):
             return cast(R, {name: state.number for name, state in self._states.copy().items()})
         if kind in READING or kind is model.Watch:
             return transact(self.snapshot(queue), command, self._now())[1]
-        with self._lock:
+        threads = self._threads.get()
+        with threads.lock:
             state = self._states.get(queue) or self._blank(queue, kind in CREATING)
             q, reply = transact(state, command, self._now())
             if state.number:
                 self._states[queue] = q.freeze()
-            for listener in self._listeners:
+            for listener in [*threads.listeners]:
                 for id in q.changed:
                     listener.on_change(queue, id, q.rows.get(id))
             if q.wake:
                 self._markers.add(queue)
-                for bell, queues in self._sleepers.items():
+                for bell, queues in threads.sleepers.copy().items():
                     if queue in queues:
                         bell.ring()
         return reply
@@ -84,25 +89,23 @@ class Broker(Backend):
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
         bell, deadline = style.bell(), time.monotonic() + timeout
+        threads = self._threads.get()
         try:
             while True:
-                with self._lock:
+                with threads.lock:
                     for queue in queues:
                         if queue in self._markers:
                             self._markers.remove(queue)
                             return queue
-                    self._sleepers[bell] = queues
+                    threads.sleepers[bell] = queues
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
                 await bell.wait(left)
         finally:
-            with self._lock:
-                self._sleepers.pop(bell, None)
+            threads.sleepers.pop(bell, None)
 
     def listen(self, listener: Listener) -> None:
-        with self._lock:
-            if listener not in self._listeners:
-                self._listeners.append(listener)
+        self._threads.get().listeners[listener] = None
 
     async def shut(self, style: Style) -> None:
         """There is nothing to let go of, and the queues stay."""

@@ -14,25 +14,43 @@ from redis.connection import DefaultParser
 from echomq.backends import confirming
 from echomq.backends.packing import pack
 from echomq.backends.replies import read_info
-from echomq.backends.urls import Target
+from echomq.backends.urls import Address, Target
 from echomq.errors import Misconfigured
 from echomq.model.job import KEPT_CAP
 
 _RECHECK = 2.0  # How often a connection looks at whether the server has replicas.
+_LAST_TRY = 0.1  # A server has this long to answer, though the caller's time is up.
+_LEEWAY = 0.05  # A wait may pass its deadline by this much, which spares most a timer of their own.
 
 
 class Connection(ABC):
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, address: Address, deadline: float) -> None:
+        self._target, self._address = target, address
         self.silence = target.silence
+        self.deadline = deadline  # That of the call that is using it.
+        self.least_left = self.silence - _LEEWAY  # With less time than this, waits are cut short.
         self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self.replicas = 0
         self.waits: list[bytes] = []  # What confirms a write.
         self.kept_cap = KEPT_CAP
         self.check_at = 0.0
 
+    def patience(self, usual: float = 0) -> float:
+        """For how long the server may now be silent."""
+        usual, left = usual or self.silence, self.deadline - time.monotonic()
+        return usual if left + _LEEWAY >= usual else min(usual, max(left, _LAST_TRY))
+
+    async def connect(self) -> None:
+        """Connect, sign in and choose the database."""
+        await self._open()
+        target = self._target
+        if target.username or target.password:
+            await self.call("AUTH", *filter(None, [target.username]), target.password or "")
+        if target.db:
+            await self.call("SELECT", target.db)
+
     @abstractmethod
-    async def connect(self) -> None: ...
+    async def _open(self) -> None: ...
 
     @abstractmethod
     def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
@@ -43,7 +61,7 @@ class Connection(ABC):
         """Fail now, with nothing written, if the server hung up while the connection lay idle."""
 
     @abstractmethod
-    async def close(self) -> None: ...
+    def close(self) -> None: ...
 
     async def call(self, *arguments: Any, blocks: float = 0) -> Any:
         reply = (await self.exchange(pack(arguments), 1, blocks))[0]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import random
-import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -14,13 +14,14 @@ from redis import exceptions
 from echomq.backends import failures, urls
 from echomq.backends.connections import Connection
 from echomq.backends.evaluating import REGISTRY, Evaluator
-from echomq.backends.port import Backend, Listener, Queues
-from echomq.backends.senders import Pools, Sender
-from echomq.backends.sockets import BlockingConnection, LoopConnection
+from echomq.backends.port import Backend, Listener, Queues, Request
+from echomq.backends.senders import Pool, Pools, Sender
+from echomq.backends.sockets import new_connection
 from echomq.backends.standing import Standing
 from echomq.backends.subscriber import Subscriber
 from echomq.backends.topology import Topology
-from echomq.forks import reset_after_fork
+from echomq.forks import ProcessLocal
+from echomq.interrupts import is_interrupt
 from echomq.model import Command
 from echomq.styles import Style
 
@@ -28,6 +29,15 @@ R = TypeVar("R")
 
 _FIRST_CONTACT = 2.0  # A server that was never reached is more likely a wrong URL than an outage.
 _IDLE = 0.002  # After this long, a connection is checked before anything is written to it.
+
+
+class _State:
+    """What one process has of a connector."""
+
+    def __init__(self, target: urls.Target) -> None:
+        self.topology = Topology(target)
+        self.pools = Pools()
+        self.subscriber = Subscriber(target, self.topology)
 
 
 class Connector(Backend):
@@ -50,13 +60,8 @@ class Connector(Backend):
         self._clock = clock
         self._evaluator = Evaluator(self.target, clock, self._connection)
         self._reached = False
-        reset_after_fork(self)
-
-    def reset(self) -> None:
-        self._topology = Topology(self.target)
-        self._pools = Pools()
-        self._subscriber: Subscriber | None = None
-        self._subscribing = threading.Lock()
+        self.timeout = self.target.timeout
+        self._state = ProcessLocal(functools.partial(_State, self.target))
 
     def send(
         self, style: Style, queue: str, command: Command[R], hurry: bool = False
@@ -64,6 +69,14 @@ class Connector(Backend):
         if type(command) is Queues:  # type: ignore[comparison-overlap]
             return self._persist(style, hurry, self._list_queues, REGISTRY, None)
         return self._persist(style, hurry, self._evaluator.evaluate, queue, command)
+
+    async def send_request(
+        self, style: Style, queue: str, command: Command[R], request: Request
+    ) -> R:
+        is_listing = type(command) is Queues  # type: ignore[comparison-overlap]
+        action = self._list_queues if is_listing else self._evaluator.evaluate
+        reply: R = await self._persist(style, False, action, queue, command, request)
+        return reply
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
         markers = {self.target.key(queue, "marker"): queue for queue in queues}
@@ -82,20 +95,16 @@ class Connector(Backend):
         return await self._persist(style, False, self._call, queue, arguments)
 
     def listen(self, listener: Listener) -> None:
-        with self._subscribing:
-            subscriber = self._subscriber or Subscriber(self.target, self._topology)
-            if listener not in subscriber.listeners:
-                subscriber.listeners.append(listener)
-            if self._subscriber is None:
-                self._subscriber = subscriber
-                subscriber.start()
+        self._state.get().subscriber.add(listener)
+
+    def is_listening(self) -> bool:
+        return self._state.get().subscriber.is_subscribed
 
     async def shut(self, style: Style) -> None:
-        with self._subscribing:
-            subscriber, self._subscriber = self._subscriber, None
-        if subscriber:
-            subscriber.stop()
-        await self._pools.close(None if style.blocking else asyncio.get_running_loop())
+        state = self._state.get()
+        subscriber, state.subscriber = state.subscriber, Subscriber(self.target, state.topology)
+        subscriber.stop()
+        await state.pools.close(None if style.blocking else asyncio.get_running_loop())
 
     async def _persist(
         self,
@@ -104,64 +113,112 @@ class Connector(Backend):
         action: Callable[[Sender, Connection, str, Any], Coroutine[Any, Any, R]],
         queue: str,
         argument: Any,
+        request: Request | None = None,
     ) -> R:
-        """Do `action` on a connection to the queue's primary, again and again until it works."""
-        pool, room, began = self._pools.blocking, None, time.monotonic()
+        """Do `action` on a connection to the queue's primary, again and again until it works.
+
+        A sender goes back to its pool only when its request has ended in an orderly way. After an
+        interrupt, at whatever step, nobody else can read its reply or inherit its state.
+        """
+        pools, now = self._state.get().pools, time.monotonic()
+        began, deadline = (
+            (request.began, request.deadline) if request else (now, now + self.timeout)
+        )
+        pool, room, sender, pause = pools.blocking, None, None, 0.0
         if not style.blocking:
             loop = asyncio.get_running_loop()
-            pool = self._pools.by_loop.get(loop) or await self._pools.open_for(loop)
-            # A wait for work must not keep commands from their turns.
-            if pool.lent and action != self._pop:
-                room = await pool.wait_for_room(self.target)
-        sender = pool.take()
-        sender.number += 1
-        sender.in_doubt, sender.give_up_at, pause = False, began + self.target.timeout, 0.0
+            pool = pools.by_loop.get(loop) or await pools.open_for(loop)
         try:
+            if not style.blocking:
+                pool.lent += 1
+                # A wait for work must not keep commands from their turns.
+                if pool.lent > 1 and action != self._pop:
+                    room = await self._wait_for_room(pool, deadline, request)
+                    now = time.monotonic()
+            if request and request.in_doubt:
+                sender = request.sender
+                sender.hang_up()
+            else:
+                sender = pool.take()
+                sender.in_doubt, sender.token = False, b""
+                if request:
+                    request.sender, request.in_doubt = sender, True
+            sender.give_up_at = sender.deadline = deadline
             while True:
                 try:
                     connection = sender.routes.get(queue)
-                    if connection and began > sender.used + _IDLE:
+                    if connection and now > sender.used + _IDLE:
                         connection.raise_if_stale()
-                    if not connection or began > connection.check_at:
+                    if not connection or now > connection.check_at:
                         connection = await self._connection(sender, queue)
-                    return await action(sender, connection, queue, argument)
+                    connection.deadline = deadline
+                    reply = await action(sender, connection, queue, argument)
+                    break
                 except failures.FAILURES as error:
-                    await sender.hang_up()
-                    self._topology.forget()
-                    failure = self._give_up(error, sender, began, hurry and pause > 0)
-                if failure:
-                    raise failure
-                await style.sleep(pause * random.uniform(0.5, 1))
+                    if is_interrupt(error):
+                        raise
+                    error.__traceback__ = None  # Its frames may refer to it, and hold buffers.
+                    sender.hang_up()
+                    self._state.get().topology.forget()
+                    left = self._time_left(error, sender, began, hurry and pause > 0)
+                    if left <= 0:
+                        spent, sender = sender, None
+                        failure = [self._give_up(error, pool, spent, request)]
+                if not sender:
+                    raise failure.pop()  # With no context, whose text may hold a password.
+                await style.sleep(min(pause * random.uniform(0.5, 1), left))
                 pause = min(pause * 2 or 0.02, 0.4)
         except BaseException:
-            await sender.hang_up()  # A cancelled command's reply may still arrive.
+            if sender:
+                sender.hang_up()  # A cancelled command's reply may still arrive.
             raise
         finally:
-            sender.used = time.monotonic()
-            if room:
-                room.release()
-            if not pool.give_back(sender):
-                await sender.hang_up()
+            if not style.blocking:
+                pool.lent -= 1
+                if room:
+                    room.release()
+        if request:
+            request.reply = reply
+        sender.used = time.monotonic()
+        pool.give_back(sender)
+        return reply
 
-    def _give_up(
-        self, error: Exception, sender: Sender, began: float, hurry: bool
-    ) -> Exception | None:
+    async def _wait_for_room(
+        self, pool: Pool, deadline: float, request: Request | None
+    ) -> asyncio.Semaphore:
+        try:
+            return await pool.wait_for_room(deadline)
+        except exceptions.TimeoutError as error:
+            in_doubt = bool(request and request.in_doubt)
+            raise failures.explain(error, self.target, in_doubt) from None
+
+    def _time_left(self, error: Exception, sender: Sender, began: float, hurry: bool) -> float:
         deadline = sender.give_up_at
         if not sender.in_doubt and (hurry or not self._reached):
             deadline = 0 if hurry else min(deadline, began + _FIRST_CONTACT)
-        if failures.is_passing(error) and time.monotonic() < deadline:
-            return None
-        return failures.explain(error, self.target, sender.in_doubt)
+        return deadline - time.monotonic() if failures.is_passing(error) else 0
+
+    def _give_up(
+        self, error: Exception, pool: Pool, sender: Sender, request: Request | None
+    ) -> Exception:
+        """The error for the caller. A request that is in doubt keeps its sender, for a resend."""
+        in_doubt = sender.in_doubt
+        if request:
+            request.in_doubt = in_doubt
+        if not (request and in_doubt):
+            pool.give_back(sender)
+        return failures.explain(error, self.target, in_doubt)
 
     async def _connection(self, sender: Sender, queue: str) -> Connection:
-        style = sender.style
-        address = await self._topology.locate(style, self.target.key(queue, "meta"))
+        style, deadline, topology = sender.style, sender.deadline, self._state.get().topology
+        address = await topology.locate(style, self.target.key(queue, "meta"), deadline)
         connection = sender.connections.get(address)
         if connection:
+            connection.deadline = deadline
             connection.raise_if_stale()
         else:
-            kind = BlockingConnection if style.blocking else LoopConnection
-            connection = sender.connections[address] = kind(self.target, address)
+            connection = new_connection(style, self.target, address, deadline)
+            sender.connections[address] = connection
             await connection.connect()
         if time.monotonic() > connection.check_at:
             replicas = connection.replicas
@@ -169,7 +226,7 @@ class Connector(Backend):
             if connection.replicas < replicas:
                 raise exceptions.ConnectionError("a replica left, perhaps to become the primary")
             if not connection.replicas:
-                await self._topology.confirm(style, self.target.key(queue, "meta"), address)
+                await topology.confirm(style, address, deadline)
         self._reached = True
         sender.routes[queue] = connection
         return connection

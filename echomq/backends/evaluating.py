@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -19,7 +20,9 @@ from echomq.model.job import SECOND
 
 REGISTRY = ""  # Stands where a queue's name would, for the key that numbers the queues.
 
-_TRIES = 5
+_TRIES = 6
+_TOKEN_SIZE = 16
+_NO_TOKEN = bytes(_TOKEN_SIZE)
 
 
 class Evaluator:
@@ -45,9 +48,14 @@ class Evaluator:
         """With `blocks`, the server first waits so long for the queue's marker."""
         kind = type(command)
         name, arguments, stowage = requests.encode(command, self._channel, connection.kept_cap)
-        start = sender.starts.get((name, queue)) or self._start(sender, name, queue)
-        now = round(self._clock() * SECOND) if self._clock else b""
-        parts, own = [pack_after(start, (sender.number, self._remember_ms, now, *arguments))], 1
+        start, writes = sender.starts.get((name, queue)) or self._start(sender, name, queue)
+        tokens = b""
+        if writes:
+            # From the system each time: a copied process shares any generator or buffer.
+            token = sender.token = sender.token or os.urandom(_TOKEN_SIZE)
+            tokens = sender.last_tokens.get(queue, _NO_TOKEN) + token
+        now = b"%d" % round(self._clock() * SECOND) if self._clock else b""
+        parts, own = [pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1
         if stowage:
             parts, own = stowage.around(parts[0], self._target.key(queue, "data")), stowing.REPLIES
         elif blocks:
@@ -72,14 +80,17 @@ class Evaluator:
             # A body that has gone went with its job, which the next answer will leave out.
             unread = type(reply) is list and replies.unread_bodies(command, reply)
             if not unread or await self._read(connection, queue, reply, unread) or tries == 1:
+                if writes:
+                    sender.last_tokens[queue] = token
                 return replies.decode(name, command, reply)
         return await self.evaluate(sender, connection, queue, command, tries=tries - 1)
 
-    def _start(self, sender: Sender, name: str, queue: str) -> Start:
+    def _start(self, sender: Sender, name: str, queue: str) -> tuple[Start, bool]:
+        """How a script's call begins, and whether the server remembers its reply."""
         _, sha, names = script(name)
         keys = [self._target.key(queue, f"{n}:{sender.id}" if n == "sender" else n) for n in names]
-        start = sender.starts[name, queue] = start_of(("EVALSHA", sha, len(keys), *keys))
-        return start
+        start = start_of(("EVALSHA", sha, len(keys), *keys))
+        return sender.starts.setdefault((name, queue), (start, "sender" in names))
 
     async def _read(self, connection: Connection, queue: str, reply: Any, at: list[int]) -> bool:
         """Fill in the long bodies of a reply, and say whether all were there."""
@@ -95,6 +106,8 @@ class Evaluator:
         """Give the server what it lacked, or raise its refusal."""
         if isinstance(refusal, exceptions.NoScriptError):
             await connection.call("SCRIPT", "LOAD", script(name).source)
+        elif str(refusal).startswith("ECHOMQ_SUPERSEDED"):
+            sender.take_new_id()
         elif str(refusal).startswith("ECHOMQ_UNREGISTERED"):
             number = await self._number(await self._connect(sender, REGISTRY), queue)
             meta = self._target.key(queue, "meta")

@@ -15,7 +15,7 @@ from echomq.errors import (
     Unavailable,
 )
 
-FAILURES = (redis.RedisError, OSError, StoreError)
+FAILURES = (redis.RedisError, StoreError)
 
 _PASSING = (
     exceptions.ConnectionError,
@@ -24,7 +24,7 @@ _PASSING = (
     exceptions.AskError,  # And MOVED.
     exceptions.TryAgainError,
     exceptions.ClusterError,
-    OSError,
+    Unavailable,
 )
 _PASSING_CODES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from echomq.errors import EchoMQError, OutcomeUnknown
 from echomq.model import Command, Exchange, Exchanged, Job
 from echomq.model.state import Draft
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
@@ -36,7 +38,19 @@ class StandingClaim(Protocol):
         """From any thread, have `place` wait no more, now or later. It may still give jobs."""
 
 
+class Request:
+    """One command's deadline, and all that another caller needs in order to finish sending it."""
+
+    def __init__(self, began: float = 0, deadline: float = math.inf) -> None:
+        self.began, self.deadline = began, deadline  # By `time.monotonic`.
+        self.in_doubt = False  # It may have been run, so it must be sent again unchanged.
+        self.sender: Any = None  # The backend's.
+        self.reply: Any = None
+
+
 class Backend(ABC):
+    timeout = math.inf  # For how many seconds a command is retried.
+
     @abstractmethod
     def send(
         self, style: Style, queue: str, command: Command[R], hurry: bool = False
@@ -54,6 +68,23 @@ class Backend(ABC):
     @abstractmethod
     async def shut(self, style: Style) -> None:
         """Let go of connections and threads. A later command opens new ones."""
+
+    async def send_request(
+        self, style: Style, queue: str, command: Command[R], request: Request
+    ) -> R:
+        """`send`, by the request's deadline. A request that is sent again does not run twice."""
+        if request.in_doubt:
+            raise OutcomeUnknown("the command was interrupted, and may or may not have been run")
+        request.in_doubt = True
+        try:
+            return await self.send(style, queue, command)
+        except EchoMQError:
+            request.in_doubt = False
+            raise
+
+    def is_listening(self) -> bool:
+        """False while listeners hear nothing, and have to look for themselves."""
+        return True
 
     def standing_claim(self, queue: str) -> StandingClaim | None:
         """None where it would be no quicker than `wait` and then `send`."""

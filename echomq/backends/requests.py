@@ -17,13 +17,13 @@ _DEFAULTS = model.Options()
 Bodies = list[bytes]
 
 
-def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[Any], Stowage | None]:
+def encode(command: Any, channel: bytes, cap: int) -> tuple[str, Sequence[bytes], Stowage | None]:
     """A command's script, its arguments from ARGV[4] on, and any payloads that go around it."""
     kind, stowage = type(command), None
     if kind is model.Enqueue and len(command.runs) == 1:
         options, payloads = command.runs[0]
         if options.is_plain and max(map(len, payloads)) <= LONG:
-            return "push", (options.keep, *payloads), None
+            return "push", (b"%d" % options.keep, *payloads), None
     bodies: Bodies = []
     fields = _ENCODERS[kind](command, bodies) if kind in _ENCODERS else command
     if kind is model.Enqueue and max(map(len, bodies), default=0) > LONG:

@@ -1,19 +1,24 @@
 """Senders, and the pools that lend them out.
 
-A sender has one numbered request in flight. The server remembers its last reply, which is what
-makes a resend safe, so its id outlives its connections but never crosses a fork.
+A sender has one request in flight. Each write has a new random token, and names that of the
+sender's last write to the queue. The server remembers the last token and its reply: it answers a
+resend from memory, and refuses a write that does not follow the last. So a sender that was copied,
+by a fork that nothing noticed or with a whole machine, is refused and takes a new id.
 """
 
 from __future__ import annotations
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncGenerator
+
+import redis
 
 from echomq.backends.connections import Connection
 from echomq.backends.packing import Start
-from echomq.backends.urls import Address, Target
-from echomq.errors import Unavailable
+from echomq.backends.urls import Address
+from echomq.interrupts import is_interrupt
 from echomq.styles import ASYNCIO, BLOCKING, Style
 
 _MAX_IDLE = 64
@@ -24,18 +29,24 @@ class Sender:
     def __init__(self, style: Style) -> None:
         self.style = style
         self.in_doubt = False  # A send of the current request has gone unanswered.
-        self.id = secrets.token_hex(12)
-        self.number = 0
+        self.token = b""  # That of the current request, once it has been sent as a write.
         self.used = 0.0
-        self.give_up_at = 0.0  # On the current request.
+        self.give_up_at = 0.0  # The current request is not tried again after this.
+        self.deadline = 0.0  # Nor is its reply waited for after this.
         self.connections: dict[Address, Connection] = {}
         self.routes: dict[str, Connection] = {}  # By queue.
-        self.starts: dict[tuple[str, str], Start] = {}  # By script and queue.
+        self.take_new_id()
 
-    async def hang_up(self) -> None:
-        connections, self.connections, self.routes = self.connections, {}, {}
-        for connection in connections.values():
-            await connection.close()
+    def take_new_id(self) -> None:
+        self.starts: dict[tuple[str, str], tuple[Start, bool]] = {}  # By script and queue.
+        self.last_tokens: dict[str, bytes] = {}  # By queue.
+        self.id = secrets.token_hex(12)
+
+    def hang_up(self) -> None:
+        self.routes = {}
+        for connection in self.connections.values():
+            connection.close()
+        self.connections = {}
 
 
 class Pool:
@@ -48,35 +59,37 @@ class Pool:
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
         self.lent = 0  # A loop's lone caller needs no room, and is spared the semaphore.
 
-    async def wait_for_room(self, target: Target) -> asyncio.Semaphore:
+    async def wait_for_room(self, deadline: float) -> asyncio.Semaphore:
         if not self._room.locked():
             await self._room.acquire()
             return self._room
         try:
-            async with asyncio.timeout(target.timeout):
+            async with asyncio.timeout(deadline - time.monotonic()):
                 await self._room.acquire()
-        except TimeoutError:
-            raise Unavailable(f"{target} has not answered the commands before this one") from None
+        except TimeoutError as error:
+            if is_interrupt(error):
+                raise
+            raise redis.TimeoutError("it has not answered the commands before this one") from None
         return self._room
 
     def take(self) -> Sender:
-        self.lent += 1
         try:
             return self.idle.pop()
-        except IndexError:
+        except IndexError as error:
+            if is_interrupt(error):
+                raise
             return Sender(self._style)
 
-    def give_back(self, sender: Sender) -> bool:
-        self.lent -= 1
-        wanted = not self.closed and len(self.idle) < _MAX_IDLE
-        if wanted:
+    def give_back(self, sender: Sender) -> None:
+        if self.closed or len(self.idle) >= _MAX_IDLE:
+            sender.hang_up()
+        else:
             self.idle.append(sender)
-        return wanted
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self.closed = True
         while self.idle:
-            await self.take().hang_up()
+            self.take().hang_up()
 
 
 class Pools:
@@ -100,11 +113,11 @@ class Pools:
         finally:
             self.by_loop.pop(loop, None)
             self._guards.pop(pool, None)
-            await pool.close()
+            pool.close()
 
     async def close(self, loop: asyncio.AbstractEventLoop | None) -> None:
         """Close the blocking pool and that of `loop`. Other loops close theirs as they end."""
         blocking, self.blocking = self.blocking, Pool(BLOCKING)
-        await blocking.close()
+        blocking.close()
         if loop in self.by_loop:
             await self._guards[self.by_loop[loop]].aclose()

@@ -1,16 +1,19 @@
 """The blocking and the asyncio connection.
 
-redis-py connects, with TLS and a login. From then on bytes go straight to hiredis: on a core that
-was idle, the layers in between took a fifth of a round trip.
+Bytes go straight between a socket and hiredis: on a core that was idle, redis-py's layers took a
+fifth of a round trip. A socket's own failures are raised as redis-py's errors, so an `OSError`
+that leaves this module is the host program's.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import select
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -18,10 +21,12 @@ from collections.abc import Awaitable
 from typing import Any
 
 import redis
-import redis.asyncio
 
 from echomq.backends.connections import Connection
-from echomq.backends.urls import Address, Target
+from echomq.backends.urls import TLS_FILES, Address, Target
+from echomq.forks import keep_from_children
+from echomq.interrupts import is_interrupt
+from echomq.styles import Style
 
 _READ_SIZE = 1 << 17
 _LATE = 0.5  # A server ends a blocking command on a coarse timer.
@@ -29,23 +34,41 @@ _CLOSED = "the server closed the connection"
 _SILENT = "the server did not answer"
 
 
-def _client_for(module: Any, target: Target, address: Address, timeout: float | None) -> Any:
-    """A connection from `redis` or `redis.asyncio`, not yet connected."""
-    options = {
-        "db": target.db,
-        "username": target.username,
-        "password": target.password,
-        "protocol": 2,
-        "driver_info": None,
-        "socket_timeout": timeout,
-        "socket_connect_timeout": target.silence,
-    }
-    if target.kind == "unix":
-        return module.UnixDomainSocketConnection(path=address[0], **options)
-    options.update(host=address[0], port=address[1], socket_keepalive=True)
-    if target.tls:
-        return module.SSLConnection(**options, **target.tls)
-    return module.Connection(**options)
+def new_connection(style: Style, target: Target, address: Address, deadline: float) -> Connection:
+    """One that is not yet connected."""
+    return (BlockingConnection if style.blocking else LoopConnection)(target, address, deadline)
+
+
+def _is_the_hosts(error: OSError) -> bool:
+    """A timer of gevent's leaves no handler in the traceback, but it lacks a socket's words."""
+    is_timer = type(error) is TimeoutError and not error.errno and "timed out" not in str(error)
+    return is_timer or is_interrupt(error)
+
+
+def _failure_for(error: OSError) -> redis.RedisError:
+    error.__traceback__ = None  # Its frames may refer to it.
+    if isinstance(error, TimeoutError | BlockingIOError):
+        return redis.TimeoutError(_SILENT)
+    return redis.ConnectionError(str(error) or type(error).__name__)
+
+
+def _tls_context(options: dict[str, Any]) -> ssl.SSLContext:
+    """It is slow to make, so it is kept until a certificate is renewed or gevent patches `ssl`."""
+    changed = [os.stat(options[name]).st_mtime_ns for name in TLS_FILES if name in options]
+    return _cached_tls_context(ssl.SSLContext, *changed, **options)
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_tls_context(*_: object, **options: Any) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    required = options.get("ssl_cert_reqs", "required")
+    context.check_hostname = options["ssl_check_hostname"] and required != "none"
+    context.verify_mode = ssl.VerifyMode[f"CERT_{required.upper()}"]
+    if "ssl_certfile" in options:
+        context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"))
+    if "ssl_ca_certs" in options:
+        context.load_verify_locations(options["ssl_ca_certs"])
+    return context
 
 
 class BlockingConnection(Connection):
@@ -57,69 +80,113 @@ class BlockingConnection(Connection):
     """
 
     _socket: socket.socket
+    _is_plain = False  # A POSIX socket, with neither TLS nor gevent around it.
+    _thread = 0  # The one for which the timer was chosen.
 
-    def __init__(self, target: Target, address: Address) -> None:
-        super().__init__(target)
-        self._client = _client_for(redis, target, address, self.silence)
+    async def _open(self) -> None:
+        try:
+            self._dial()
+            if tls := self._target.tls:
+                self._socket.settimeout(self.patience())
+                context, host = _tls_context(tls), self._address[0]
+                self._socket = context.wrap_socket(self._socket, server_hostname=host)
+        except OSError as error:
+            if _is_the_hosts(error):
+                raise
+            raise _failure_for(error) from None
         self._buffer = bytearray(_READ_SIZE)
-        self._is_plain = False  # A POSIX socket, with neither TLS nor gevent around it.
-        self._thread = 0  # The one that used it last.
-
-    async def connect(self) -> None:
-        self._client.connect()
-        raw = self._socket = self._client._get_socket()
-        self._is_plain = os.name == "posix" and type(raw).__module__ == "socket"
+        self._is_plain = os.name == "posix" and type(self._socket).__module__ == "socket"
         if self._is_plain:
             timeval = struct.pack("ll", int(self.silence), int(self.silence % 1 * 1_000_000))
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                raw.setsockopt(socket.SOL_SOCKET, option, timeval)
+                self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
             self._poller = select.poll()
-            self._poller.register(raw, select.POLLIN)
+            self._poller.register(self._socket, select.POLLIN)
+
+    def _dial(self) -> None:
+        """Not by `create_connection`, which takes a handler's error for that of an address."""
+        if self._target.kind == "unix":
+            return self._dial_one(socket.AF_UNIX, self._address[0])
+        *others, last = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+        for family, _, _, _, address in others:
+            try:
+                return self._dial_one(family, address)
+            except OSError as error:
+                if _is_the_hosts(error):
+                    raise
+                self.close()
+        return self._dial_one(last[0], last[4])
+
+    def _dial_one(self, family: int, address: Any) -> None:
+        raw = self._socket = socket.socket(family)
+        keep_from_children(self, raw.fileno())
+        raw.settimeout(self.patience())
+        raw.connect(address)
+        if self._target.kind != "unix":
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     def _choose_timer(self) -> None:
-        self._thread = threading.get_ident()
-        python_times = self._thread == threading.main_thread().ident or not self._is_plain
-        if python_times is (self._socket.gettimeout() is None):
-            self._socket.settimeout(self.silence if python_times else None)
+        thread, patience = threading.get_ident(), self.patience()
+        is_usual = patience == self.silence
+        kernel_times = self._is_plain and is_usual and thread != threading.main_thread().ident
+        self._socket.settimeout(None if kernel_times else patience)
+        self._thread = thread if is_usual else 0
 
     async def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> list[Any]:
-        if self._thread != threading.get_ident():
-            self._choose_timer()
-        sent = 0
-        while sent < len(packed):  # Each part has its own time, as a network may be slow.
-            sent += self._socket.send(memoryview(packed)[sent:] if sent else packed)
-        quiet_until = blocks and time.monotonic() + blocks + _LATE
-        reader, buffer = self._reader, self._buffer
+        reader, buffer, now = self._reader, self._buffer, time.monotonic()
         answers: list[Any] = []
-        while len(answers) < replies:
-            try:
-                size = self._socket.recv_into(buffer)
-            except (BlockingIOError, TimeoutError):
-                if time.monotonic() < quiet_until:
+        try:
+            if self._thread != threading.get_ident() or now + self.least_left > self.deadline:
+                self._choose_timer()
+            sent = 0
+            while sent < len(packed):  # Each part has its own time, as a network may be slow.
+                sent += self._socket.send(memoryview(packed)[sent:] if sent else packed)
+            while len(answers) < replies:
+                try:
+                    size = self._socket.recv_into(buffer)
+                except (BlockingIOError, TimeoutError) as error:
+                    is_due = not blocks or time.monotonic() > now + blocks + _LATE
+                    if is_due or _is_the_hosts(error):
+                        raise
                     continue
-                raise redis.TimeoutError(_SILENT) from None
-            if not size:
-                raise redis.ConnectionError(_CLOSED)
-            reader.feed(buffer, 0, size)  # type: ignore[arg-type]
-            while (answer := reader.gets()) is not False:
-                answers.append(answer)
+                if not size:
+                    raise redis.ConnectionError(_CLOSED)
+                reader.feed(buffer, 0, size)  # type: ignore[arg-type]
+                while (answer := reader.gets()) is not False:
+                    answers.append(answer)
+        except OSError as error:
+            if _is_the_hosts(error):
+                raise
+            raise _failure_for(error) from None
         return answers
 
     def interrupt(self) -> None:
         """From any thread, make an exchange fail as if the server had hung up."""
-        with contextlib.suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # Beneath any TLS.
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(self._socket.fileno(), self._socket.family, socket.SOCK_STREAM) as bare,
+        ):
+            bare.shutdown(socket.SHUT_RDWR)  # Beneath any TLS.
 
     def raise_if_stale(self) -> None:
-        try:
-            is_stale = self._poller.poll(0) if self._is_plain else self._client.can_read()
-        except redis.ConnectionError:
-            is_stale = True
-        if is_stale:
+        if self._poller.poll(0) if self._is_plain else self._is_readable():
             raise redis.ConnectionError(_CLOSED)
 
-    async def close(self) -> None:
-        self._client.disconnect()
+    def _is_readable(self) -> bool:
+        self._thread = 0
+        try:
+            self._socket.settimeout(0)
+            self._socket.recv(1)
+        except OSError as error:
+            if _is_the_hosts(error):
+                raise
+            return not isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+        return True
+
+    def close(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()
 
 
 class LoopConnection(Connection, asyncio.Protocol):
@@ -127,33 +194,51 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, target: Target, address: Address) -> None:
-        super().__init__(target)
-        self._client = _client_for(redis.asyncio, target, address, None)
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, target: Target, address: Address, deadline: float) -> None:
+        super().__init__(target, address, deadline)
+        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
         self._timer: asyncio.TimerHandle | None = None
         self._answered: asyncio.Future[list[Any]] | None = None
         self._answers: list[Any] = []
         self._wanted = 0
-        self._deadline = 0.0
+        self._silent_at = 0.0
         self._is_lost = False
 
-    async def connect(self) -> None:
-        async with asyncio.timeout(max(self.silence, self._target.timeout / 4)):
-            await self._client.connect()
-        self._transport = self._client._writer.transport
-        self._transport.set_protocol(self)
+    async def _open(self) -> None:
+        target, (host, port) = self._target, self._address
+        try:
+            async with asyncio.timeout(self.patience(max(self.silence, target.timeout / 4))):
+                if target.kind == "unix":
+                    await self._loop.create_unix_connection(lambda: self, host)
+                else:
+                    context = _tls_context(target.tls) if target.tls else None
+                    await self._loop.create_connection(lambda: self, host, port, ssl=context)
+                    raw = self._transport.get_extra_info("socket")
+                    if not self._is_lost:
+                        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        except OSError as error:
+            if is_interrupt(error):
+                raise
+            raise _failure_for(error) from None
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        keep_from_children(self, transport.get_extra_info("socket").fileno())
 
     def exchange(self, packed: bytes, replies: int = 1, blocks: float = 0) -> Awaitable[list[Any]]:
         self.raise_if_stale()
         self._transport.write(packed)
         self._answered, self._wanted = self._loop.create_future(), replies
+        now, patience = time.monotonic(), self.silence
+        if now + self.least_left > self.deadline:
+            patience = self.patience()
+            self._stop_timer()
         # Nothing is heard while a request is on its way, so each MiB of it is given more time.
-        self._deadline = time.monotonic() + self.silence * (1 + len(packed) / 2**20)
+        self._silent_at = now + patience + self.silence * (len(packed) >> 20)
         if blocks:
-            self._deadline += blocks + _LATE
+            self._silent_at += blocks + _LATE
         if self._timer is None:
-            self._timer = self._loop.call_later(self.silence, self._check_silence)
+            self._timer = self._loop.call_later(patience, self._check_silence)
         return self._answered
 
     def data_received(self, data: bytes) -> None:
@@ -162,13 +247,15 @@ class LoopConnection(Connection, asyncio.Protocol):
         while (answer := reader.gets()) is not False:
             answers.append(answer)
         if len(answers) < self._wanted:
-            self._deadline = max(self._deadline, time.monotonic() + self.silence)
+            self._silent_at = max(self._silent_at, time.monotonic() + self.patience())
         elif answered and not answered.done():
             self._answered, self._answers = None, []
             answered.set_result(answers)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._fail(redis.ConnectionError(str(error or _CLOSED)))
+        # The loop hands over whatever was raised while it read, be it a signal handler's error.
+        is_hosts = error and is_interrupt(error)
+        self._fail(error if error and is_hosts else redis.ConnectionError(str(error or _CLOSED)))
 
     def _fail(self, error: Exception) -> None:
         self._is_lost = True
@@ -179,7 +266,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._timer = None
         if not self._answered or self._answered.done():
             return
-        left = self._deadline - time.monotonic()
+        left = self._silent_at - time.monotonic()
         if left <= 0 and confirming:
             self._fail(redis.TimeoutError(_SILENT))
         else:
@@ -187,11 +274,19 @@ class LoopConnection(Connection, asyncio.Protocol):
             wait = min(max(left, 0.05), self.silence)
             self._timer = self._loop.call_later(wait, self._check_silence, left <= 0)
 
+    def _stop_timer(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer:
+            timer.cancel()
+
     def raise_if_stale(self) -> None:
         if self._is_lost or self._transport.is_closing():
             raise redis.ConnectionError(_CLOSED)
 
-    async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        await self._client.disconnect(nowait=True)
+    def close(self) -> None:
+        self._stop_timer()
+        if self._answered:
+            self._answered.cancel()
+        # A child's loop shares the parent's list of sockets in the kernel.
+        if hasattr(self, "_transport") and self._pid == os.getpid() and not self._loop.is_closed():
+            self._transport.abort()

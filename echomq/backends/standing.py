@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
@@ -41,6 +42,7 @@ class Standing:
         self, sender: Sender, connection: Connection, queue: str, command: Exchange
     ) -> Coroutine[Any, Any, Any]:
         blocks = 0.0
+        sender.deadline = connection.deadline = math.inf  # The reply may hold jobs.
         if self._placed is None:  # A resend does not wait again.
             blocks = self._timeout
             sender.give_up_at += blocks + connection.silence  # Only by then is a failure known.

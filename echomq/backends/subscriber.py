@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
+import math
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 import redis
@@ -14,43 +18,69 @@ from echomq.backends.replies import decode_changes
 from echomq.backends.sockets import BlockingConnection
 from echomq.backends.topology import Topology
 from echomq.backends.urls import Target
+from echomq.forks import ProcessLocal
+from echomq.interrupts import is_interrupt
 from echomq.styles import BLOCKING, block
 
 
-class Subscriber(threading.Thread):
+class Subscriber:
     def __init__(self, target: Target, topology: Topology) -> None:
-        super().__init__(name="echomq-subscriber", daemon=True)
-        self.listeners: list[Listener] = []
+        self.is_subscribed = False
+        self._listeners: dict[Listener, None] = {}
         self._target, self._topology = target, topology
-        self._stopping = threading.Event()
+        self._is_started = self._is_stopped = False
+        self._running = threading.Lock()
         self._connection: BlockingConnection | None = None
 
+    def add(self, listener: Listener) -> None:
+        self._listeners[listener] = None
+        if self._is_started:
+            return
+        process = ProcessLocal(object)
+        started_in = process.get()
+        try:
+            # `Thread.start` waits for the thread, which some hosts never run.
+            _thread.start_new_thread(self._run, (lambda: process.get() is started_in,))
+        except RuntimeError as error:  # There are no threads to be had, so listeners poll.
+            if is_interrupt(error):
+                raise
+        else:
+            self._is_started = True
+
     def stop(self) -> None:
-        self._stopping.set()
+        self._is_stopped, self.is_subscribed = True, False
         if connection := self._connection:
             connection.interrupt()
 
-    def run(self) -> None:
-        while not self._stopping.is_set():
+    def _run(self, is_same_process: Callable[[], bool]) -> None:
+        """A greenlet lives on in a forked child, where it must end."""
+        if not self._running.acquire(blocking=False):
+            return  # Two callers each started a thread.
+
+        def is_wanted() -> bool:
+            return not self._is_stopped and is_same_process()
+
+        while is_wanted():
             try:
-                block(self._listen())
+                block(self._listen(is_wanted))
             except Exception as error:  # Anyone may publish on the channel, and anything.
+                error.__traceback__ = None  # Its frames may refer to it.
                 self._topology.forget()
                 if isinstance(error, redis.RedisError) and not failures.is_passing(error):
                     self._report_gap(failures.explain(error, self._target, unanswered=False))
-            self._stopping.wait(0.2)
+            time.sleep(0.2)
 
-    async def _listen(self) -> None:
+    async def _listen(self, is_wanted: Callable[[], bool]) -> None:
         channel = self._target.channel
-        connection = BlockingConnection(
-            self._target, await self._topology.locate(BLOCKING, channel)
-        )
+        address = await self._topology.locate(BLOCKING, channel, math.inf)
+        connection = BlockingConnection(self._target, address, math.inf)
         try:
             await connection.connect()
             self._connection = connection
             await connection.call("SUBSCRIBE", channel)
+            self.is_subscribed = True
             self._report_gap(None)
-            while not self._stopping.is_set():
+            while is_wanted():
                 try:
                     messages = await connection.exchange(b"")
                 except redis.TimeoutError:
@@ -58,16 +88,17 @@ class Subscriber(threading.Thread):
                 for message in messages:
                     self._pass_on(message)
         finally:
-            await connection.close()
+            self.is_subscribed, self._connection = False, None
+            connection.close()
 
     def _pass_on(self, message: Any) -> None:
         if isinstance(message, Exception):
             raise message
         if message[0] == b"message":
             for change in decode_changes(message[2]):
-                for listener in self.listeners:
+                for listener in [*self._listeners]:
                     listener.on_change(*change)
 
     def _report_gap(self, error: Exception | None) -> None:
-        for listener in self.listeners:
+        for listener in [*self._listeners]:
             listener.on_gap(error)

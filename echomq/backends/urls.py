@@ -18,8 +18,8 @@ _SCHEME = re.compile(r"(?:valkey|redis)(s?)(?:\+(cluster|sentinel))?|(?:valkey\+
 _NAME = r"(?:[\w-]{1,63}\.)*[\w-]{0,63}"
 _HOST = re.compile(rf"(?:\[([0-9A-Fa-f:.]+)\]|({_NAME}))(?::(\d{{1,5}}))?", re.ASCII)
 _PREFIX = re.compile(r"[A-Za-z0-9._:-]{1,256}")
-_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
+TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = (*TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
 _OPTIONS = ("db", "username", "password", "prefix", "durability", "timeout", "sentinel_password")
 _ENCODE = "if the password has any of @ : / ? # % [ ], percent-encode it with urllib.parse.quote"
 
@@ -121,7 +121,7 @@ def _tls(options: dict[str, Any]) -> dict[str, Any]:
     tls = {name: options.pop(name) for name in _TLS_OPTIONS if name in options}
     unchecked = tls.get("ssl_check_hostname", "").lower() in ("false", "0", "no")
     tls["ssl_check_hostname"] = not unchecked
-    for name in _TLS_FILES:
+    for name in TLS_FILES:
         if name in tls and not os.path.isfile(tls[name]):
             raise InvalidInput(f"the URL's {name} is not the path of a file")
     if tls.get("ssl_cert_reqs", "none") not in ("none", "optional", "required"):

@@ -15,6 +15,7 @@ from echomq.django.database import manage_connections
 from echomq.django.framework import InvalidTask, base, tasks
 from echomq.django.running import handler_for
 from echomq.errors import InvalidInput
+from echomq.forks import ProcessLocal
 from echomq.tasks.app import App
 from echomq.tasks.options import TaskOptions
 from echomq.tasks.task import Task
@@ -42,7 +43,7 @@ class Registry:
         self.app = App(self.options.get("url"))
         manage_connections(self.app)
         self.declared: dict[str, Declared] = {}
-        self._declaring = threading.Lock()
+        self._declaring = ProcessLocal(lambda: threading.RLock())
         self._discovered = False
 
     def _check(self, options: Mapping[str, Any], known: Any) -> None:
@@ -55,7 +56,7 @@ class Registry:
     def declare(self, task: Any) -> None:
         name = task.module_path
         if name not in self.declared:
-            with self._declaring:
+            with self._declaring.get():
                 if name not in self.declared:
                     self.declared[name] = Declared(task, self._native(task))
         if self.declared[name].django.func is not task.func:
@@ -99,12 +100,12 @@ class Registry:
 
 
 _registries: list[Registry] = []
-_creating = threading.Lock()
+_creating = ProcessLocal(lambda: threading.RLock())
 
 
 def registry_of(backend: Any) -> Registry:
     """Django makes a backend for each thread and context. Those of like settings share this."""
-    with _creating:
+    with _creating.get():
         for registry in _registries:
             if (registry.alias, registry.options) == (backend.alias, backend.options):
                 return registry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -49,8 +50,12 @@ class Bus(Closing):
 
     async def _queue_of(self, style: Style, id: str) -> Queue | None:
         """The queue that minted an id."""
+        return await self.find_queue(style, id, math.inf)
+
+    async def find_queue(self, style: Style, id: str, deadline: float) -> Queue | None:
+        """`queue_of`, for a caller that waits for the job only until `deadline`."""
         node = ids.node_of(ids.validate(id))
-        numbers = await self.backend.send(style, "", Queues())
+        numbers = await self.watcher.read(style, "", Queues(), deadline)
         return next((self.queue(name) for name, n in numbers.items() if n == node), None)
 
     queue_of, aqueue_of = twins(_queue_of)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
 from echomq.backends.port import Backend
@@ -14,6 +15,7 @@ async def relay(
     style: Style, backend: Backend, queue: str, on_delivery: Callable[[], None] = lambda: None
 ) -> StoreError | None:
     """Deliver until nothing is left. What cannot be delivered stays, and the error is given."""
+    # Errors are copied, since their tracebacks would refer to the list and keep it alive.
     sources, failures = {queue: None}, list[StoreError]()
     while sources:
         source = next(iter(sources))
@@ -21,7 +23,7 @@ async def relay(
         try:
             await _empty(style, backend, source, sources, failures, on_delivery)
         except StoreError as error:
-            failures.append(error)
+            failures.append(copy.copy(error))
     return failures[0] if failures else None
 
 
@@ -48,5 +50,5 @@ async def _empty(
                 delivered = {queue: letters[-1].number}
                 on_delivery()
             except StoreError as error:
-                failures.append(error)
+                failures.append(copy.copy(error))
                 unreachable.append(queue)

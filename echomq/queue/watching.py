@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import threading
+import copy
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
+from typing import TypeVar
 
-from echomq.backends.port import Backend
-from echomq.forks import reset_after_fork
-from echomq.model import Job, Watch
+from echomq.backends.port import Backend, Request
+from echomq.errors import Misconfigured, ResultTimeout, StoreError
+from echomq.forks import ProcessLocal
+from echomq.interrupts import is_interrupt
+from echomq.model import Command, Job, Watch
 from echomq.model.job import BATCH, FINISHED
 from echomq.styles import Bell, Style
 
+R = TypeVar("R")
 Key = tuple[str, str]  # A queue and an id.
 
 _RECHECK = 5.0  # A message can be lost in a failover, with no sign of it.
+_POLL = 0.05  # With no subscription, a waiter looks after this long, and then less and less often.
+_SLOWEST_POLL = 0.5
+_LAST_LOOK = 0.5  # A server has this long to answer, though the waiter's time is up.
 
 
 def by_queue(keys: Iterable[Key]) -> dict[str, list[str]]:
@@ -30,44 +38,61 @@ class _Waiter:
         self.bell = bell
         self.heard: deque[tuple[Key, Job | None]] = deque()
         self.recheck_at = 0.0
+        self.poll = _POLL
         self.error: Exception | None = None
+
+
+class _Waiters:
+    """One process's waiters, by job. It has no lock, which an interrupt could leave held."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Key, dict[_Waiter, None]] = {}
+
+    def add(self, waiter: _Waiter, key: Key) -> None:
+        while waiter not in self.by_key.get(key, ()):  # Its group may be dropped meanwhile.
+            self.by_key.setdefault(key, {})[waiter] = None
+
+    def remove(self, waiter: _Waiter, keys: list[Key]) -> None:
+        for key in keys:
+            group = self.by_key.get(key, {})
+            group.pop(waiter, None)
+            if not group:
+                # One that has just joined adds itself again when it rechecks.
+                _recheck([*self.by_key.pop(key, ())], None)
+
+    def on_change(self, queue: str, id: str, job: Job | None) -> None:
+        for waiter in [*self.by_key.get((queue, id), ())]:
+            waiter.heard.append(((queue, id), job))
+            waiter.bell.ring()
+
+    def on_gap(self, error: Exception | None) -> None:
+        _recheck({waiter for group in [*self.by_key.values()] for waiter in [*group]}, error)
+
+
+def _recheck(waiters: Iterable[_Waiter], error: Exception | None) -> None:
+    for waiter in waiters:
+        waiter.recheck_at, waiter.error = 0, error
+        waiter.bell.ring()
+
+
+def deadline_after(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout
 
 
 class Watcher:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        reset_after_fork(self)
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._waiters: dict[Key, tuple[_Waiter, ...]] = {}
-
-    def on_change(self, queue: str, id: str, job: Job | None) -> None:
-        for waiter in self._waiters.get((queue, id), ()):
-            waiter.heard.append(((queue, id), job))
-            waiter.bell.ring()
-
-    def on_gap(self, error: Exception | None) -> None:
-        with self._lock:
-            everyone = {waiter for waiters in self._waiters.values() for waiter in waiters}
-        for waiter in everyone:
-            waiter.recheck_at, waiter.error = 0, error
-            waiter.bell.ring()
+        self._waiters = ProcessLocal(_Waiters)
 
     async def changes(
-        self, style: Style, keys: Iterable[Key], timeout: float | None
+        self, style: Style, keys: Iterable[Key], deadline: float
     ) -> AsyncGenerator[tuple[Key, Job | None]]:
         """Each job as it is and as it changes, until all have ended or are gone, or time is up."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         waiter, all_keys = _Waiter(style.bell()), list(dict.fromkeys(keys))
-        unfinished = dict.fromkeys(all_keys)
-        self._backend.listen(self)
-        with self._lock:
-            for key in all_keys:
-                self._waiters[key] = (*self._waiters.get(key, ()), waiter)
+        unfinished, waiters = dict.fromkeys(all_keys), self._waiters.get()
         try:
             while True:
-                async for key, job in self._news(style, waiter, unfinished):
+                async for key, job in self._news(style, waiter, unfinished, deadline):
                     if key in unfinished:
                         if job is None or job.state in FINISHED:
                             del unfinished[key]
@@ -76,18 +101,26 @@ class Watcher:
                 if not unfinished or now >= deadline:
                     return
                 if waiter.error:
-                    raise waiter.error
+                    raise copy.copy(waiter.error)
                 if not waiter.heard:
                     await waiter.bell.wait(min(deadline, waiter.recheck_at) - now)
         finally:
-            with self._lock:
-                for key in all_keys:
-                    others = tuple(w for w in self._waiters.pop(key, ()) if w is not waiter)
-                    if others:
-                        self._waiters[key] = others
+            waiters.remove(waiter, all_keys)
+
+    async def read(self, style: Style, queue: str, command: Command[R], deadline: float) -> R:
+        """Send a command for a caller that waits for a job only until `deadline`."""
+        now = time.monotonic()
+        until = min(max(deadline, now + _LAST_LOOK), now + self._backend.timeout)
+        try:
+            return await self._backend.send_request(style, queue, command, Request(now, until))
+        except StoreError as error:
+            is_late = time.monotonic() >= deadline
+            if not is_late or isinstance(error, Misconfigured) or is_interrupt(error):
+                raise
+            raise ResultTimeout(f"the job's state could not be read in time: {error}") from error
 
     async def _news(
-        self, style: Style, waiter: _Waiter, unfinished: dict[Key, None]
+        self, style: Style, waiter: _Waiter, unfinished: dict[Key, None], deadline: float
     ) -> AsyncGenerator[tuple[Key, Job | None]]:
         unread: list[Key] = []
         while waiter.heard:
@@ -97,12 +130,23 @@ class Watcher:
             else:
                 unread.append(key)
         if time.monotonic() >= waiter.recheck_at:
-            waiter.recheck_at = time.monotonic() + _RECHECK + min(len(self._waiters) / 500, 60)
             unread = list(unfinished)
+            self._subscribe(waiter, unread)
         for queue, ids in by_queue(unread).items():
             done = 0
             while done < len(ids):
-                page = await self._backend.send(style, queue, Watch(ids[done : done + BATCH]))
-                for job in page:
+                for job in await self.read(style, queue, Watch(ids[done : done + BATCH]), deadline):
                     yield (queue, ids[done]), job
                     done += 1
+
+    def _subscribe(self, waiter: _Waiter, keys: list[Key]) -> None:
+        """Hear of these jobs from now on, and choose when to read them again regardless."""
+        waiters = self._waiters.get()
+        self._backend.listen(waiters)
+        wait = _RECHECK
+        if not self._backend.is_listening():
+            wait, waiter.poll = waiter.poll, min(waiter.poll * 2, _SLOWEST_POLL)
+        load = max(len(waiters.by_key), len(keys))
+        waiter.recheck_at = time.monotonic() + wait + min(load / 500, 60)
+        for key in keys:
+            waiters.add(waiter, key)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from echomq import ids, model
 from echomq.backends.port import Backend
 from echomq.errors import InvalidInput
-from echomq.forks import is_importing_main
+from echomq.forks import ProcessLocal, is_importing_main
 from echomq.queue import Bus, Queue, checks, connect
 from echomq.queue.batching import chunks
 from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 DEFAULT_URL = "valkey://localhost:6379"
-_connecting = threading.Lock()
+_connecting = ProcessLocal(lambda: threading.RLock())
 
 
 def default_url() -> str:
@@ -73,7 +73,7 @@ class App(Declarations, Closing):
     def _connect(self) -> Bus:
         url = default_url() if self._url is None else self._url
         bus = url if isinstance(url, Bus) else connect(url, **self._options)
-        with _connecting:
+        with _connecting.get():
             self._bus = self._bus or bus
             return self._bus
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
@@ -21,6 +22,7 @@ from echomq.model import Admission, Job, State, Verdict
 from echomq.model.job import FINISHED, MAX_RECORDS
 from echomq.queue import Queue, Reason, checks
 from echomq.queue.checks import Duration
+from echomq.queue.watching import deadline_after
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate
 from echomq.tasks.codec import Codec
 from echomq.tasks.graph import Flow, cancel_flow, read_flow
@@ -80,9 +82,9 @@ class Handle(Generic[R]):
         self.id = id
         self.admission = admission
 
-    async def locate(self, style: Style) -> Queue:
+    async def locate(self, style: Style, deadline: float = math.inf) -> Queue:
         if self._queue is None:
-            queue = await self.app.bus._queue_of(style, self.id)
+            queue = await self.app.bus.find_queue(style, self.id, deadline)
             if queue is None:
                 raise ResultExpired(
                     f"no queue minted {self.id}; if the id is your own, name its queue"
@@ -95,8 +97,9 @@ class Handle(Generic[R]):
             self._completed = job
 
     async def _watch(self, style: Style, timeout: Duration | None) -> AsyncGenerator[Job | None]:
-        key = ((await self.locate(style)).name, self.id)
-        changes = self.app.bus.watcher.changes(style, [key], seconds_or_none(timeout))
+        deadline = deadline_after(seconds_or_none(timeout))
+        key = ((await self.locate(style, deadline)).name, self.id)
+        changes = self.app.bus.watcher.changes(style, [key], deadline)
         async with contextlib.aclosing(changes):
             async for _, job in changes:
                 yield job

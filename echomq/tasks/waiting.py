@@ -10,6 +10,7 @@ from echomq.errors import EchoMQError, InvalidInput, ResultTimeout, StoreError
 from echomq.model import Job
 from echomq.model.job import FINISHED
 from echomq.queue.checks import Duration
+from echomq.queue.watching import deadline_after
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate
 from echomq.tasks.handle import Handle, is_unkept, seconds_or_none
 
@@ -22,13 +23,14 @@ async def _endings(
     """Each handle's position, and its job once waiting longer would add nothing."""
     if not handles:
         return
-    bus = handles[0].app.bus
+    bus, deadline = handles[0].app.bus, deadline_after(seconds_or_none(timeout))
     positions: dict[tuple[str, str], list[int]] = {}
     for position, handle in enumerate(handles):
         if handle.app is not handles[0].app:
             raise InvalidInput("the handles belong to different apps")
-        positions.setdefault(((await handle.locate(style)).name, handle.id), []).append(position)
-    changes = bus.watcher.changes(style, positions, seconds_or_none(timeout))
+        queue = await handle.locate(style, deadline)
+        positions.setdefault((queue.name, handle.id), []).append(position)
+    changes = bus.watcher.changes(style, positions, deadline)
     async with contextlib.aclosing(changes):
         async for key, job in changes:
             if job is None or job.state in FINISHED or is_unkept(job):

@@ -1,6 +1,7 @@
 -- What surrounds every command: the format check, safe resends, and the reply.
 --
--- ARGV[1]  the sender's request number, which rises
+-- ARGV[1]  the token of the sender's last write and then this one's, of 16 bytes each;
+--          or a request number, which rises
 -- ARGV[2]  for how many milliseconds its reply is remembered
 -- ARGV[3]  the time in microseconds, or '' for the server's
 -- ARGV[4]  msgpack: the events channel, the default cap on outcomes, and the command's fields
@@ -23,20 +24,29 @@ end
 function once(transition, recall)
   local refusal = refuse_format()
   if refusal then return refusal end
-  local number, last = tonumber(ARGV[1]), call('GET', K.sender)
-  local seen = last and struct.unpack('>d', last) or -1
-  if seen > number then return redis.error_reply('ECHOMQ_SUPERSEDED') end
-  local reply, memo
-  if seen == number then
-    memo = string.sub(last, 9)
-    reply = recall and recall(memo) or memo
+  local last, mark, follows = call('GET', K.sender)
+  if #ARGV[1] == 32 then
+    -- Only the holder of the last token can replace the reply that it may still ask for.
+    mark = string.sub(ARGV[1], 17)
+    follows = not last or string.sub(last, 1, 16) == string.sub(ARGV[1], 1, 16)
   else
+    local number = tonumber(ARGV[1])
+    mark = struct.pack('>d', number) .. redis.sha1hex(cmsgpack.pack({unpack(ARGV, 4)}))
+    follows = not last or struct.unpack('>d', last) < number
+  end
+  local reply, memo
+  if last and string.sub(last, 1, #mark) == mark then
+    memo = string.sub(last, #mark + 1)
+    reply = recall and recall(memo) or memo
+  elseif follows then
     reply, memo = transition()
+  else
+    return redis.error_reply('ECHOMQ_SUPERSEDED')
   end
   if queue_number then
     if wake then call('ZADD', K.marker, '0', 'wake') end
     -- A resend writes too, or a WAIT behind it would pass at once.
-    call('SET', K.sender, struct.pack('>d', number) .. (memo or reply), 'PX', ARGV[2])
+    call('SET', K.sender, mark .. (memo or reply), 'PX', ARGV[2])
   end
   return reply
 end

@@ -122,6 +122,8 @@ def test_the_documented_errors_are_the_ones_given(evaluate, server, prefix):
     evaluate("register", "default", evaluate("number", "default"))
     assert len(evaluate("push", 2, 60_000, "", 0, "[]", "[]").split()) == 2
     assert refusal(1, 60_000, "", 0, "[]") == "ECHOMQ_SUPERSEDED"
+    assert refusal(2, 60_000, "", 0, "[][]") == "ECHOMQ_SUPERSEDED"
+    assert refusal("a" * 16 + "b" * 16, 60_000, "", 0, "[]") == "ECHOMQ_SUPERSEDED"
     assert refusal(3, 60_000, "", "soon", "[]") == "ECHOMQ_ARGUMENTS"
     server.call("HSET", f"{prefix}:{{default}}:meta", "format", 99)
     assert refusal(3, 60_000, "", 0, "[]") == "ECHOMQ_FORMAT"

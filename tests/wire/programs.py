@@ -15,5 +15,5 @@ def run_python(code, url, *flags):
         text=True,
         timeout=100,
     )
-    assert (run.returncode, run.stderr) == (0, "")
+    assert (run.returncode, run.stderr) == (0, ""), run.stderr
     return run.stdout

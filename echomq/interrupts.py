@@ -1,0 +1,27 @@
+"""Telling an exception that the host program raised into our code from a failure of our own."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from types import FrameType
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether a signal handler, or a timer such as `gevent.Timeout`, raised `error`.
+
+    It may be of any class, so a clause that retries or swallows errors must ask first.
+    """
+    if not isinstance(error, Exception):
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(map(_is_handler, frames[1:], frames))
+
+
+def _is_handler(frame: FrameType, caller: FrameType) -> bool:
+    """A handler is given the frame that it interrupts. One that drops it is known by its code."""
+    for value in frame.f_locals.values():
+        if value is caller or (type(value) is tuple and any(v is caller for v in value[-2:])):
+            return True
+    handlers = map(signal.getsignal, range(1, min(signal.NSIG, 32)))
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
