@@ -9,8 +9,10 @@ by a fork that nothing noticed or with a whole machine, is refused and takes a n
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import secrets
 import time
+import weakref
 from collections.abc import AsyncGenerator
 
 import redis
@@ -58,6 +60,8 @@ class Pool:
         self.closed = False
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
         self.lent = 0  # A loop's lone caller needs no room, and is spared the semaphore.
+        if style.blocking:  # Most programs never close their bus.
+            weakref.finalize(self, _hang_up_all, self.idle)
 
     async def wait_for_room(self, deadline: float) -> asyncio.Semaphore:
         if not self._room.locked():
@@ -88,8 +92,13 @@ class Pool:
 
     def close(self) -> None:
         self.closed = True
-        while self.idle:
-            self.take().hang_up()
+        _hang_up_all(self.idle)
+
+
+def _hang_up_all(senders: list[Sender]) -> None:
+    with contextlib.suppress(IndexError):  # Another thread may take the last.
+        while senders:
+            senders.pop().hang_up()
 
 
 class Pools:

@@ -163,11 +163,11 @@ class BlockingConnection(Connection):
 
     def interrupt(self) -> None:
         """From any thread, make an exchange fail as if the server had hung up."""
-        with (
-            contextlib.suppress(OSError),
-            socket.fromfd(self._socket.fileno(), self._socket.family, socket.SOCK_STREAM) as bare,
-        ):
-            bare.shutdown(socket.SHUT_RDWR)  # Beneath any TLS.
+        raw: Any = self._socket
+        if isinstance(raw, ssl.SSLSocket):
+            raw = super(ssl.SSLSocket, raw)  # Another thread may be reading through its TLS.
+        with contextlib.suppress(OSError):
+            raw.shutdown(socket.SHUT_RDWR)
 
     def raise_if_stale(self) -> None:
         if self._poller.poll(0) if self._is_plain else self._is_readable():

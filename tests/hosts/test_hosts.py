@@ -99,6 +99,7 @@ def test_threads_may_be_patched_after_use_with_no_fork(url, library):
     code = f"""{PRELUDE}
     {PATCHES[library]}
     assert list(pool.imap(call, range(100))) == list(range(100))
+    app.close()
     """
     run_python(code, url)
 

@@ -16,6 +16,7 @@ PACKAGE = str(Path(echomq.__file__).parent)
 
 pytestmark = [  # An interrupt can land between making one of these and using it.
     pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
+    pytest.mark.filterwarnings("ignore:Exception ignored in. <coroutine object"),
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
 ]
 

@@ -140,7 +140,7 @@ def test_a_worker_that_is_cut_off_leaves_nothing_for_the_collector():
         from tools.servers import Server
         from tools.waiting import wait_until
         logging.disable()
-        with Server() as server, echomq.App(server.url, timeout=0.2) as app, working(app):
+        with Server() as server, echomq.App(server.url) as app, working(app, "default"):
             falls_idle(server)
             failures, topology = [], app.bus.backend._state.get().topology
             topology.forget = lambda: failures.append(1)  # Each failed attempt calls it.
