@@ -24,7 +24,8 @@ end
 function once(transition, recall)
   local refusal = refuse_format()
   if refusal then return refusal end
-  local last, mark, follows = call('GET', K.sender)
+  local last = call('GET', K.sender)
+  local mark, follows
   if #ARGV[1] == 32 then
     -- Only the holder of the last token can replace the reply that it may still ask for.
     mark = string.sub(ARGV[1], 17)
