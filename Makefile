@@ -91,7 +91,7 @@ valkey:
 
 .cache/python314/installed: pyproject.toml | .cache/python314/bin/pip
 	.cache/python314/bin/python -m pip install --quiet --disable-pip-version-check \
-		--editable '.[uvloop]' hypothesis mypy numpy pydantic pytest pytest-timeout pytest-xdist
+		--editable '.[dev]'
 	@touch $@
 
 .cache/python314/bin/pip:

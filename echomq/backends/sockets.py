@@ -202,6 +202,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._answers: list[Any] = []
         self._wanted = 0
         self._silent_at = 0.0
+        self._unsent = 0  # Roughly how much of the request had not left at the last look.
         self._is_lost = False
 
     async def _open(self) -> None:
@@ -233,8 +234,7 @@ class LoopConnection(Connection, asyncio.Protocol):
         if now + self.least_left > self.deadline:
             patience = self.patience()
             self._stop_timer()
-        # Nothing is heard while a request is on its way, so each MiB of it is given more time.
-        self._silent_at = now + patience + self.silence * (len(packed) >> 20)
+        self._silent_at, self._unsent = now + patience, len(packed) // _READ_SIZE
         if blocks:
             self._silent_at += blocks + _LATE
         if self._timer is None:
@@ -266,6 +266,10 @@ class LoopConnection(Connection, asyncio.Protocol):
         self._timer = None
         if not self._answered or self._answered.done():
             return
+        # Nothing is heard while a long request is on its way, so its progress counts instead.
+        if (unsent := self._transport.get_write_buffer_size() // _READ_SIZE) < self._unsent:
+            self._unsent = unsent
+            self._silent_at = max(self._silent_at, time.monotonic() + self.patience())
         left = self._silent_at - time.monotonic()
         if left <= 0 and confirming:
             self._fail(redis.TimeoutError(_SILENT))
