@@ -18,6 +18,7 @@ def report(handle, result):
 
 
 def wsgi(environ, start_response):
+    first.result(timeout=20)  # So that a new process's first requests all begin to wait at once.
     handle = echo.enqueue(environ["QUERY_STRING"])
     body = report(handle, handle.result(timeout=20))
     start_response("200 OK", [("Content-Length", str(len(body)))])
@@ -33,4 +34,5 @@ async def asgi(scope, receive, send):
 
 # The host forks, or patches threads, after this has made connections, locks and a thread.
 jobs.queue().limit(concurrency=100)
-assert echo.enqueue("at import").result(timeout=20) == "at import"
+first = echo.enqueue("at import")
+assert first.result(timeout=20) == "at import"
