@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
-import traceback
 from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def is_interrupt(error: BaseException) -> bool:
@@ -14,8 +16,13 @@ def is_interrupt(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(map(_is_handler, frames[1:], frames))
+    entry = error.__traceback__
+    while entry and (inner := entry.tb_next):
+        is_ours = inner.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+        if not is_ours and _is_handler(inner.tb_frame, entry.tb_frame):
+            return True
+        entry = inner
+    return False
 
 
 def _is_handler(frame: FrameType, caller: FrameType) -> bool:

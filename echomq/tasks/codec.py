@@ -11,6 +11,7 @@ from typing import Any
 
 import msgpack
 
+from echomq.interrupts import is_interrupt
 from echomq.tasks.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
 from echomq.tasks.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
 from echomq.tasks.naming import Names, names_of
@@ -40,7 +41,9 @@ _packers: list[msgpack.Packer] = []
 def _pack(value: Any) -> bytes:
     try:
         packer = _packers.pop()
-    except IndexError:
+    except IndexError as error:
+        if is_interrupt(error):
+            raise
         packer = msgpack.Packer(strict_types=True)
     try:
         packed: bytes = packer.pack(value)
@@ -56,7 +59,9 @@ def pack_plain(value: Any, parts: Iterable[Any]) -> bytes | None:
     """`value`, packed, if msgpack alone will bring all of its `parts` back as they are."""
     try:
         packed = _pack(value)
-    except (TypeError, ValueError, OverflowError, RecursionError):
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        if is_interrupt(error):
+            raise
         return None
     return packed if _SCALARS.issuperset(map(type, parts)) or _is_plain([*parts]) else None
 

@@ -47,12 +47,12 @@ def interrupt_at(step, call):
 
 @pytest.mark.parametrize("name", ["enqueue", "enqueue_many", "result", "status", "connect"])
 def test_an_interrupt_at_each_line_in_turn_is_raised_and_leaves_nothing_stuck(app, queue, name):
-    echo = app.task(lambda: None, name="echo")
+    echo = app.task(lambda *_: None, name="echo")
     finished = echo.enqueue()
     job = queue.claim()
     queue.complete(job.id, job.attempts)
     call = {
-        "enqueue": lambda: queue.enqueue(b""),
+        "enqueue": lambda: echo.enqueue(1),
         "enqueue_many": lambda: queue.enqueue_many([b"", b""]),
         "result": lambda: finished.result(5),
         "status": finished.status,
