@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 from types import FrameType
@@ -27,8 +28,11 @@ def is_interrupt(error: BaseException) -> bool:
 
 def _is_handler(frame: FrameType, caller: FrameType) -> bool:
     """A handler is given the frame that it interrupts. One that drops it is known by its code."""
+    code = frame.f_code
+    if code.co_argcount < 2 and not code.co_flags & inspect.CO_VARARGS:
+        return False
     for value in frame.f_locals.values():
         if value is caller or (type(value) is tuple and any(v is caller for v in value[-2:])):
             return True
     handlers = map(signal.getsignal, range(1, min(signal.NSIG, 32)))
-    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
+    return any(getattr(handler, "__code__", None) is code for handler in handlers)

@@ -125,6 +125,7 @@ class Connector(Backend):
             (request.began, request.deadline) if request else (now, now + self.timeout)
         )
         pool, room, sender, pause = pools.blocking, None, None, 0.0
+        unconfirmed = None
         if not style.blocking:
             loop = asyncio.get_running_loop()
             pool = pools.by_loop.get(loop) or await pools.open_for(loop)
@@ -161,9 +162,11 @@ class Connector(Backend):
                     sender.hang_up()
                     self._state.get().topology.forget()
                     left = self._time_left(error, sender, began, hurry and pause > 0)
-                    if left <= 0:
+                    if type(error) is not exceptions.TimeoutError:
+                        unconfirmed = error if type(error) is failures.Unconfirmed else None
+                    if left <= 0:  # A last try that is cut short says less than the one before.
                         spent, sender = sender, None
-                        failure = [self._give_up(error, pool, spent, request)]
+                        failure = [self._give_up(unconfirmed or error, pool, spent, request)]
                 if not sender:
                     raise failure.pop()  # With no context, whose text may hold a password.
                 await style.sleep(min(pause * random.uniform(0.5, 1), left))

@@ -60,8 +60,9 @@ class Pool:
         self.closed = False
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
         self.lent = 0  # A loop's lone caller needs no room, and is spared the semaphore.
-        if style.blocking:  # Most programs never close their bus.
-            weakref.finalize(self, _hang_up_all, self.idle)
+        self._finalizer = weakref.finalize(self, _hang_up_all, self.idle)
+        if not style.blocking:  # Most programs never close their bus, but a loop closes its pool.
+            self._finalizer.detach()
 
     async def wait_for_room(self, deadline: float) -> asyncio.Semaphore:
         if not self._room.locked():
@@ -92,6 +93,7 @@ class Pool:
 
     def close(self) -> None:
         self.closed = True
+        self._finalizer.detach()
         _hang_up_all(self.idle)
 
 

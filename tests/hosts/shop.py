@@ -2,10 +2,12 @@
 
 import json
 import os
+import time
 
 import echomq
 
 jobs = echomq.App()
+served = set()
 
 
 @jobs.task(name="echo")
@@ -18,7 +20,10 @@ def report(handle, result):
 
 
 def wsgi(environ, start_response):
-    first.result(timeout=20)  # So that a new process's first requests all begin to wait at once.
+    if os.getpid() not in served:  # A process's first requests begin to wait at the same moment.
+        time.sleep(0.2 - time.time() % 0.2)
+        first.result(timeout=20)
+        served.add(os.getpid())
     handle = echo.enqueue(environ["QUERY_STRING"])
     body = report(handle, handle.result(timeout=20))
     start_response("200 OK", [("Content-Length", str(len(body)))])
