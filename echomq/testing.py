@@ -17,6 +17,7 @@ from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import shown_output
 from echomq.tasks.task import Task
+from echomq.worker.heartbeat import Listing
 from echomq.worker.run import Run
 from echomq.worker.worker import Worker
 
@@ -60,8 +61,9 @@ class Kit:
     def __enter__(self) -> Self:
         self._previous = self.app.use(Bus(self._broker))
         for queue in self.app.declared_queues():  # Schedules count from now, as if deployed.
-            self._broker.run(queue, model.Heartbeat("kit", 1, b"", *self.app.edition(queue)))
-            self._broker.run(queue, model.Heartbeat("kit", 0))
+            listing = Listing(self.app, self.app.queue(queue), "kit")
+            listing.renew(1)
+            listing.remove()
         return self
 
     def __exit__(self, *_: object) -> None:

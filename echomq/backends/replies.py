@@ -111,6 +111,33 @@ def _workers(value: Any, *_: Any) -> list[model.Presence]:
     return sorted(model.Presence(id.decode(), t, e.decode(), info) for id, t, e, info in value)
 
 
+def _listed(value: Any, *_: Any) -> model.Listed | None:
+    return model.Listed(sorted(peer.decode() for peer in value[0]), value[1]) if value else None
+
+
+def _declared(record: dict[bytes, Any]) -> model.Declared:
+    def texts(field: bytes) -> tuple[str, ...]:
+        return tuple(text.decode() for text in record[field])
+
+    own, groups = (read_lane(msgpack.packb(r, use_bin_type=False)) for r in record[b"limits"])
+    return model.Declared(
+        id=record[b"id"].decode(),
+        identity=record[b"identity"],
+        edition=record[b"edition"].decode(),
+        schedules=tuple(zip(texts(b"names"), texts(b"digests"), strict=True)),
+        limits=(own, groups),
+        editions=texts(b"editions"),
+        waiting=frozenset(texts(b"waiting")),
+    )
+
+
+def _apps(value: Any, *_: Any) -> model.KnownApps:
+    now, revision, apps = value
+    return model.KnownApps(
+        now, revision, [model.KnownApp(_declared(a), *rest) for a, *rest in apps]
+    )
+
+
 def _history(value: Any, *_: Any) -> list[model.Sample]:
     samples = map(msgpack.unpackb, value)
     return [model.Sample(at, pending, model.Totals(*totals)) for at, pending, totals in samples]
@@ -136,7 +163,8 @@ _DECODERS: dict[type, Callable[[Any, Any, Bodies], Any]] = {
     model.Stage: _verdict,
     model.Commit: _verdicts,
     model.Relay: _mailbag,
-    model.Heartbeat: lambda value, *_: sorted(peer.decode() for peer in value),
+    model.Heartbeat: _listed,
+    model.Apps: _apps,
     model.Faults: lambda value, *_: [model.Fault(*msgpack.unpackb(fault)) for fault in value],
     model.Records: lambda value, _, bodies: [(name.decode(), bodies[name]) for name in value],
     model.Links: lambda value, *_: [read_page(page) if page else None for page in value],

@@ -109,7 +109,7 @@ def _fire(command: model.Fire, bodies: Bodies) -> Any:
 
 def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
     limits = [dict(zip(lane._fields[:3], lane, strict=False)) for lane in command.limits]
-    return (*command[:-1], limits)
+    return (*command[:5], limits, *command[6:])
 
 
 _ENCODERS: dict[type, Callable[[Any, Bodies], Any]] = {

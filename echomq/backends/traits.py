@@ -7,6 +7,7 @@ from echomq.errors import StoreFull
 
 READING: frozenset[type] = frozenset(
     {
+        model.Apps,
         model.Faults,
         model.Get,
         model.Groups,

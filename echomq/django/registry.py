@@ -20,7 +20,7 @@ from echomq.tasks.app import App
 from echomq.tasks.options import TaskOptions
 from echomq.tasks.task import Task
 
-_OWN = {"url", "modules", "on_commit", "tasks"}
+_OWN = {"url", "name", "modules", "on_commit", "tasks"}
 _SHARED = {"retries", "backoff", "retry_on", "timeout", "keep"}
 _PER_TASK = TaskOptions.__optional_keys__ - {"name", "queue", "priority", "allow_failures"}
 
@@ -40,7 +40,7 @@ class Registry:
             self._check(options, _PER_TASK)
         if isinstance(self.options.get("modules"), str):
             raise self._misconfigured("'modules' is a list of module names")
-        self.app = App(self.options.get("url"))
+        self.app = App(self.options.get("url"), name=self.options.get("name"))
         manage_connections(self.app)
         self.declared: dict[str, Declared] = {}
         self._declaring = ProcessLocal(lambda: threading.RLock())

@@ -12,9 +12,11 @@ from echomq.backends.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.staff import WorkerInfo, workers
-from echomq.model import State
-from echomq.queue import Bus
+from echomq.model import Apps, Declared, Scope, State, Stats
+from echomq.model.state import SCHEDULE
+from echomq.queue import Bus, Queue
 from echomq.styles import BLOCKING, block
+from echomq.tasks import ownership
 from echomq.wording import many
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def checkup(bus: Bus, connector: Connector) -> list[Finding]:
             findings += (finding for node in nodes.values() for finding in node.findings())
         for queue in summaries(bus):
             fine = Finding(Level.OK, "queue", queue.name, many(queue.workers, "worker"))
-            findings += [*queue_concerns(queue)] or [fine]
+            findings += [*queue_concerns(queue), *app_concerns(bus.queue(queue.name))] or [fine]
         findings += (finding for worker in workers(bus) for finding in worker_concerns(worker))
     except Misconfigured as error:
         findings.append(Finding(Level.FAIL, "access", str(connector.target), str(error)))
@@ -83,6 +85,39 @@ def queue_concerns(queue: QueueSummary, pile: int = DEAD_PILE) -> Iterator[Findi
     if dead >= pile:
         advice = f"echomq jobs --by-error --queue {name}"
         yield Finding(Level.WARN, "dead", name, many(dead, "dead job"), advice)
+
+
+def app_concerns(queue: Queue) -> Iterator[Finding]:
+    """Conflicts between the queue's apps, and what is in force only for an app that is gone."""
+    known = queue.backend.run(queue.name, Apps())
+    for conflict in ownership.conflicts(known):
+        advice = "declare it alike or in one app only, or give each app its own queue"
+        yield Finding(Level.WARN, "conflict", queue.name, conflict.text, advice)
+    gone = [app.declared for app in known.apps if ownership.is_gone(app, known.now)]
+    wanted = {
+        item for app in known.apps if app.declared not in gone for item in app.declared.held()
+    }
+    for app in gone:
+        for item in sorted(_in_force(queue, app) - wanted):
+            owner = ownership.describe_app(app)
+            text = f"{ownership.describe_item(item)} is declared by {owner}, which has no worker"
+            advice = f"if that app is gone for good: {_removal(queue.name, item)}"
+            yield Finding(Level.WARN, "abandoned", queue.name, text, advice)
+
+
+def _in_force(queue: Queue, app: Declared) -> set[str]:
+    stats = queue.backend.run(queue.name, Stats())
+    stored = ownership.stored_schedules(queue, [name for name, _ in app.schedules])
+    digests = tuple((schedule.name, schedule.digest) for schedule in stored if schedule.declared)
+    actual = app._replace(schedules=digests, limits=(stats.own, stats.defaults))
+    return {item for item, _ in app.held().items() & actual.items().items()}
+
+
+def _removal(queue: str, item: str) -> str:
+    if item.startswith(SCHEDULE):
+        return f"app.unschedule({item.removeprefix(SCHEDULE)!r}, queue={queue!r})"
+    scope, field = item.split()
+    return f"app.queue({queue!r}).limit{'_groups' * (scope == Scope.GROUPS)}({field}=None)"
 
 
 def worker_concerns(worker: WorkerInfo) -> Iterator[Finding]:

@@ -2,12 +2,13 @@
 
 from echomq.model.admission import Admitted, Enqueue, Mint, Options
 from echomq.model.control import Cancel, Hasten, Purge, Remove, Replay, Signal, Verdicts
+from echomq.model.declarations import Apps, KnownApp, KnownApps
 from echomq.model.exchange import Exchange, Exchanged
 from echomq.model.flows import Adoption, Commit, Deliver, Gate, Mailbag, Member, Relay, Stage
 from echomq.model.holding import Extend, Progress, Record
 from echomq.model.job import Admission, Fault, Job, News, Page, Receipt, Side, State, Verdict, Wake
 from echomq.model.limits import Cap, Limit, Scope
-from echomq.model.presence import Heartbeat
+from echomq.model.presence import Heartbeat, Listed
 from echomq.model.reading import (
     Faults,
     Get,
@@ -24,7 +25,17 @@ from echomq.model.reading import (
 )
 from echomq.model.schedules import Fire, Plan, Tick
 from echomq.model.settling import Completion, Setback, Way
-from echomq.model.state import Command, Lane, Letter, Presence, QueueState, Sample, Schedule, Totals
+from echomq.model.state import (
+    Command,
+    Declared,
+    Lane,
+    Letter,
+    Presence,
+    QueueState,
+    Sample,
+    Schedule,
+    Totals,
+)
 from echomq.model.verbs import (
     apply,
     cancel,
@@ -47,11 +58,13 @@ __all__ = [
     "Admission",
     "Admitted",
     "Adoption",
+    "Apps",
     "Cancel",
     "Cap",
     "Command",
     "Commit",
     "Completion",
+    "Declared",
     "Deliver",
     "Enqueue",
     "Exchange",
@@ -67,11 +80,14 @@ __all__ = [
     "Heartbeat",
     "History",
     "Job",
+    "KnownApp",
+    "KnownApps",
     "Lane",
     "Letter",
     "Limit",
     "Links",
     "List",
+    "Listed",
     "Mailbag",
     "Member",
     "Mint",

@@ -1,27 +1,29 @@
-"""Workers' heartbeats, which also carry what their code declares.
-
-An edition names one set of declared schedules and limits. Of the editions that live workers run,
-the one first seen most recently is in force, so an old worker cannot undo a deploy.
-"""
+"""Workers' heartbeats, which also carry what their code declares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from echomq.model.declarations import declare, listed_edition
 from echomq.model.job import SECOND
-from echomq.model.limits import Limit, Scope
-from echomq.model.schedules import drop_schedules, put_schedules
-from echomq.model.state import Draft, Lane, Presence, Sample, Schedule
+from echomq.model.state import Declared, Draft, Lane, Presence, Sample, Schedule
 
-MAX_EDITIONS = 32
 SAMPLE_EVERY = 10 * SECOND
 MAX_SAMPLES = 2160  # Six hours.
-DECLARABLE = ("concurrency", "rate", "ordered")
+
+
+class Listed(NamedTuple):
+    peers: list[str]  # The queues that this one has links to.
+    revision: int  # Of the queue's apps.
 
 
 class Heartbeat(NamedTuple):
-    """Be listed for `ttl`; 0 signs off. Replies with the queues that this one has links to."""
+    """Be listed for `ttl`; 0 signs off.
+
+    A worker finds its `app` among the queue's apps, as they were at `revision`. If they changed
+    before it is listed, it may have chosen wrongly: nothing is written, and the reply is None.
+    """
 
     worker: str
     ttl: int
@@ -29,35 +31,27 @@ class Heartbeat(NamedTuple):
     edition: str = ""
     schedules: Sequence[Schedule] = ()
     limits: tuple[Lane, Lane] = (Lane(), Lane())  # The queue's, and each group's by default.
+    app: str = ""
+    identity: bytes = b""
+    revision: int | None = None
 
-    def apply(self, q: Draft) -> list[str]:
+    def apply(self, q: Draft) -> Listed | None:
         if not self.ttl:
             q.workers = q.workers.delete(self.worker)
             q.timers = q.timers.drop("k" + self.worker)
-            return []
-        presence = Presence(self.worker, q.now + self.ttl, self.edition, self.info)
+            return None
+        is_first = self.worker not in q.workers or self.app not in q.apps
+        if is_first and self.revision not in (None, q.revision):
+            return None
+        edition = listed_edition(self.app, self.edition)
+        presence = Presence(self.worker, q.now + self.ttl, edition, self.info)
         q.workers = q.workers.set(self.worker, presence)
         q.timers = q.timers.put("k" + self.worker, presence.until)
-        if self.edition != q.edition and self._is_newest(q):
-            self._declare(q)
+        if self.edition:
+            digests = tuple((schedule.name, schedule.digest) for schedule in self.schedules)
+            sent = Declared(self.app, self.identity, self.edition, digests, self.limits)
+            declare(q, sent, self.schedules, is_first)
+            q.seen = q.seen.set(self.app, q.now)
         if not q.history or q.history[-1].at + SAMPLE_EVERY <= q.now:
             q.history = (*q.history, Sample(q.now, q.pending_count, q.totals))[-MAX_SAMPLES:]
-        return sorted(q.peers)
-
-    def _is_newest(self, q: Draft) -> bool:
-        if self.edition not in q.editions:
-            q.editions = (*q.editions, self.edition)[-MAX_EDITIONS:]
-        newer = q.editions[q.editions.index(self.edition) + 1 :]
-        return not any(w.until > q.now and w.edition in newer for w in q.workers.values())
-
-    def _declare(self, q: Draft) -> None:
-        names = tuple(schedule.name for schedule in self.schedules)
-        drop_schedules(q, set(q.declared_schedules) - set(names))
-        put_schedules(q, self.schedules, declared=True)
-        scopes = (Scope.QUEUE, Scope.GROUPS)
-        for scope, old, new in zip(scopes, q.declared_limits, self.limits, strict=True):
-            # Only what the code changed, so that a deploy leaves an operator's changes alone.
-            changes = {f: getattr(new, f) for f in DECLARABLE if getattr(new, f) != getattr(old, f)}
-            if changes:
-                Limit(scope, changes).apply(q)
-        q.edition, q.declared_schedules, q.declared_limits = self.edition, names, self.limits
+        return Listed(sorted(q.peers), q.revision)

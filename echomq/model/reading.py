@@ -172,15 +172,17 @@ class Groups(NamedTuple):
 
 
 class Schedules(NamedTuple):
-    """The time, and a page of schedules from the next to tick on."""
+    """The time, and the named schedules or, with no names, a page from the next to tick on."""
 
     offset: int = 0
     limit: int = BATCH
     only_due: bool = False
+    names: Sequence[str] = ()
 
     def apply(self, q: Draft) -> tuple[int, list[Schedule]]:
         ticks = islice(_from(q.ticks.order, self.offset), min(self.limit, BATCH))
-        found = (q.schedules[name] for due, name in ticks if due <= q.now or not self.only_due)
+        stored = map(q.schedules.get, self.names or (name for _, name in ticks))
+        found = (s for s in stored if s and (s.due <= q.now or not self.only_due))
         return q.now, _within_budget(found, lambda schedule: len(schedule.spec))
 
 

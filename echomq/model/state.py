@@ -20,6 +20,8 @@ from echomq.model.timeline import Timeline
 
 Reply = TypeVar("Reply", covariant=True)
 
+SCHEDULE = "schedule "  # How the name of a declared item starts, unless it is a limit.
+
 
 class Lane(NamedTuple):
     """The limits of a queue or a group, and how much of them is in use."""
@@ -77,6 +79,31 @@ class Schedule(NamedTuple):
     due: int = 0
     fresh: bool = True  # `due` is when it was saved: its first tick is not worked out yet.
     declared: bool = False
+
+
+class Declared(NamedTuple):
+    """What one app's code declares of a queue, in the edition that is in force."""
+
+    id: str  # Empty for the app whose record is where 0.1.0 kept its only one.
+    identity: bytes = b""  # How a worker knows its own app. The store does not read it.
+    edition: str = ""
+    schedules: tuple[tuple[str, str], ...] = ()  # Name, digest.
+    limits: tuple[Lane, Lane] = (Lane(), Lane())  # The queue's, and each group's by default.
+    editions: tuple[str, ...] = ()  # Oldest first.
+    waiting: frozenset[str] = frozenset()  # The items that another app has held against it.
+
+    def items(self) -> dict[str, Any]:
+        """Each schedule's digest and limit's value, as in "schedule nightly" or "groups rate"."""
+        limits = {
+            f"{scope} {field}": value
+            for scope, lane in zip(("queue", "groups"), self.limits, strict=True)
+            for field in ("concurrency", "rate", "ordered")
+            if (value := getattr(lane, field)) is not None
+        }
+        return limits | {SCHEDULE + name: digest for name, digest in self.schedules}
+
+    def held(self) -> dict[str, Any]:
+        return {item: value for item, value in self.items().items() if item not in self.waiting}
 
 
 class Presence(NamedTuple):
@@ -138,10 +165,9 @@ class _Fields:
     schedules: Champ[str, Schedule] = Champ()
     ticks: Timeline = Timeline()
     workers: Champ[str, Presence] = Champ()
-    editions: tuple[str, ...] = ()  # Oldest first.
-    edition: str = ""  # The one in force, which declared the next two.
-    declared_schedules: tuple[str, ...] = ()
-    declared_limits: tuple[Lane, Lane] = (Lane(), Lane())
+    apps: Champ[str, Declared] = Champ()
+    seen: Champ[str, int] = Champ()  # Each app's last heartbeat.
+    revision: int = 0  # It rises whenever `apps` changes.
     history: tuple[Sample, ...] = ()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
 from echomq.tasks.call import Call
 from echomq.tasks.declaring import Declarations
 from echomq.tasks.handle import Handle
+from echomq.tasks.identity import module_name
 from echomq.tasks.schedules import Recurring, ScheduleInfo
 from echomq.tasks.submitting import Outgoing, submit_many, submit_wrapped
 
@@ -35,18 +37,25 @@ def default_url() -> str:
 
 
 class App(Declarations, Closing):
-    """With no `url` it uses ECHOMQ_URL, else a local server. The options are `connect`'s."""
+    """With no `url` it uses ECHOMQ_URL, else a local server.
+
+    Apps that share a queue each own the schedules and limits that they declare. They are told apart
+    by their `name` or, with none, by their tasks. The other options are `connect`'s.
+    """
 
     def __init__(
         self,
         url: str | Backend | Bus | None = None,
         *,
+        name: str | None = None,
         prefix: str | None = None,
         durability: Durability | None = None,
         timeout: checks.Duration | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
         super().__init__()
+        self.name = None if name is None else checks.text("an app's name", name)
+        self.module = module_name(sys._getframe(1).f_globals)
         self.state = SimpleNamespace()  # For what start-up hooks open.
         self._options: dict[str, Any] = {
             "prefix": prefix,

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from echomq import model
 from echomq.errors import Misconfigured, StoreError
 from echomq.model.job import SECOND
+from echomq.queue import Queue
 from echomq.tasks.app import App
+from echomq.tasks.ownership import conflicts, find_app
 from echomq.worker.run import Line
 
 logger = logging.getLogger("echomq.worker")
@@ -18,6 +20,46 @@ logger = logging.getLogger("echomq.worker")
 _EVERY = 3.0
 _LISTED_FOR = 12 * SECOND
 _REMIND_EVERY = 60.0
+
+
+class Listing:
+    """One worker's entry on one queue, and what its app declares there."""
+
+    def __init__(self, app: App, queue: Queue, worker: str) -> None:
+        self._app, self._queue, self._worker = app, queue, worker
+        self._edition = app.edition(queue.name)
+        self._id, self._identity = "", b""
+        self._revision: int | None = None  # Of the queue's apps, as last read.
+        self._conflicts: set[tuple[str, tuple[str, ...]]] | None = None
+
+    def renew(self, ttl: int, info: bytes = b"") -> list[str]:
+        """Gives the queues that this one has links to."""
+        listed = self._send(ttl, info) if self._identity else None
+        while listed is None:
+            known = self._read_apps()
+            self._id, identity = find_app(self._app, self._queue, known)
+            self._identity, self._revision = identity.pack(), known.revision
+            listed = self._send(ttl, info)
+        if listed.revision != self._revision or self._conflicts is None:
+            self._log_conflicts(self._read_apps())
+        return listed.peers
+
+    def remove(self) -> None:
+        self._queue.backend.run(self._queue.name, model.Heartbeat(self._worker, 0), hurry=True)
+
+    def _send(self, ttl: int, info: bytes) -> model.Listed | None:
+        app = self._id, self._identity, self._revision
+        command = model.Heartbeat(self._worker, ttl, info, *self._edition, *app)
+        return self._queue.backend.run(self._queue.name, command, hurry=True)
+
+    def _read_apps(self) -> model.KnownApps:
+        return self._queue.backend.run(self._queue.name, model.Apps(), hurry=True)
+
+    def _log_conflicts(self, known: model.KnownApps) -> None:
+        found = {(c.item, c.apps): c.text for c in conflicts(known) if self._id in c.apps}
+        for key in sorted(found.keys() - (self._conflicts or set())):
+            logger.warning("conflict on the queue %s: %s", self._queue.name, found[key])
+        self._conflicts, self._revision = set(found), known.revision
 
 
 class Heartbeat:
@@ -29,19 +71,18 @@ class Heartbeat:
         describe: Callable[[], bytes],
         on_answer: Callable[[list[str]], None],
     ) -> None:
-        self._id, self._describe, self._on_answer = id, describe, on_answer
-        self._editions = {line: app.edition(line.queue.name) for line in lines}
+        self._describe, self._on_answer = describe, on_answer
+        self._listings = {line: Listing(app, line.queue, id) for line in lines}
         self._due = self._remind_at = 0.0
 
     def beat(self) -> StoreError | None:
         """Gives the error, if the lines' server could not be reached."""
         now = time.monotonic()
-        for line, edition in self._editions.items():
+        for line, listing in self._listings.items():
             if line.is_up and now < self._due:
                 continue
-            command = model.Heartbeat(self._id, _LISTED_FOR, self._describe(), *edition)
             try:
-                peers = line.queue.backend.run(line.queue.name, command, hurry=True)
+                peers = listing.renew(_LISTED_FOR, self._describe())
             except StoreError as error:
                 if isinstance(error, Misconfigured) and self._due and now > self._remind_at:
                     self._remind_at = now + _REMIND_EVERY
@@ -57,5 +98,5 @@ class Heartbeat:
 
     def sign_off(self) -> None:
         with contextlib.suppress(StoreError):
-            for line in self._editions:
-                line.queue.backend.run(line.queue.name, model.Heartbeat(self._id, 0), hurry=True)
+            for listing in self._listings.values():
+                listing.remove()

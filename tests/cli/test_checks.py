@@ -2,12 +2,13 @@ import json
 import re
 import socket
 import subprocess
+import time
 import urllib.request
 from importlib import resources
 
 import pytest
 
-from echomq import connect
+from echomq import App, Worker, connect
 from echomq.inspection.checkup import NEEDED
 from tests.inspection.staging import beat, kill_next
 from tests.support import working
@@ -119,3 +120,25 @@ def test_doctor_checks_each_node_of_a_cluster_that_holds_a_queue(cli):
             beat(bus.queue(name))
         findings = cli.json("doctor --url", cluster.url)["findings"]
     assert [f["level"] for f in findings if f["check"] == "acl"] == ["ok"] * 3
+
+
+def test_doctor_shows_conflicts_between_apps_and_what_a_gone_app_has_left(cli, url):
+    def serve(name, seconds_ago, concurrency):
+        with App(url, name=name, clock=lambda: time.time() - seconds_ago) as app:
+            app.every(10**6, name=f"{name}.report")(lambda: None)
+            app.limit(concurrency=concurrency)
+            Worker(app).run(burst=True)
+        return app
+
+    gone = serve("gone", 3600, None)
+    serve("billing", 0, 5)
+    serve("mail", 0, 9)
+    found = troubles(cli, code=1)  # No worker is left to fire the schedules.
+    assert "declared differently by" in found["conflict"][1]
+    assert "'gone.report' is declared by the app 'gone'" in found["abandoned"][1]
+    shown = " ".join(cli("doctor", code=1).stdout.split())
+    assert "app.unschedule('gone.report', queue='default')" in shown
+    with gone:
+        gone.unschedule("gone.report")
+    serve("mail", 0, 5)
+    assert troubles(cli, code=1).keys().isdisjoint({"conflict", "abandoned"})

@@ -82,6 +82,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.ids = {queue: [] for queue in QUEUES}
         self.leases = {queue: [] for queue in QUEUES}
         self.gates = []
+        self.editions = {}
         for queue in QUEUES:
             self.both(queue, model.Cap(None))
 
@@ -235,16 +236,27 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(
         queue=queues,
-        worker=st.sampled_from("uv"),
-        ttl=spans,
-        edition=st.sampled_from("123"),
-        declared=schedules,
-        own=rates,
-        each=limits,
+        beats=st.lists(
+            st.tuples(
+                st.sampled_from("uvw"),
+                spans,
+                st.sampled_from(["", "p", "p", "q"]),
+                st.sampled_from("123"),
+                st.sampled_from([None, None, None, 0]),
+            ),
+            min_size=1,
+            max_size=5,
+        ),
+        declared=st.lists(st.tuples(schedules, rates, limits), min_size=3, max_size=3),
     )
-    def heartbeat(self, queue, worker, ttl, edition, declared, own, each):
-        lanes = (Lane(rate=own), Lane(**each))
-        self.both(queue, model.Heartbeat(worker, ttl, b"\xff", edition, declared, lanes))
+    def heartbeat(self, queue, beats, declared):
+        for n, (worker, ttl, app, edition, revision) in enumerate(beats):
+            # An edition is a hash of what is declared, so it always stands for the same.
+            plans, own, each = self.editions.setdefault((app, edition), declared[n % 3])
+            fields = edition, plans, (Lane(rate=own), Lane(**each)), app, b"\xff%d" % n, revision
+            self.both(queue, model.Heartbeat(worker, ttl, b"\xff", *fields))
+            self.both(queue, model.Apps())
+            self.both(queue, model.Schedules(names=list("zyx")))
 
     @invariant()
     def states_agree(self):

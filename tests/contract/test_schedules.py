@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from echomq import Recurring, State, Unavailable, current, model
+from echomq import Recurring, State, current, model
 from echomq.tasks.schedules import tick_of
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -164,21 +164,6 @@ def release(world, **intervals):
     return app
 
 
-def stays(world, app):
-    """A worker that is listed for as long as its heartbeat lasts, as if it were still running."""
-
-    def keep_listed(queue, command, sent):
-        if type(command) is model.Heartbeat and not command.ttl:
-            raise Unavailable("it does not sign off")
-
-    with world.hooked(keep_listed):
-        world.work("a", app=app)
-
-
-def in_force(world):
-    return {schedule.name: schedule.every for schedule in world.app.schedules("a")}
-
-
 def test_a_schedule_deleted_from_the_code_stops_but_one_made_at_run_time_does_not(world):
     world.app.schedule(Recurring("tenant", world.node("tenant"), every=10))
     world.work(app=release(world, kept=10, deleted=10))
@@ -186,14 +171,14 @@ def test_a_schedule_deleted_from_the_code_stops_but_one_made_at_run_time_does_no
     world.later(4, app=release(world, kept=10))
     assert sorted(world.ran) == ["kept", "tenant"]
     world.work(app=release(world))
-    assert in_force(world) == {"tenant": 10}
+    assert world.intervals() == {"tenant": 10}
 
 
 def test_an_old_worker_does_not_undo_a_deploy(world):
     old, new = release(world, changed=5, deleted=5), release(world, changed=8, added=8)
     for app in (old, new, old):
-        stays(world, app)
-    assert in_force(world) == {"changed": 8, "added": 8}
+        world.stays(app)
+    assert world.intervals() == {"changed": 8, "added": 8}
     world.later(8, app=old)
     assert sorted(world.ran) == ["added", "changed"]
 
@@ -201,19 +186,19 @@ def test_an_old_worker_does_not_undo_a_deploy(world):
 def test_a_rollback_takes_effect_once_the_newer_workers_are_gone(world):
     old, new = release(world, report=50), release(world, report=80, added=80)
     world.work(app=old)
-    stays(world, new)
+    world.stays(new)
     world.later(11, app=old)
-    assert in_force(world) == {"report": 80, "added": 80}
+    assert world.intervals() == {"report": 80, "added": 80}
     world.later(1, app=old)
-    assert in_force(world) == {"report": 50}
+    assert world.intervals() == {"report": 50}
     world.work(app=new)
-    assert in_force(world) == {"report": 80, "added": 80}
+    assert world.intervals() == {"report": 80, "added": 80}
 
 
 def test_a_declared_schedule_removed_at_run_time_returns_with_the_next_change(world):
     world.work(app=release(world, report=10))
     world.app.unschedule("report", queue="a")
     world.work(app=release(world, report=10))
-    assert in_force(world) == {}
+    assert world.intervals() == {}
     world.work(app=release(world, report=10, other=10))
-    assert in_force(world) == {"report": 10, "other": 10}
+    assert world.intervals() == {"report": 10, "other": 10}

@@ -11,8 +11,7 @@ QUEUES = ("a", "b", "c")
 _BOOKKEEPING = {"meta", "marker", "history", "peers", "workers"}
 _MODEL_BOOKKEEPING = {
     *("name", "number", "minted", "floor", "totals", "turn", "ungrouped_turn", "posted", "peers"),
-    *("editions", "edition", "history", "workers", "own", "defaults", "cap"),
-    *("declared_limits", "declared_schedules"),
+    *("apps", "seen", "revision", "history", "workers", "own", "defaults", "cap"),
 }
 
 
@@ -96,6 +95,20 @@ class World:
     def later(self, seconds, *queues, app=None):
         self.clock.advance(seconds)
         self.work(*queues, app=app)
+
+    def stays(self, app):
+        """Work on "a", and stay listed while the heartbeat lasts, as if still running."""
+
+        def keep_listed(queue, command, sent):
+            if type(command) is model.Heartbeat and not command.ttl:
+                raise echomq.Unavailable("it does not sign off")
+
+        with self.hooked(keep_listed):
+            self.work("a", app=app)
+
+    def intervals(self):
+        """Of the schedules in force on "a", by name."""
+        return {schedule.name: schedule.every for schedule in self.app.schedules("a")}
 
     @contextlib.contextmanager
     def hooked(self, hook):

@@ -1,0 +1,104 @@
+"""Apps that share a queue each own the schedules and limits that they declare."""
+
+import pytest
+
+from echomq import App, Recurring, model
+from echomq.model.declarations import MAX_APPS
+
+
+@pytest.fixture(params=["named", "told by their tasks"])
+def service(request, world):
+    """Makes a version of a service, with a schedule for each interval that is given."""
+
+    def service(name, limits=None, **intervals):
+        app = App(world.tap, name=name if request.param == "named" else None)
+        task = app.task(lambda: world.ran.append(name), name=f"{name}.job", queue="a")
+        app.limit("a", **limits or {})
+        for schedule, every in intervals.items():
+            app.declare(Recurring(schedule, task.prepare(), every=every))
+        return app
+
+    return service
+
+
+def limits(world):
+    own = world.tap.run("a", model.Stats()).own
+    return own.concurrency, own.rate and own.rate[0]
+
+
+def test_another_app_leaves_schedules_and_limits_alone(world, service):
+    billing = service("billing", {"concurrency": 5}, invoices=10)
+    for app in (billing, service("mail"), service("mail", {"rate": "9/s"}, digest=20)):
+        world.work("a", app=app)
+    assert (world.intervals(), limits(world)) == ({"invoices": 10, "digest": 20}, (5, 9))
+    world.later(10, "a", app=billing)
+    assert world.ran == ["billing"]
+
+
+def test_each_app_deploys_and_rolls_back_by_itself(world, service):
+    old, new = service("billing", {"concurrency": 5}, invoices=100), service("billing")
+    for app in (old, service("mail", digest=200), new, old):
+        world.stays(app)
+    assert (world.intervals(), limits(world)) == ({"digest": 200}, (None, None))
+    world.clock.advance(13)
+    for app in (service("mail", digest=300), old):
+        world.stays(app)
+    assert (world.intervals(), limits(world)) == ({"invoices": 100, "digest": 300}, (5, None))
+
+
+def test_what_two_apps_declare_alike_lasts_until_neither_does(world, service, caplog):
+    for name in ("billing", "mail"):
+        world.stays(service(name, {"concurrency": 5}))
+    world.stays(service("billing"))
+    assert limits(world) == (5, None)
+    world.stays(service("mail"))
+    assert limits(world) == (None, None)
+    assert "conflict" not in caplog.text
+
+
+@pytest.mark.parametrize("first", ["stops declaring it", "has no worker"])
+def test_in_a_conflict_the_first_app_keeps_its_own_while_it_can(world, service, caplog, first):
+    billing = service("billing", {"concurrency": 5}, report=100)
+    mail = service("mail", {"concurrency": 9}, report=200)
+    for app in (billing, mail, billing, mail):
+        world.stays(app)
+        assert (world.intervals(), limits(world)) == ({"report": 100}, (5, None))
+    assert "the schedule 'report' is declared differently" in caplog.text
+    assert "the concurrency limit is declared differently" in caplog.text
+    if first == "has no worker":
+        world.clock.advance(13)
+    else:
+        world.stays(service("billing"))
+    world.stays(mail)
+    assert (world.intervals(), limits(world)) == ({"report": 200}, (9, None))
+
+
+def test_another_app_leaves_an_operators_change_alone(world, service):
+    world.stays(service("billing", {"concurrency": 5}))
+    world.app.queue("a").limit(concurrency=2)
+    world.stays(service("mail", {"concurrency": 5}))
+    world.stays(service("billing", {"concurrency": 5}, report=100))
+    assert limits(world) == (2, None)
+
+
+def test_an_app_that_is_given_a_name_keeps_its_declarations(world):
+    def version(name, **intervals):
+        app = App(world.tap, name=name)
+        task = app.task(lambda: None, name="job", queue="a")
+        for schedule, every in intervals.items():
+            app.declare(Recurring(schedule, task.prepare(), every=every))
+        return app
+
+    world.work("a", app=version(None, old=10))
+    world.work("a", app=version("billing", new=10))
+    world.work("a", app=version("mail"))
+    assert world.intervals() == {"new": 10}
+
+
+def test_a_queue_remembers_a_bounded_number_of_apps_and_first_those_that_declare(world, service):
+    world.work("a", app=service("billing", report=1000))
+    for number in range(MAX_APPS + 2):
+        world.later(1, "a", app=service(f"passing{number}"))
+    assert len(world.tap.run("a", model.Apps()).apps) == MAX_APPS
+    world.work("a", app=service("billing"))
+    assert world.intervals() == {}
