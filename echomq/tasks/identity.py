@@ -18,6 +18,7 @@ import msgpack
 
 if TYPE_CHECKING:
     from echomq.tasks.app import App
+    from echomq.tasks.task import Task
 
 MAX_TASKS = 256  # An app with more is known by a sample of them.
 
@@ -40,6 +41,10 @@ def module_name(namespace: Mapping[str, Any]) -> str:
     return str(spec.name if spec else Path(file).stem if file else namespace.get("__name__", ""))
 
 
+def module_of(task: Task[Any, Any, Any]) -> str:
+    return getattr(task.function, "__module__", None) or ""
+
+
 class Identity(NamedTuple):
     """What a queue remembers of an app, to know its later versions by."""
 
@@ -51,9 +56,10 @@ class Identity(NamedTuple):
     def of(cls, app: App) -> Identity:
         hashes: dict[str, list[str]] = {}
         for name in sorted(app.tasks, key=short_hash)[:MAX_TASKS]:
-            module = getattr(app.tasks[name].function, "__module__", None) or ""
-            hashes.setdefault(module, []).append(short_hash(name))
-        sources = [(*_describe(app, module), tasks) for module, tasks in sorted(hashes.items())]
+            hashes.setdefault(module_of(app.tasks[name]), []).append(short_hash(name))
+        sources = [
+            (*describe_module(app, module), tasks) for module, tasks in sorted(hashes.items())
+        ]
         return cls(app.name, app.module, sources)
 
     @classmethod
@@ -92,7 +98,8 @@ class Identity(NamedTuple):
         )
 
 
-def _describe(app: App, module: str) -> tuple[str, int]:
+def describe_module(app: App, module: str) -> tuple[str, int]:
+    """The name and origin of a module that has tasks."""
     namespace = dict(getattr(sys.modules.get(module), "__dict__", {"__name__": module}))
     name = module_name(namespace)
     has_app = name == app.module or any(value is app for value in namespace.values())

@@ -10,7 +10,7 @@ from echomq.model.job import SECOND
 from echomq.model.state import SCHEDULE
 from echomq.queue import Queue
 from echomq.tasks.envelope import task_name
-from echomq.tasks.identity import Identity, short_hash
+from echomq.tasks.identity import Identity, describe_module, module_of, short_hash
 from echomq.tasks.schedules import Spec
 from echomq.tasks.task import tasks_named
 
@@ -47,8 +47,21 @@ def _was_declared_by(app: App, queue: Queue, record: model.Declared) -> bool:
     if not record.schedules:
         return not record.items().keys().isdisjoint(model.Declared("", limits=limits).items())
     stored = stored_schedules(queue, [name for name, _ in record.schedules])
-    tasks = {task_name(Spec.of(schedule).payload) for schedule in stored if schedule.declared}
-    return edition == record.edition or any(tasks_named(app.tasks, n or "", None) for n in tasks)
+    names = {task_name(Spec.of(s).payload) or "" for s in stored if s.declared}
+    found = [
+        [app.tasks[n]] if n in app.tasks else tasks_named(app.tasks, n, queue.name) for n in names
+    ]
+    if edition == record.edition or (found and all(found)):
+        return True
+    # Knowing only some of them counts if one is the app's own, and not a library's.
+    origins = {m: describe_module(app, m)[1] for m in {*map(module_of, app.tasks.values())}}
+    return any(origins[module_of(t)] == max(origins.values()) for tasks in found for t in tasks)
+
+
+def tasks_of_others(known: model.KnownApps, id: str) -> set[str]:
+    """The hashes of the tasks that live workers of the queue's other apps run."""
+    others = [app.declared for app in known.apps if app.is_live and app.declared.id != id]
+    return {t for app in others if app.identity for t in Identity.unpack(app.identity).tasks()}
 
 
 def stored_schedules(queue: Queue, names: Sequence[str]) -> Iterator[model.Schedule]:

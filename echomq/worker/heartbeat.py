@@ -12,7 +12,7 @@ from echomq.errors import Misconfigured, StoreError
 from echomq.model.job import SECOND
 from echomq.queue import Queue
 from echomq.tasks.app import App
-from echomq.tasks.ownership import conflicts, find_app
+from echomq.tasks.ownership import conflicts, find_app, tasks_of_others
 from echomq.worker.run import Line
 
 logger = logging.getLogger("echomq.worker")
@@ -31,6 +31,8 @@ class Listing:
         self._id, self._identity = "", b""
         self._revision: int | None = None  # Of the queue's apps, as last read.
         self._conflicts: set[tuple[str, tuple[str, ...]]] | None = None
+        self._is_shared = False  # Then other apps' workers come and go with no new revision.
+        self.tasks_of_others: set[str] = set()
 
     def renew(self, ttl: int, info: bytes = b"") -> list[str]:
         """Gives the queues that this one has links to."""
@@ -40,8 +42,11 @@ class Listing:
             self._id, identity = find_app(self._app, self._queue, known)
             self._identity, self._revision = identity.pack(), known.revision
             listed = self._send(ttl, info)
-        if listed.revision != self._revision or self._conflicts is None:
-            self._log_conflicts(self._read_apps())
+        if listed.revision != self._revision or self._conflicts is None or self._is_shared:
+            known = self._read_apps()
+            self._log_conflicts(known)
+            self._is_shared = len(known.apps) > 1
+            self.tasks_of_others = tasks_of_others(known, self._id)
         return listed.peers
 
     def remove(self) -> None:
@@ -88,6 +93,7 @@ class Heartbeat:
                     self._remind_at = now + _REMIND_EVERY
                     logger.error("the queue %s cannot be served: %s", line.queue.name, error)
                 return error
+            line.tasks_of_others = listing.tasks_of_others
             if not line.is_up:
                 line.is_up = line.more = True
                 line.look_at = 0

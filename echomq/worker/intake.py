@@ -9,10 +9,11 @@ from echomq.model import Job, Way
 from echomq.queue import checks
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
+from echomq.tasks.identity import short_hash
 from echomq.tasks.task import Task, tasks_named
 from echomq.worker.run import Line, Run
 from echomq.worker.slots import Executor, Slots
-from echomq.worker.verdicts import SUSPECT, judge_unknown
+from echomq.worker.verdicts import SUSPECT, judge_foreign, judge_unknown
 
 _NO_ROUTE: tuple[Any, Any, Any] = ((), None, None)
 
@@ -77,6 +78,8 @@ class Intake:
             setback = run.setback_of(
                 Way.DIE, text="its payload is not a task's, and cannot be read"
             )
+        elif short_hash(name) in run.line.tasks_of_others:
+            setback = judge_foreign(run)
         elif found := tasks_named(self._app.tasks, name, run.queue.name):
             text = (
                 f"its task {name!r} could be {' or '.join(task.name for task in found)}: "

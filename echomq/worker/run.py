@@ -35,6 +35,7 @@ class Line:
         self.lapsed = False
         self.look_at = 0.0  # When to exchange though there seems nothing to do.
         self.was_down = False
+        self.tasks_of_others: set[str] = set()  # Hashes of those that other live apps run.
         self.hastenings: deque[Hasten] = deque()
         self.reap_from = float("inf")
         self.server_time = 0

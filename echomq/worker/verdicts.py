@@ -123,6 +123,13 @@ def judge_unknown(run: Run, lack: str) -> Setback:
     return run.setback_of(Way.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)
 
 
+def judge_foreign(run: Run) -> Setback:
+    """Another app's worker can run it, so it comes back soon, and never dies of waiting."""
+    waited = run.job.at - (run.job.deferred or run.job.at)
+    delay = min(max(waited // 8, SECOND // 50), SECOND)
+    return run.setback_of(Way.DEFER, delay, "a worker of another app claimed it")
+
+
 def log_setback(run: Run, name: str, setback: Setback) -> None:
     fields = {"job": {"id": run.id, "task": name, "queue": run.queue.name, "attempt": run.attempt}}
     delay, detail = setback.delay / SECOND, setback.traceback.rstrip() or setback.text

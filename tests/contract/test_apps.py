@@ -4,6 +4,8 @@ import pytest
 
 from echomq import App, Recurring, model
 from echomq.model.declarations import MAX_APPS
+from echomq.model.job import SECOND
+from echomq.worker.heartbeat import Listing
 
 
 @pytest.fixture(params=["named", "told by their tasks"])
@@ -102,3 +104,23 @@ def test_a_queue_remembers_a_bounded_number_of_apps_and_first_those_that_declare
     assert len(world.tap.run("a", model.Apps()).apps) == MAX_APPS
     world.work("a", app=service("billing"))
     assert world.intervals() == {}
+
+
+def test_a_job_of_another_live_app_comes_back_soon_and_does_not_die(world, service):
+    billing = service("billing")
+    Listing(billing, billing.queue("a"), "busy").renew(200_000 * SECOND)
+    billing.tasks["billing.job"].enqueue()
+    for seconds in (0, 90_000, 1, 1):
+        world.later(seconds, "a", app=service("mail"))
+    world.later(1, "a", app=billing)
+    assert world.ran == ["billing"]
+
+
+def test_a_shared_library_task_does_not_take_over_what_0_1_0_declared(world, service):
+    billing, mail = service("billing", invoices=10), service("mail")
+    for app in (billing, mail):
+        library = app.task(pytest.importorskip, name="library", queue="a")
+        app.declare(Recurring("library", library.prepare("os"), every=20))
+    world.tap.run("a", model.Heartbeat("old", SECOND, b"", *billing.edition("a")))
+    world.work("a", app=mail)
+    assert world.intervals() == {"invoices": 10, "library": 20}
