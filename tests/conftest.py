@@ -1,5 +1,6 @@
 import contextlib
 import secrets
+import signal
 import threading
 
 import pytest
@@ -9,6 +10,10 @@ from echomq.testing import FakeClock
 from tests.support import on_a_thread
 from tools.proxy import Proxy
 from tools.servers import Server, any_server
+
+# A shell's background job ignores Ctrl-C, and the programs that tests start would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

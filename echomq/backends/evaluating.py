@@ -23,6 +23,8 @@ REGISTRY = ""  # Stands where a queue's name would, for the key that numbers the
 _TRIES = 6
 _TOKEN_SIZE = 16
 _NO_TOKEN = bytes(_TOKEN_SIZE)
+# `urandom` lets go of the GIL, and a worker's next claim would then wait for its running jobs.
+_random: Callable[[int], bytes] = getattr(os, "getrandom", os.urandom)
 
 
 class Evaluator:
@@ -52,7 +54,7 @@ class Evaluator:
         tokens = b""
         if writes:
             # From the system each time: a copied process shares any generator or buffer.
-            token = sender.token = sender.token or os.urandom(_TOKEN_SIZE)
+            token = sender.token = sender.token or _random(_TOKEN_SIZE)
             tokens = sender.last_tokens.get(queue, _NO_TOKEN) + token
         now = b"%d" % round(self._clock() * SECOND) if self._clock else b""
         parts, own = [pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1

@@ -29,6 +29,7 @@ from echomq.interrupts import is_interrupt
 from echomq.styles import Style
 
 _READ_SIZE = 1 << 17
+_SMALL = 2048  # A request that the empty buffer of any socket takes at once.
 _LATE = 0.5  # A server ends a blocking command on a coarse timer.
 _CLOSED = "the server closed the connection"
 _SILENT = "the server did not answer"
@@ -140,6 +141,8 @@ class BlockingConnection(Connection):
             if self._thread != threading.get_ident() or now + self.least_left > self.deadline:
                 self._choose_timer()
             sent = 0
+            if self._is_plain and len(packed) <= _SMALL:  # `send` may first spend a call on a poll.
+                sent = os.write(self._socket.fileno(), packed)
             while sent < len(packed):  # Each part has its own time, as a network may be slow.
                 sent += self._socket.send(memoryview(packed)[sent:] if sent else packed)
             while len(answers) < replies:

@@ -28,6 +28,7 @@ Answer = tuple[str, Admission]
 # A job, when it was given, and the future or ticket whose result is its answer or its error.
 Caller = tuple[Options, bytes, float, Any]
 
+_ENQUEUED = Admission.ENQUEUED  # Looking it up in the enum is slow.
 _PATIENCE = 1.0  # After this long, a thread stops waiting for the request ahead of its own.
 _SOON = 0.02  # Callers whose deadlines are this close fail together.
 _LATE = 0.5  # How long past its deadline a thread waits to be told what became of its job.
@@ -137,7 +138,7 @@ class Coalescer:
             if holder == call:  # This call or, if a signal's handler is enqueuing, one beneath it.
                 command = Enqueue([(options, [payload])])
                 reply = await self._backend.send(BLOCKING, self._queue, command)
-                answer = reply.ids[0], reply.unusual.get(0, Admission.ENQUEUED)
+                answer = reply.ids[0], reply.unusual.get(0, _ENQUEUED)
             else:
                 ticket = _Ticket()
                 answer = self._wait(state, call, (options, payload, time.monotonic(), ticket))
@@ -188,7 +189,7 @@ class Coalescer:
         except BaseException:
             self._hand_over(state, loop, waiting)
             raise
-        return reply.ids[0], reply.unusual.get(0, Admission.ENQUEUED)
+        return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
 
     def _hand_over(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
         if not waiting:

@@ -23,7 +23,7 @@ _INSTANCE = 64
 _OUTPUT = 65
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_PLAIN = _SCALARS | {list, dict}
+PLAIN = _SCALARS | {list, dict}
 _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels, or contains itself"
 
 
@@ -70,7 +70,7 @@ def _is_plain(level: list[Any]) -> bool:
     """A level at a time, so that the loops run in C."""
     for _ in range(MAX_DEPTH + 1):
         types = set(map(type, level))
-        if types <= _SCALARS or not types <= _PLAIN:
+        if types <= _SCALARS or not types <= PLAIN:
             return types <= _SCALARS
         lists = [item for item in level if type(item) is list] if list in types else []
         dicts = [item for item in level if type(item) is dict] if dict in types else []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast, get_args
 
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
+from echomq.interrupts import is_interrupt
 from echomq.model import Options
 from echomq.queue import checks
 from echomq.queue.checks import MAX_BODY, JobOptions
@@ -219,6 +220,8 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
+            if is_interrupt(error):
+                raise
             raise InvalidArguments(f"{self.name}: {error}") from None
         self.remember_shape((len(args), *kwargs) if kwargs else len(args))
 

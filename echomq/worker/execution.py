@@ -17,7 +17,7 @@ from echomq.styles import ASYNCIO, Style
 from echomq.tasks import envelope
 from echomq.tasks.call import OUTPUT_BITS
 from echomq.tasks.children import outcomes
-from echomq.tasks.codec import NONE
+from echomq.tasks.codec import NONE, PLAIN
 from echomq.tasks.control import Fail
 from echomq.tasks.graph import read_jobs, read_links
 from echomq.tasks.handle import encoded
@@ -47,7 +47,7 @@ async def perform(run: Run, style: Style) -> None:
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
     try:
         value = run.task.function(*args, **kwargs)
-        if type(value) is CoroutineType or (value is not None and inspect.isawaitable(value)):
+        if type(value) is CoroutineType or (type(value) not in PLAIN and inspect.isawaitable(value)):
             return run.await_from_thread(_await(run, value)) if style.blocking else await value
         return value
     finally:

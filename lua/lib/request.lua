@@ -24,23 +24,23 @@ end
 function once(transition, recall)
   local refusal = refuse_format()
   if refusal then return refusal end
-  local last = call('GET', K.sender)
+  local last, request_id = call('GET', K.sender), ARGV[1]
   local mark, follows
-  if #ARGV[1] == 32 then
+  if #request_id == 32 then
     -- Only the holder of the last token can replace the reply that it may still ask for.
-    mark = string.sub(ARGV[1], 17)
-    follows = not last or string.sub(last, 1, 16) == string.sub(ARGV[1], 1, 16)
+    mark = string.sub(request_id, 17)
+    follows = not last or string.sub(last, 1, 16) .. mark == request_id
   else
-    local number = tonumber(ARGV[1])
+    local number = tonumber(request_id)
     mark = struct.pack('>d', number) .. redis.sha1hex(cmsgpack.pack({unpack(ARGV, 4)}))
     follows = not last or struct.unpack('>d', last) < number
   end
   local reply, memo
-  if last and string.sub(last, 1, #mark) == mark then
+  if follows then
+    reply, memo = transition()
+  elseif string.sub(last, 1, #mark) == mark then
     memo = string.sub(last, #mark + 1)
     reply = recall and recall(memo) or memo
-  elseif follows then
-    reply, memo = transition()
   else
     return redis.error_reply('ECHOMQ_SUPERSEDED')
   end

@@ -124,3 +124,34 @@ def test_a_shared_library_task_does_not_take_over_what_0_1_0_declared(world, ser
     world.tap.run("a", model.Heartbeat("old", SECOND, b"", *billing.edition("a")))
     world.work("a", app=mail)
     assert world.intervals() == {"invoices": 10, "library": 20}
+
+
+def test_a_task_module_that_is_not_imported_was_not_deleted(world, tmp_path, monkeypatch):
+    def version():
+        app = App(world.tap)
+        app.task(lambda: None, name="job", queue="a")
+        return app
+
+    def report(): ...
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "shop_reports.py").touch()
+    whole, report.__module__ = version(), "shop_reports"
+    whole.every(10, name="report", queue="a")(report)
+    for app in (whole, version()):
+        world.work("a", app=app)
+    assert world.intervals() == {"report": 10}
+
+
+def test_a_deploy_leaves_a_schedule_that_was_saved_again_at_run_time(world, service):
+    world.work("a", app=service("billing", report=10))
+    world.app.schedule(Recurring("report", world.node("tenant"), every=20))
+    world.work("a", app=service("billing"))
+    assert world.intervals() == {"report": 20}
+
+
+def test_a_worker_that_read_the_apps_before_they_changed_must_read_again(world):
+    first = model.Heartbeat("u", 10**6, b"", "1", app="p", revision=0)
+    assert world.tap.run("a", first)
+    assert world.tap.run("a", first._replace(worker="v", app="q")) is None
+    assert [worker.id for worker in world.tap.run("a", model.Workers())] == ["u"]

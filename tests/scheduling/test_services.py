@@ -75,3 +75,15 @@ def test_an_app_on_the_last_release_upgrades_and_rolls_back_beside_another(deplo
 def test_a_cron_whose_default_name_has_grown_since_the_last_release_fires_once(deploy, released):
     assert deploy(cron("invoices"), module="billing.tasks", echomq=released) == ["invoices"]
     assert deploy(cron("invoices"), module="billing.tasks") == ["invoices"]
+
+
+def test_a_schedule_that_the_last_release_wrote_over_is_put_back(deploy, released, app):
+    def library_cron(expression):
+        return f"app.declare(echomq.Recurring('tidy', tidy.prepare(), cron={expression!r}))\n"
+
+    tidy = "@app.task(name='common.tidy')\ndef tidy(): ...\n"
+    mail = task("send"), task("bounce"), tidy, library_cron("@yearly")
+    deploy(*mail)
+    deploy(task("charge"), task("refund"), tidy, library_cron("@monthly"), echomq=released)
+    deploy(*mail)
+    assert [schedule.cron for schedule in app.schedules()] == ["0 0 1 1 *"]
