@@ -47,7 +47,8 @@ async def perform(run: Run, style: Style) -> None:
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
     try:
         value = run.task.function(*args, **kwargs)
-        if type(value) is CoroutineType or (type(value) not in PLAIN and inspect.isawaitable(value)):
+        kind = type(value)
+        if kind is CoroutineType or (kind not in PLAIN and inspect.isawaitable(value)):
             return run.await_from_thread(_await(run, value)) if style.blocking else await value
         return value
     finally:

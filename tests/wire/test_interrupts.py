@@ -1,5 +1,6 @@
 """An exception from a signal handler reaches the caller, wherever it lands, and harms no other."""
 
+import gc
 import itertools
 import sys
 import threading
@@ -34,6 +35,7 @@ def interrupt_at(step, call):
         return trace
 
     caught = None
+    gc.disable()  # Python drops what is raised in the finaliser of some earlier object.
     sys.settrace(trace)
     try:
         call()
@@ -41,6 +43,7 @@ def interrupt_at(step, call):
         caught = seen
     finally:
         sys.settrace(None)
+        gc.enable()
     assert caught is (error if raised else None), raised
     return bool(raised)
 
