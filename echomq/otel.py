@@ -80,8 +80,8 @@ class _Spans:
                 raised = error
                 raise
             finally:
-                way, failure = foresee(run, raised)
-                span.set_attribute("messaging.echomq.outcome", str(way or "complete"))
+                kind, failure = foresee(run, raised)
+                span.set_attribute("messaging.echomq.outcome", str(kind or "complete"))
                 if failure:
                     _mark_failed(span, failure)
 

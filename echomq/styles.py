@@ -24,14 +24,14 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-class Bell(Protocol):
+class Event(Protocol):
     """Any thread may ring it. A ring is remembered until the next wait."""
 
-    def ring(self) -> None: ...
+    def set(self) -> None: ...
     async def wait(self, timeout: float | None) -> None: ...
 
 
-class ThreadBell:
+class ThreadEvent:
     """A bare lock, which is several times quicker than an `Event`."""
 
     __slots__ = ("_silent",)
@@ -40,7 +40,7 @@ class ThreadBell:
         self._silent = threading.Lock()
         self._silent.acquire()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         if self._silent.locked():
             try:
                 self._silent.release()
@@ -55,12 +55,12 @@ class ThreadBell:
         self.block(timeout)
 
 
-class LoopBell:
+class LoopEvent:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._rung = asyncio.Event()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         if not self._rung.is_set():
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._rung.set)
@@ -79,8 +79,8 @@ class Style:
     def __init__(self, blocking: bool) -> None:
         self.blocking = blocking
 
-    def bell(self) -> Bell:
-        return ThreadBell() if self.blocking else LoopBell()
+    def event(self) -> Event:
+        return ThreadEvent() if self.blocking else LoopEvent()
 
     async def sleep(self, seconds: float) -> None:
         if self.blocking:

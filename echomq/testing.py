@@ -95,9 +95,11 @@ class Kit:
         runs: list[BaseException | None] = []
 
         def observe(run: Run) -> None:
-            way = run.setback and run.setback.way
-            if way is not model.Way.RELEASE or run.error:  # Else it was given back unstarted.
-                runs.append(run.error if way in (model.Way.RETRY, model.Way.DIE) else None)
+            kind = run.nack and run.nack.kind
+            if kind is not model.NackKind.RELEASE or run.error:  # Else it was given back unstarted.
+                runs.append(
+                    run.error if kind in (model.NackKind.RETRY, model.NackKind.DIE) else None
+                )
 
         for _ in range(_MOST_SKIPS):
             queues = [*self.app.declared_queues(), *self.app.bus.queue_names()]

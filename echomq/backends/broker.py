@@ -15,7 +15,7 @@ from echomq.forks import ProcessLocal
 from echomq.model import Command, QueueState
 from echomq.model.job import SECOND
 from echomq.model.verbs import transact
-from echomq.styles import Bell, Style
+from echomq.styles import Event, Style
 
 R = TypeVar("R")
 
@@ -25,7 +25,7 @@ class _Threads:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.sleepers: dict[Bell, Sequence[str]] = {}
+        self.sleepers: dict[Event, Sequence[str]] = {}
         self.listeners: dict[Listener, None] = {}
 
 
@@ -54,7 +54,9 @@ class Broker(Backend):
         """The queue as it is now. It takes no lock, and later commands do not change it."""
         return self._states.get(queue) or QueueState(queue, 0)
 
-    async def send(self, style: Style, queue: str, command: Command[R], hurry: bool = False) -> R:
+    async def send(
+        self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
+    ) -> R:
         kind: type = type(command)
         if kind is Queues:
             return cast(R, {name: state.number for name, state in self._states.copy().items()})
@@ -71,9 +73,9 @@ class Broker(Backend):
                     listener.on_change(queue, id, q.rows.get(id))
             if q.wake:
                 self._markers.add(queue)
-                for bell, queues in threads.sleepers.copy().items():
+                for event, queues in threads.sleepers.copy().items():
                     if queue in queues:
-                        bell.ring()
+                        event.set()
         return reply
 
     def _now(self) -> int:
@@ -88,7 +90,7 @@ class Broker(Backend):
         return QueueState(queue, number)
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
-        bell, deadline = style.bell(), time.monotonic() + timeout
+        event, deadline = style.event(), time.monotonic() + timeout
         threads = self._threads.get()
         try:
             while True:
@@ -97,12 +99,12 @@ class Broker(Backend):
                         if queue in self._markers:
                             self._markers.remove(queue)
                             return queue
-                    threads.sleepers[bell] = queues
+                    threads.sleepers[event] = queues
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
-                await bell.wait(left)
+                await event.wait(left)
         finally:
-            threads.sleepers.pop(bell, None)
+            threads.sleepers.pop(event, None)
 
     def listen(self, listener: Listener) -> None:
         self._threads.get().listeners[listener] = None

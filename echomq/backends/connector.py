@@ -64,11 +64,11 @@ class Connector(Backend):
         self._state = ProcessLocal(functools.partial(_State, self.target))
 
     def send(
-        self, style: Style, queue: str, command: Command[R], hurry: bool = False
+        self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
     ) -> Coroutine[Any, Any, R]:
         if type(command) is Queues:  # type: ignore[comparison-overlap]
-            return self._persist(style, hurry, self._list_queues, REGISTRY, None)
-        return self._persist(style, hurry, self._evaluator.evaluate, queue, command)
+            return self._persist(style, fail_fast, self._list_queues, REGISTRY, None)
+        return self._persist(style, fail_fast, self._evaluator.evaluate, queue, command)
 
     async def send_request(
         self, style: Style, queue: str, command: Command[R], request: Request
@@ -109,7 +109,7 @@ class Connector(Backend):
     async def _persist(
         self,
         style: Style,
-        hurry: bool,
+        fail_fast: bool,
         action: Callable[[Sender, Connection, str, Any], Coroutine[Any, Any, R]],
         queue: str,
         argument: Any,
@@ -161,7 +161,7 @@ class Connector(Backend):
                     error.__traceback__ = None  # Its frames may refer to it, and hold buffers.
                     sender.hang_up()
                     self._state.get().topology.forget()
-                    left = self._time_left(error, sender, began, hurry and pause > 0)
+                    left = self._time_left(error, sender, began, fail_fast and pause > 0)
                     if type(error) is not exceptions.TimeoutError:
                         unconfirmed = error if type(error) is failures.Unconfirmed else None
                     if left <= 0:  # A last try that is cut short says less than the one before.
@@ -195,10 +195,10 @@ class Connector(Backend):
             in_doubt = bool(request and request.in_doubt)
             raise failures.explain(error, self.target, in_doubt) from None
 
-    def _time_left(self, error: Exception, sender: Sender, began: float, hurry: bool) -> float:
+    def _time_left(self, error: Exception, sender: Sender, began: float, fail_fast: bool) -> float:
         deadline = sender.give_up_at
-        if not sender.in_doubt and (hurry or not self._reached):
-            deadline = 0 if hurry else min(deadline, began + _FIRST_CONTACT)
+        if not sender.in_doubt and (fail_fast or not self._reached):
+            deadline = 0 if fail_fast else min(deadline, began + _FIRST_CONTACT)
         return deadline - time.monotonic() if failures.is_passing(error) else 0
 
     def _give_up(

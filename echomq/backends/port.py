@@ -53,7 +53,7 @@ class Backend(ABC):
 
     @abstractmethod
     def send(
-        self, style: Style, queue: str, command: Command[R], hurry: bool = False
+        self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
     ) -> Coroutine[Any, Any, R]:
         """Run a command once. In a `hurry`, a failure that wrote nothing is not retried."""
 
@@ -94,8 +94,8 @@ class Backend(ABC):
         """Split queues into those that one `wait` can cover."""
         return [list(queues)]
 
-    def run(self, queue: str, command: Command[R], hurry: bool = False) -> R:
-        return block(self.send(BLOCKING, queue, command, hurry))
+    def run(self, queue: str, command: Command[R], fail_fast: bool = False) -> R:
+        return block(self.send(BLOCKING, queue, command, fail_fast))
 
     async def arun(self, queue: str, command: Command[R]) -> R:
         return await self.send(ASYNCIO, queue, command)

@@ -8,7 +8,14 @@ from typing import Any
 import msgpack
 
 from echomq import model
-from echomq.backends.rows import STATES, is_whole, read_jobs, read_lane, read_page, without_payload
+from echomq.backends.rows import (
+    STATES,
+    is_whole,
+    read_jobs,
+    read_limiter,
+    read_page,
+    without_payload,
+)
 from echomq.model import Job, Verdict
 
 Bodies = dict[bytes, Any]
@@ -61,12 +68,12 @@ def _admitted(value: Any, *_: Any) -> model.Admitted:
 
 
 def _exchanged(value: Any, command: model.Exchange, bodies: Bodies) -> model.Exchanged:
-    (now, refused, *news, missing), ids, waits = value
+    (now, refused, *event, missing), ids, waits = value
     refused = {position: _verdict(word) for position, word in _pairs(refused)} if refused else {}
     jobs = read_jobs(ids.decode().split(), bodies[b"rows"], bodies)
     if waits:
         jobs = [job._replace(waited=wait) for job, wait in zip(jobs, waits, strict=True)]
-    return model.Exchanged._make((now, refused, jobs, *news, [id.decode() for id in missing]))
+    return model.Exchanged._make((now, refused, jobs, *event, [id.decode() for id in missing]))
 
 
 def _jobs(value: Any, command: Any, bodies: Bodies) -> list[Job | None]:
@@ -81,23 +88,23 @@ def _jobs(value: Any, command: Any, bodies: Bodies) -> list[Job | None]:
     return [next(jobs) if row else None for row in rows]
 
 
-def _mailbag(value: Any, *_: Any) -> model.Mailbag:
-    letters = []
+def _message_batch(value: Any, *_: Any) -> model.MessageBatch:
+    messages = []
     for member in value[0]:
         queue, tail = member.split(b" ", 1)
-        news, ids, *rest = msgpack.unpackb(tail[16:])
+        event, ids, *rest = msgpack.unpackb(tail[16:])
         number = int(tail[:16])
-        letters.append(
-            model.Letter(queue.decode(), number, model.News(news), tuple(ids.split()), *rest)
+        messages.append(
+            model.Message(queue.decode(), number, model.LinkEvent(event), tuple(ids.split()), *rest)
         )
-    return model.Mailbag(letters, value[1])
+    return model.MessageBatch(messages, value[1])
 
 
 def _summary(value: Any, *_: Any) -> model.Summary:
     now, sizes, totals, own, defaults, *rest = value
     by_state = {state: sizes[letter] for letter, state in STATES.items()}
-    lanes = read_lane(own), read_lane(defaults)
-    return model.Summary(now, by_state, model.Totals(*totals), *lanes, *rest)
+    limiters = read_limiter(own), read_limiter(defaults)
+    return model.Summary(now, by_state, model.Totals(*totals), *limiters, *rest)
 
 
 def _schedules(value: Any, *_: Any) -> tuple[int, list[model.Schedule]]:
@@ -119,14 +126,14 @@ def _declared(record: dict[bytes, Any]) -> model.Declared:
     def texts(field: bytes) -> tuple[str, ...]:
         return tuple(text.decode() for text in record[field])
 
-    own, groups = (read_lane(msgpack.packb(r, use_bin_type=False)) for r in record[b"limits"])
+    own, groups = (read_limiter(msgpack.packb(r, use_bin_type=False)) for r in record[b"limits"])
     return model.Declared(
         id=record[b"id"].decode(),
         identity=record[b"identity"],
-        edition=record[b"edition"].decode(),
+        version=record[b"edition"].decode(),
         schedules=tuple(zip(texts(b"names"), texts(b"digests"), strict=True)),
         limits=(own, groups),
-        editions=texts(b"editions"),
+        versions=texts(b"editions"),
         waiting=frozenset(texts(b"waiting")),
     )
 
@@ -143,8 +150,8 @@ def _history(value: Any, *_: Any) -> list[model.Sample]:
     return [model.Sample(at, pending, model.Totals(*totals)) for at, pending, totals in samples]
 
 
-def _groups(value: Any, *_: Any) -> list[tuple[str, model.Lane]]:
-    return [(name.decode(), read_lane(packed)) for name, packed in zip(*value, strict=True)]
+def _groups(value: Any, *_: Any) -> list[tuple[str, model.LimiterState]]:
+    return [(name.decode(), read_limiter(packed)) for name, packed in zip(*value, strict=True)]
 
 
 def _as_is(value: Any, *_: Any) -> Any:
@@ -162,7 +169,7 @@ _DECODERS: dict[type, Callable[[Any, Any, Bodies], Any]] = {
     model.Extend: lambda value, *_: [_verdict(verdict) for verdict in value],
     model.Stage: _verdict,
     model.Commit: _verdicts,
-    model.Relay: _mailbag,
+    model.Relay: _message_batch,
     model.Heartbeat: _listed,
     model.Apps: _apps,
     model.Faults: lambda value, *_: [model.Fault(*msgpack.unpackb(fault)) for fault in value],
@@ -174,8 +181,8 @@ _DECODERS: dict[type, Callable[[Any, Any, Bodies], Any]] = {
     model.Workers: _workers,
     model.History: _history,
     **dict.fromkeys([model.Get, model.Watch, model.List], _jobs),
-    **dict.fromkeys([model.Progress, model.Record, model.Hasten, model.Signal], _verdict),
+    **dict.fromkeys([model.Progress, model.Record, model.Reschedule, model.Signal], _verdict),
     **dict.fromkeys([model.Cancel, model.Remove, model.Replay, model.Purge], _verdicts),
-    **dict.fromkeys([model.Gate, model.Deliver, model.Plan, model.Fire], _as_is),
+    **dict.fromkeys([model.Gate, model.Deliver, model.SaveSchedules, model.Fire], _as_is),
     **dict.fromkeys([model.Limit, model.Cap], _nothing),
 }

@@ -77,7 +77,7 @@ def _with_state(command: model.List | model.Purge, bodies: Bodies) -> Any:
 
 def _limit(command: model.Limit, bodies: Bodies) -> Any:
     # A lane stores nothing for a field at its default.
-    blank = model.Lane._field_defaults
+    blank = model.LimiterState._field_defaults
     changes = [(k, None if v == blank[k] else v) for k, v in command.changes.items()]
     return (command.scope, changes, command.group, command.hold)
 
@@ -99,8 +99,8 @@ def _commit(command: model.Commit, bodies: Bodies) -> Any:
 
 
 def _deliver(command: model.Deliver, bodies: Bodies) -> Any:
-    letters = [(n, news, " ".join(ids), *rest) for _, n, news, ids, *rest in command.letters]
-    return (command.source, letters)
+    messages = [(n, event, " ".join(ids), *rest) for _, n, event, ids, *rest in command.messages]
+    return (command.source, messages)
 
 
 def _fire(command: model.Fire, bodies: Bodies) -> Any:
@@ -108,7 +108,7 @@ def _fire(command: model.Fire, bodies: Bodies) -> Any:
 
 
 def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
-    limits = [dict(zip(lane._fields[:3], lane, strict=False)) for lane in command.limits]
+    limits = [dict(zip(limiter._fields[:3], limiter, strict=False)) for limiter in command.limits]
     return (*command[:5], limits, *command[6:])
 
 

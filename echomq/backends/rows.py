@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from echomq.model import Job, Lane, Page, State
+from echomq.model import Job, LimiterState, Page, State
 
 FORMAT = 1
 INLINE = 512  # A longer body is kept beside its row.
@@ -71,13 +71,13 @@ def is_whole(row: bytes) -> bool:
     return b"result_size" not in row[_HEAD.size : _HEAD.size + _HEAD.unpack_from(row)[4]]
 
 
-def read_lane(packed: bytes | None) -> Lane:
+def read_limiter(packed: bytes | None) -> LimiterState:
     record = dict(msgpack.unpackb(packed)) if packed else {}
     for internal in ("top", "timer", "turn", "rank"):
         record.pop(internal, None)
     log, rate = record.pop("spent", ()), record.pop("rate", None)
     spent = tuple(zip(log[::2], log[1::2], strict=True))
-    return Lane(rate=rate and tuple(rate), spent=spent, **record)
+    return LimiterState(rate=rate and tuple(rate), spent=spent, **record)
 
 
 def read_page(page: bytes) -> Page:

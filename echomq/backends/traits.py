@@ -23,7 +23,15 @@ READING: frozenset[type] = frozenset(
 
 # These give a new queue its number. To any other command, it is an empty queue.
 CREATING: frozenset[type] = frozenset(
-    {model.Cap, model.Enqueue, model.Gate, model.Heartbeat, model.Limit, model.Mint, model.Plan}
+    {
+        model.Cap,
+        model.Enqueue,
+        model.Gate,
+        model.Heartbeat,
+        model.Limit,
+        model.Mint,
+        model.SaveSchedules,
+    }
     | {model.Stage}
 )
 

@@ -19,8 +19,8 @@ def stats(session: Session, queues: tuple[str, ...], groups: bool, limit: int) -
     """Show each queue's depth, rates, limits and troubles."""
     chosen = session.queues(queues)
     if groups:
-        lanes = [group for queue in chosen for group in inspection.groups(queue, limit=limit)]
-        session.show(lanes, lambda: views.groups(lanes))
+        limiters = [group for queue in chosen for group in inspection.groups(queue, limit=limit)]
+        session.show(limiters, lambda: views.groups(limiters))
     else:
         found = [inspection.summary(queue) for queue in chosen]
         session.show(found, lambda: views.stats(found))

@@ -29,10 +29,10 @@ def _lane(queue: Queue, group: str | None) -> Queue | Group:
 
 def _report(session: Session, queue: Queue, group: str | None) -> None:
     if group is not None:
-        [lane] = inspection.groups(queue, [group])
-        limits = str(lane.limits) or "no limits"
-        text = f"{queue.name}, group {group!r} ({lane.pending:,} pending): {limits}"
-        return session.say({"queue": queue.name, "group": group, "limits": lane.limits}, text)
+        [limiter] = inspection.groups(queue, [group])
+        limits = str(limiter.limits) or "no limits"
+        text = f"{queue.name}, group {group!r} ({limiter.pending:,} pending): {limits}"
+        return session.say({"queue": queue.name, "group": group, "limits": limiter.limits}, text)
     found = inspection.summary(queue)
     data = {"queue": queue.name, "limits": found.limits, "group_limits": found.group_limits}
     lines = [f"{queue.name}: {str(found.limits) or 'no limits'}"]

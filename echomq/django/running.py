@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from echomq.django import results
 from echomq.django.framework import base, normalize_json, signals
-from echomq.model import Way
+from echomq.model import NackKind
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
 from echomq.tasks.context import current
 from echomq.tasks.control import Fail
@@ -78,14 +78,14 @@ async def _finish(
 ) -> None:
     if run.is_forked:
         exit_child(raised)
-    way, error = foresee(run, raised)
+    kind, error = foresee(run, raised)
     if error is not None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         await results.note_error(style, run, path)
         text = "".join(traceback.format_exception(error))
         result.errors.append(base.TaskError(exception_class_path=path, traceback=text))
-    if way in (None, Way.DIE):
-        status = results.Status.FAILED if way else results.Status.SUCCESSFUL
+    if kind in (None, NackKind.DIE):
+        status = results.Status.FAILED if kind else results.Status.SUCCESSFUL
         results.amend(result, status=status, finished_at=timezone.now())
         await _announce(style, signals.task_finished, sender, result)
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from echomq import model
 from echomq.inspection import rates
 from echomq.inspection.rates import Rates
-from echomq.model import Lane, State, lanes
+from echomq.model import LimiterState, State, limiters
 from echomq.model.job import BATCH, SECOND, moment
 from echomq.queue import Bus, Queue, checks
 from echomq.queue.reasons import rate_text
@@ -26,10 +26,10 @@ class Limits:
     held_until: datetime | None
 
     @classmethod
-    def of(cls, lane: Lane, rules: Lane, now: int) -> Limits:
+    def of(cls, limiter: LimiterState, rules: LimiterState, now: int) -> Limits:
         rate = rate_text(rules.rate) if rules.rate else None
-        held = moment(lane.held) if lane.held > now else None
-        return cls(rules.concurrency, rate, bool(rules.ordered), lane.paused, held)
+        held = moment(limiter.held) if limiter.held > now else None
+        return cls(rules.concurrency, rate, bool(rules.ordered), limiter.paused, held)
 
     def __str__(self) -> str:
         """Empty if there are none."""
@@ -113,9 +113,11 @@ def groups(
     )
     stats = queue.backend.run(queue.name, model.Stats())
     found = []
-    for name, lane in queue.backend.run(queue.name, command):
-        limits = Limits.of(lane, lanes.rules_of(lane, stats.defaults), stats.now)
-        found.append(GroupSummary(name, queue.name, lane.pending, lane.active, limits, lane.holder))
+    for name, limiter in queue.backend.run(queue.name, command):
+        limits = Limits.of(limiter, limiters.rules_of(limiter, stats.defaults), stats.now)
+        found.append(
+            GroupSummary(name, queue.name, limiter.pending, limiter.active, limits, limiter.holder)
+        )
     return found
 
 

@@ -1,12 +1,23 @@
 """The reference queue: immutable states and pure transitions, with no I/O and no clock."""
 
 from echomq.model.admission import Admitted, Enqueue, Mint, Options
-from echomq.model.control import Cancel, Hasten, Purge, Remove, Replay, Signal, Verdicts
+from echomq.model.control import Cancel, Purge, Remove, Replay, Reschedule, Signal, Verdicts
 from echomq.model.declarations import Apps, KnownApp, KnownApps
 from echomq.model.exchange import Exchange, Exchanged
-from echomq.model.flows import Adoption, Commit, Deliver, Gate, Mailbag, Member, Relay, Stage
+from echomq.model.flows import Adoption, Commit, Deliver, Gate, Member, MessageBatch, Relay, Stage
 from echomq.model.holding import Extend, Progress, Record
-from echomq.model.job import Admission, Fault, Job, News, Page, Receipt, Side, State, Verdict, Wake
+from echomq.model.job import (
+    Admission,
+    Fault,
+    Job,
+    LinkEvent,
+    Page,
+    Receipt,
+    Side,
+    State,
+    Verdict,
+    Wake,
+)
 from echomq.model.limits import Cap, Limit, Scope
 from echomq.model.presence import Heartbeat, Listed
 from echomq.model.reading import (
@@ -23,13 +34,13 @@ from echomq.model.reading import (
     Watch,
     Workers,
 )
-from echomq.model.schedules import Fire, Plan, Tick
-from echomq.model.settling import Completion, Setback, Way
+from echomq.model.schedules import Fire, SaveSchedules, Tick
+from echomq.model.settling import Completion, Nack, NackKind
 from echomq.model.state import (
     Command,
     Declared,
-    Lane,
-    Letter,
+    LimiterState,
+    Message,
     Presence,
     QueueState,
     Sample,
@@ -76,25 +87,25 @@ __all__ = [
     "Gate",
     "Get",
     "Groups",
-    "Hasten",
     "Heartbeat",
     "History",
     "Job",
     "KnownApp",
     "KnownApps",
-    "Lane",
-    "Letter",
     "Limit",
+    "LimiterState",
+    "LinkEvent",
     "Links",
     "List",
     "Listed",
-    "Mailbag",
     "Member",
+    "Message",
+    "MessageBatch",
     "Mint",
-    "News",
+    "Nack",
+    "NackKind",
     "Options",
     "Page",
-    "Plan",
     "Presence",
     "Progress",
     "Purge",
@@ -105,11 +116,12 @@ __all__ = [
     "Relay",
     "Remove",
     "Replay",
+    "Reschedule",
     "Sample",
+    "SaveSchedules",
     "Schedule",
     "Schedules",
     "Scope",
-    "Setback",
     "Side",
     "Signal",
     "Stage",
@@ -122,7 +134,6 @@ __all__ = [
     "Verdicts",
     "Wake",
     "Watch",
-    "Way",
     "Workers",
     "apply",
     "cancel",

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
-from echomq.model import lanes
+from echomq.model import limiters
 from echomq.model.job import BATCH, BYTES, Job, State
 from echomq.model.lifecycle import enter, finish, free_key, leave, log_fault, stop_expiry
-from echomq.model.state import Draft, Lane
+from echomq.model.state import Draft, LimiterState
 
 SPARE_VISITS = 16  # How many lanes one claim may find shut.
 # Visiting a group costs several times what a tiny job does. So when a worker that claims ahead
@@ -36,7 +36,7 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
     room, visits = min(want + ahead, BATCH), min(want + ahead + SPARE_VISITS, BATCH)
     stint = STINT if ahead and min(visits, len(q.turns)) >= CROWD else 1
     for _ in range(visits):
-        opens = lanes.opens_at(q.own, q.own.rate)
+        opens = limiters.opens_at(q.own, q.own.rate)
         if len(taken) >= room or size >= BYTES or not is_open(q) or opens > q.now:
             break
         group, job, rules = _next(q)
@@ -49,11 +49,11 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
         if any(rate and job.cost > rate[0] for rate in (q.own.rate, rules.rate)):
             error = f"its cost of {job.cost} is more than the rate limit ever allows"
             finish(q, log_fault(q, leave(q, job), error), State.DEAD)
-            lanes.review_touched(q)
-        elif group and (rest := lanes.fits_at(q.groups[group], rules.rate, job.cost)) > q.now:
+            limiters.review_touched(q)
+        elif group and (rest := limiters.fits_at(q.groups[group], rules.rate, job.cost)) > q.now:
             q.groups = q.groups.set(group, q.groups[group]._replace(rest=rest))
-            lanes.review(q, group)
-        elif (opens := lanes.fits_at(q.own, q.own.rate, job.cost)) > q.now:
+            limiters.review(q, group)
+        elif (opens := limiters.fits_at(q.own, q.own.rate, job.cost)) > q.now:
             return taken, opens, costly
         else:
             costly = costly or at_once or bool(q.own.rate or rules.rate)
@@ -63,29 +63,29 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
                     taken.append(_start(q, each, rules, lease, lag))
                     size += len(each.payload)
             _end_turn(q, group)
-    return taken, lanes.opens_at(q.own, q.own.rate), costly
+    return taken, limiters.opens_at(q.own, q.own.rate), costly
 
 
 def _must_start_at_once(job: Job) -> bool:
     return bool(job.expires or job.latest)
 
 
-def _next(q: Draft) -> tuple[str | None, Job | None, Lane]:
+def _next(q: Draft) -> tuple[str | None, Job | None, LimiterState]:
     """The lane whose turn it is, its job, and its rules. No job if the lane proves to be shut."""
     plain, turn = q.pending.first(), q.turns.first()
     if plain and (turn is None or (plain[0], q.ungrouped_turn) < turn[:2]):
-        return None, q.rows[plain[1]], lanes.IDLE
+        return None, q.rows[plain[1]], limiters.IDLE
     assert turn is not None
     group = turn[2]
-    lane = q.groups[group]
-    rules = lanes.rules_of(lane, q.defaults)
-    if lanes.has_slot(lane, rules) and lanes.opens_at(lane, rules.rate) <= q.now:
-        return group, lanes.next_of(q, group, lane, rules.ordered), rules
-    lanes.review(q, group)
+    limiter = q.groups[group]
+    rules = limiters.rules_of(limiter, q.defaults)
+    if limiters.has_slot(limiter, rules) and limiters.opens_at(limiter, rules.rate) <= q.now:
+        return group, limiters.next_of(q, group, limiter, rules.ordered), rules
+    limiters.review(q, group)
     return group, None, rules
 
 
-def _start(q: Draft, job: Job, rules: Lane, lease: int, lag: int) -> Job:
+def _start(q: Draft, job: Job, rules: LimiterState, lease: int, lag: int) -> Job:
     job = stop_expiry(q, leave(q, job))
     if job.latest:
         free_key(q, job)
@@ -93,19 +93,19 @@ def _start(q: Draft, job: Job, rules: Lane, lease: int, lag: int) -> Job:
     totals, waited = q.totals, max(q.now - job.at, 0)
     q.totals = totals._replace(claimed=totals.claimed + 1, waited=totals.waited + waited // 1000)
     job = enter(q, job._replace(attempts=job.attempts + 1), State.ACTIVE, q.now, q.now + lease)
-    q.own = lanes.spend(q.own, q.own.rate, job.cost, q.now, lag)
+    q.own = limiters.spend(q.own, q.own.rate, job.cost, q.now, lag)
     if job.group:
-        lane = lanes.spend(q.groups[job.group], rules.rate, job.cost, q.now, lag)
+        limiter = limiters.spend(q.groups[job.group], rules.rate, job.cost, q.now, lag)
         if rules.ordered:
-            lane = lane._replace(holder=job.id, holder_rank=None)
-        q.groups = q.groups.set(job.group, lane)
+            limiter = limiter._replace(holder=job.id, holder_rank=None)
+        q.groups = q.groups.set(job.group, limiter)
     return job._replace(waited=waited)
 
 
 def _stint(q: Draft, first: Job, length: int) -> list[Job]:
     """`first`, and those after it in its lane that have its priority and no deadline."""
     rank, jobs = -first.priority, [first]
-    place: Any = (lanes.group_key(first.group), rank) if first.group else (rank,)
+    place: Any = (limiters.group_key(first.group), rank) if first.group else (rank,)
     index: Any = q.grouped if first.group else q.pending
     for entry in islice(index.iter_from((*place, first.id)), 1, length) if length > 1 else ():
         job = q.rows[entry[-1]]
@@ -117,6 +117,6 @@ def _stint(q: Draft, first: Job, length: int) -> list[Job]:
 
 def _end_turn(q: Draft, group: str | None) -> None:
     if group:
-        lanes.review(q, group, served=True)
+        limiters.review(q, group, served=True)
     else:
         q.ungrouped_turn = q.turn = q.turn + 1

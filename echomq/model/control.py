@@ -26,13 +26,13 @@ from echomq.model.state import Draft
 
 class Verdicts(NamedTuple):
     verdicts: list[Verdict]
-    mail: bool
+    has_messages: bool
 
 
 def _each(q: Draft, ids: Sequence[str], change: Callable[[Draft, Job], Verdict]) -> Verdicts:
     verdicts = [change(q, job) if (job := q.rows.get(id)) else Verdict.GONE for id in ids]
-    links.walk(q)
-    return Verdicts(verdicts, links.has_mail(q))
+    links.fan_out(q)
+    return Verdicts(verdicts, links.has_messages(q))
 
 
 def _withdraw(q: Draft, job: Job) -> None:
@@ -102,7 +102,7 @@ class Purge(NamedTuple):
         return _each(q, deletable(q, islice(ids_in(q, self.state, 0), BATCH)), _remove)
 
 
-class Hasten(NamedTuple):
+class Reschedule(NamedTuple):
     """Bring a scheduled job forward to `delay` from now, unless it has run since `token`."""
 
     id: str

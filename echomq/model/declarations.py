@@ -16,21 +16,21 @@ from echomq.model.limits import Limit, Scope
 from echomq.model.schedules import drop_schedules, put_schedules
 from echomq.model.state import SCHEDULE, Declared, Draft, Schedule
 
-MAX_EDITIONS = 32
+MAX_VERSIONS = 32
 MAX_APPS = 32
 
 
-def listed_edition(app: str, edition: str) -> str:
+def listed_version(app: str, version: str) -> str:
     """As a worker's presence has it, so that no app takes another's workers for its own."""
-    return f"{app}/{edition}" if app else edition
+    return f"{app}/{version}" if app else version
 
 
-def _live_editions(q: Draft) -> set[str]:
-    return {worker.edition for worker in q.workers.values() if worker.until > q.now}
+def _live_versions(q: Draft) -> set[str]:
+    return {worker.version for worker in q.workers.values() if worker.until > q.now}
 
 
 def _live_apps(q: Draft) -> set[str]:
-    return {edition.rpartition("/")[0] for edition in _live_editions(q)}
+    return {version.rpartition("/")[0] for version in _live_versions(q)}
 
 
 def _save(q: Draft, app: Declared) -> None:
@@ -42,16 +42,16 @@ def declare(q: Draft, sent: Declared, schedules: Sequence[Schedule], is_first: b
     if sent.id not in q.apps:
         _make_room(q)
     old = app = q.apps.get(sent.id, Declared(sent.id))
-    if sent.edition != app.edition:
-        if sent.edition not in app.editions:
-            app = app._replace(editions=(*app.editions, sent.edition)[-MAX_EDITIONS:])
-        newer = app.editions[app.editions.index(sent.edition) + 1 :]
-        if _live_editions(q).isdisjoint(listed_edition(app.id, edition) for edition in newer):
-            app = sent._replace(editions=app.editions, waiting=frozenset(sent.items()))
+    if sent.version != app.version:
+        if sent.version not in app.versions:
+            app = app._replace(versions=(*app.versions, sent.version)[-MAX_VERSIONS:])
+        newer = app.versions[app.versions.index(sent.version) + 1 :]
+        if _live_versions(q).isdisjoint(listed_version(app.id, version) for version in newer):
+            app = sent._replace(versions=app.versions, waiting=frozenset(sent.items()))
             _give_up(q, old, old.held().keys() - app.items().keys())
     elif is_first:
         app = app._replace(identity=sent.identity)
-    if sent.edition == app.edition and app.waiting:
+    if sent.version == app.version and app.waiting:
         app = _take(q, old, app, schedules)
     if app != old:  # Other apps change only when this one does.
         _save(q, app)

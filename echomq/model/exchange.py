@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from echomq.model import claiming, lanes, links, settling, upkeep
+from echomq.model import claiming, limiters, links, settling, upkeep
 from echomq.model.job import BATCH, SECOND, Job, Verdict
-from echomq.model.settling import Completion, Setback
+from echomq.model.settling import Completion, Nack
 from echomq.model.state import Draft
 
 
@@ -22,14 +22,14 @@ class Exchanged(NamedTuple):
     trimming: bool  # More outcomes are due to be deleted.
     more: bool  # Another exchange would find work at once.
     wake: int  # When time next brings work.
-    mail: bool  # News is waiting for `Relay`.
+    has_messages: bool  # News is waiting for `Relay`.
     ticking: bool  # A schedule is due.
     missing: list[str]  # Ids whose rows someone deleted from the server by hand.
 
 
 class Exchange(NamedTuple):
     completions: Sequence[Completion] = ()  # Each of a different job.
-    setbacks: Sequence[Setback] = ()
+    nacks: Sequence[Nack] = ()
     promote: bool = False
     reap: int = 0  # Take back the leases that had run out by this time.
     want: int = 0
@@ -40,16 +40,16 @@ class Exchange(NamedTuple):
 
     def apply(self, q: Draft) -> Exchanged:
         verdicts = [settling.complete(q, *completion) for completion in self.completions]
-        verdicts += [settling.set_back(q, setback) for setback in self.setbacks]
+        verdicts += [settling.apply_nack(q, nack) for nack in self.nacks]
         promoted = 0
         if self.promote:
             upkeep.fire_timers(q)
             promoted = upkeep.promote(q)
-            lanes.sweep(q)
+            limiters.sweep(q)
         reaped = settling.reap(q, min(self.reap, q.now))
-        links.walk(q)
+        links.fan_out(q)
         untrimmed = upkeep.trim(q)
-        lanes.review_touched(q)
+        limiters.review_touched(q)
 
         # Nothing starts while upkeep is behind: it may hide an expired job, or an urgent one.
         is_behind = BATCH in (promoted, reaped)
@@ -76,7 +76,7 @@ class Exchange(NamedTuple):
             trimming=untrimmed,
             more=more,
             wake=wake,
-            mail=links.has_mail(q),
+            has_messages=links.has_messages(q),
             ticking=tick is not None and tick <= q.now,
             missing=[],
         )

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from echomq.model import links, upkeep
 from echomq.model.admission import Options, create, due_of
 from echomq.model.control import Verdicts
-from echomq.model.job import BATCH, OWN_FLOW, Job, News, Page, Side, State, Verdict
+from echomq.model.job import BATCH, OWN_FLOW, Job, LinkEvent, Page, Side, State, Verdict
 from echomq.model.lifecycle import add_record, enter, fence, save
-from echomq.model.state import Draft, Letter
+from echomq.model.state import Draft, Message
 
 
 class Gate(NamedTuple):
@@ -103,9 +103,9 @@ class Commit(NamedTuple):
         if self.gate in q.gates:
             verdict = _adopt(q, self.gate, self.adoption) if self.adoption else Verdict.OK
             opens = verdict is Verdict.OK and not self.abort
-            upkeep.close_gate(q, self.gate, News.OPEN if opens else News.DISCARD)
-        links.walk(q)
-        return Verdicts([verdict], links.has_mail(q))
+            upkeep.close_gate(q, self.gate, LinkEvent.OPEN if opens else LinkEvent.DISCARD)
+        links.fan_out(q)
+        return Verdicts([verdict], links.has_messages(q))
 
 
 def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
@@ -123,8 +123,8 @@ def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
     return verdict
 
 
-class Mailbag(NamedTuple):
-    letters: list[Letter]  # All for one queue.
+class MessageBatch(NamedTuple):
+    messages: list[Message]  # All for one queue.
     more: bool  # Walks are left.
 
 
@@ -134,44 +134,44 @@ class Relay(NamedTuple):
     delivered: Mapping[str, int]
     skip: Sequence[str] = ()
 
-    def apply(self, q: Draft) -> Mailbag:
+    def apply(self, q: Draft) -> MessageBatch:
         for queue, number in self.delivered.items():
             while (first := next(q.outbox.iter_from(_before(queue)), None)) is not None:
                 if first.queue != queue or first.number > number:
                     break
                 q.outbox = q.outbox.discard(first)
         upkeep.fire_timers(q)
-        links.walk(q)
-        return Mailbag(self._letters(q), bool(q.walks))
+        links.fan_out(q)
+        return MessageBatch(self._messages(q), bool(q.fan_outs))
 
-    def _letters(self, q: Draft) -> list[Letter]:
+    def _messages(self, q: Draft) -> list[Message]:
         first = q.outbox.first()
         while first and first.queue in self.skip:
             first = next(q.outbox.iter_from(_before(first.queue + " ")), None)
-        letters: list[Letter] = []
+        messages: list[Message] = []
         told = 0
-        for letter in q.outbox.iter_from(first) if first else ():
-            if told >= BATCH or (letters and letter.queue != letters[0].queue):
+        for message in q.outbox.iter_from(first) if first else ():
+            if told >= BATCH or (messages and message.queue != messages[0].queue):
                 break
-            letters.append(letter)
-            told += len(letter.ids)
-        return letters
+            messages.append(message)
+            told += len(message.ids)
+        return messages
 
 
-def _before(queue: str) -> Letter:
-    return Letter(queue, 0, News.DONE, (), "")
+def _before(queue: str) -> Message:
+    return Message(queue, 0, LinkEvent.DONE, (), "")
 
 
 class Deliver(NamedTuple):
     """Take letters from the queue `source`. Replies whether this queue now has mail of its own."""
 
     source: str
-    letters: Sequence[Letter]
+    messages: Sequence[Message]
 
     def apply(self, q: Draft) -> bool:
-        for letter in self.letters:
-            if letter.number > q.peers.get(self.source, 0):
-                q.peers = q.peers.set(self.source, letter.number)
-                links.tell(q, letter.news, letter.ids, letter.cause, letter.gate)
-        links.walk(q)
-        return links.has_mail(q)
+        for message in self.messages:
+            if message.number > q.peers.get(self.source, 0):
+                q.peers = q.peers.set(self.source, message.number)
+                links.tell(q, message.event, message.ids, message.cause, message.gate)
+        links.fan_out(q)
+        return links.has_messages(q)

@@ -152,7 +152,7 @@ class Side(StrEnum):
     MEMBERS = "*"  # The jobs behind a gate.
 
 
-class News(StrEnum):
+class LinkEvent(StrEnum):
     """What a job tells the jobs that it is linked to."""
 
     DONE = "done"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from echomq.model import lanes
+from echomq.model import limiters
 from echomq.model.job import (
     FINISHED,
     FOREVER,
@@ -16,12 +16,12 @@ from echomq.model.job import (
     SECOND,
     Fault,
     Job,
-    News,
+    LinkEvent,
     Side,
     State,
     Verdict,
 )
-from echomq.model.state import Draft, Walk
+from echomq.model.state import Draft, FanOut
 
 
 def save(q: Draft, job: Job) -> None:
@@ -45,11 +45,11 @@ def leave(q: Draft, job: Job) -> Job:
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).drop(job.id))
     elif job.group:
-        lanes.leave_group(q, job, job.group)
+        limiters.leave_group(q, job, job.group)
     else:
         q.pending = q.pending.discard((-job.priority, job.id))
     if state is State.ACTIVE and job.group:
-        lanes.count_active(q, job.group, -1)
+        limiters.count_active(q, job.group, -1)
     elif state in KEPT and not job.pins:
         q.kept -= weight_of(job)
     elif job.awaiting is not None or job.wake_on:
@@ -64,11 +64,11 @@ def enter(q: Draft, job: Job, state: State, at: int, score: int | None = None) -
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).put(job.id, at if score is None else score))
     elif job.group:
-        lanes.join_group(q, job, job.group)
+        limiters.join_group(q, job, job.group)
     else:
         q.pending = q.pending.add((-job.priority, job.id))
     if state is State.ACTIVE and job.group:
-        lanes.count_active(q, job.group, 1)
+        limiters.count_active(q, job.group, 1)
     save(q, job)
     q.wake = True
     return job
@@ -89,10 +89,12 @@ def notify(q: Draft, job: Job, events: int) -> None:
         save(q, job._replace(woken=True) if events and job.state is State.ACTIVE else job)
 
 
-def post(q: Draft, news: News, id: str, side: Side, pages: int, cause: str = "") -> None:
-    last = q.walks.last()
+def post(q: Draft, event: LinkEvent, id: str, side: Side, pages: int, cause: str = "") -> None:
+    last = q.fan_outs.last()
     start = 0 if last is None else last[0] + 1
-    q.walks = q.walks.add_many((start + n, Walk(news, id, side, n, cause)) for n in range(pages))
+    q.fan_outs = q.fan_outs.add_many(
+        (start + n, FanOut(event, id, side, n, cause)) for n in range(pages)
+    )
 
 
 def free_key(q: Draft, job: Job) -> None:
@@ -114,7 +116,7 @@ def stop_expiry(q: Draft, job: Job) -> Job:
 
 def let_go(q: Draft, job: Job) -> Job:
     """Give up what only a live job may hold."""
-    lanes.give_up_line(q, job)
+    limiters.give_up_line(q, job)
     free_key(q, job)
     return stop_expiry(q, job)
 
@@ -123,16 +125,16 @@ def finish(q: Draft, job: Job, state: State) -> None:
     """End a job that is in no index, and tell the jobs that it is linked to."""
     if job.dependants and job.state is not State.DEAD:
         if state is State.COMPLETED:
-            post(q, News.DONE, job.id, Side.DEPENDANTS, job.dependants)
+            post(q, LinkEvent.DONE, job.id, Side.DEPENDANTS, job.dependants)
         else:
-            post(q, News.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state))
+            post(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state))
     job = let_go(q, job)
     q.changed.append(job.id)
     if state is State.DEAD:
         enter(q, job, state, q.now)
         return
     if job.parents:
-        post(q, News.RELEASE, job.id, Side.PARENTS, job.parents)
+        post(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
     if state is State.COMPLETED:
         q.totals = q.totals._replace(completed=q.totals.completed + 1)
     else:
@@ -168,8 +170,8 @@ def delete(q: Draft, job: Job) -> None:
     if job.records:
         q.records = q.records.delete(job.id)
     if job.parents or job.dependants:
-        post(q, News.DROP, job.id, Side.PARENTS, job.parents)
-        post(q, News.DROP, job.id, Side.DEPENDANTS, job.dependants)
+        post(q, LinkEvent.DROP, job.id, Side.PARENTS, job.parents)
+        post(q, LinkEvent.DROP, job.id, Side.DEPENDANTS, job.dependants)
 
 
 def deletable(q: Draft, ids: Iterable[str]) -> list[str]:
@@ -188,9 +190,9 @@ def remove(q: Draft, job: Job, *, quietly: bool = False) -> None:
     job = let_go(q, leave(q, job))
     if not quietly and job.state not in FINISHED:
         cause = f"dependency {job.id} was removed"
-        post(q, News.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
+        post(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
     if not quietly and job.state not in KEPT:
-        post(q, News.RELEASE, job.id, Side.PARENTS, job.parents)
+        post(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
     q.changed.append(job.id)
     q.wake = True
     delete(q, job._replace(leaked=True) if job.state is State.ACTIVE else job)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from echomq.model import lanes
-from echomq.model.state import Draft, Lane
+from echomq.model import limiters
+from echomq.model.state import Draft, LimiterState
 
 
 class Scope(StrEnum):
@@ -28,17 +28,17 @@ class Limit(NamedTuple):
         if self.scope is Scope.QUEUE:
             q.own = self._changed(q, q.own)
         elif self.scope is Scope.GROUP:
-            lane = self._changed(q, q.groups.get(self.group, lanes.IDLE))
-            lanes.put_lane(q, self.group, lane._replace(rest=0))
+            limiter = self._changed(q, q.groups.get(self.group, limiters.IDLE))
+            limiters.put_limiter(q, self.group, limiter._replace(rest=0))
         else:
             q.defaults = self._changed(q, q.defaults)
             q.sweep = b""
-            lanes.sweep(q)
+            limiters.sweep(q)
         q.wake = True
 
-    def _changed(self, q: Draft, lane: Lane) -> Lane:
-        lane = lane._replace(**self.changes)
-        return lane._replace(held=max(lane.held, q.now + self.hold)) if self.hold else lane
+    def _changed(self, q: Draft, limiter: LimiterState) -> LimiterState:
+        limiter = limiter._replace(**self.changes)
+        return limiter._replace(held=max(limiter.held, q.now + self.hold)) if self.hold else limiter
 
 
 class Cap(NamedTuple):

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from echomq.model.admission import retake_key
-from echomq.model.job import BATCH, KEPT, OWN_FLOW, Job, News, Page, Side, State, Wake
+from echomq.model.job import BATCH, KEPT, OWN_FLOW, Job, LinkEvent, Page, Side, State, Wake
 from echomq.model.lifecycle import (
     enter,
     finish,
@@ -24,7 +24,7 @@ from echomq.model.lifecycle import (
     save,
     start_expiry,
 )
-from echomq.model.state import Draft, Letter
+from echomq.model.state import Draft, Message
 
 
 def add_pages(q: Draft, id: str, side: Side, start: int, pages: Iterable[Page]) -> int:
@@ -41,46 +41,48 @@ def meet(q: Draft, queue: str) -> None:
         q.peers = q.peers.set(queue, 0)
 
 
-def walk(q: Draft) -> None:
+def fan_out(q: Draft) -> None:
     told = 0
-    while told < BATCH and (first := q.walks.first()):
-        q.walks = q.walks.discard(first)
-        news, id, side, number, cause = first[1]
+    while told < BATCH and (first := q.fan_outs.first()):
+        q.fan_outs = q.fan_outs.discard(first)
+        event, id, side, number, cause = first[1]
         page = q.pages[id, side, number]
-        if news is News.DROP or side is Side.MEMBERS:
+        if event is LinkEvent.DROP or side is Side.MEMBERS:
             q.pages = q.pages.delete((id, side, number))
-        if news is News.DROP:
+        if event is LinkEvent.DROP:
             told += 1
             continue
         told += len(page.ids)
         if page.queue == q.name:
-            tell(q, news, page.ids, cause, page.gate)
+            tell(q, event, page.ids, cause, page.gate)
         else:
             # Following the clock keeps the numbers rising across a wiped server.
             q.posted = max(q.posted + 1, q.now)
-            q.outbox = q.outbox.add(Letter(page.queue, q.posted, news, page.ids, cause, page.gate))
+            q.outbox = q.outbox.add(
+                Message(page.queue, q.posted, event, page.ids, cause, page.gate)
+            )
 
 
-def has_mail(q: Draft) -> bool:
-    return bool(q.walks or q.outbox)
+def has_messages(q: Draft) -> bool:
+    return bool(q.fan_outs or q.outbox)
 
 
-def tell(q: Draft, news: News, ids: Iterable[str], cause: str, gate: str) -> None:
+def tell(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate: str) -> None:
     for id in ids:
         job = q.rows.get(id)
         if job is None:
             continue
-        if news is News.DISCARD:
+        if event is LinkEvent.DISCARD:
             remove(q, job, quietly=True)
-        elif news is News.RELEASE:
+        elif event is LinkEvent.RELEASE:
             _unpin(q, job)
         elif job.state not in KEPT and gate in job.hears:
-            if news is News.OPEN:
+            if event is LinkEvent.OPEN:
                 job = job._replace(staged=False)
                 start_expiry(q, job)
-            save(q, _count(job, news, cause))
+            save(q, _count(job, event, cause))
             if gate != OWN_FLOW:
-                _hear_child(q, q.rows[id], news, gate)
+                _hear_child(q, q.rows[id], event, gate)
             reconsider(q, q.rows[id])
 
 
@@ -91,9 +93,9 @@ def count_children(job: Job, gate: str, change: int) -> Job:
     return job._replace(gathers=tuple(sorted(item for item in counts.items() if item[1] > 0)))
 
 
-def _hear_child(q: Draft, job: Job, news: News, gate: str) -> None:
-    job = count_children(job, gate, 1 if news is News.AGAIN else -1)
-    events = Wake.FAILURE if news is News.BROKE else 0
+def _hear_child(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
+    job = count_children(job, gate, 1 if event is LinkEvent.AGAIN else -1)
+    events = Wake.FAILURE if event is LinkEvent.BROKE else 0
     if not job.waiting or gate not in dict(job.gathers):
         events |= Wake.GATHER
     notify(q, job, events)
@@ -108,13 +110,13 @@ def _unpin(q: Draft, job: Job) -> None:
         save(q, unpinned)
 
 
-def _count(job: Job, news: News, cause: str) -> Job:
-    if news is News.AGAIN:
+def _count(job: Job, event: LinkEvent, cause: str) -> Job:
+    if event is LinkEvent.AGAIN:
         broken = max(job.broken - 1, 0)
         return job._replace(
             waiting=job.waiting + 1, broken=broken, cause=job.cause if broken else None
         )
-    if news is News.BROKE:
+    if event is LinkEvent.BROKE:
         job = job._replace(broken=job.broken + 1, cause=job.cause or cause)
     return job._replace(waiting=max(job.waiting - 1, 0))
 
@@ -140,6 +142,6 @@ def reconsider(q: Draft, job: Job) -> None:
 
 def revive(q: Draft, job: Job) -> Job:
     """Take a job out of `dead` with its budgets refilled. Its token never falls."""
-    post(q, News.AGAIN, job.id, Side.DEPENDANTS, job.dependants)
+    post(q, LinkEvent.AGAIN, job.id, Side.DEPENDANTS, job.dependants)
     error = None if job.stranded else job.last_error
     return leave(q, job)._replace(stranded=False, failures=0, lost=0, deferred=0, last_error=error)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from echomq.model.declarations import declare, listed_edition
+from echomq.model.declarations import declare, listed_version
 from echomq.model.job import SECOND
-from echomq.model.state import Declared, Draft, Lane, Presence, Sample, Schedule
+from echomq.model.state import Declared, Draft, LimiterState, Presence, Sample, Schedule
 
 SAMPLE_EVERY = 10 * SECOND
 MAX_SAMPLES = 2160  # Six hours.
@@ -28,9 +28,12 @@ class Heartbeat(NamedTuple):
     worker: str
     ttl: int
     info: bytes = b""
-    edition: str = ""
+    version: str = ""
     schedules: Sequence[Schedule] = ()
-    limits: tuple[Lane, Lane] = (Lane(), Lane())  # The queue's, and each group's by default.
+    limits: tuple[LimiterState, LimiterState] = (
+        LimiterState(),
+        LimiterState(),
+    )  # The queue's, and each group's by default.
     app: str = ""
     identity: bytes = b""
     revision: int | None = None
@@ -43,13 +46,13 @@ class Heartbeat(NamedTuple):
         is_first = self.worker not in q.workers or self.app not in q.apps
         if is_first and self.revision not in (None, q.revision):
             return None
-        edition = listed_edition(self.app, self.edition)
-        presence = Presence(self.worker, q.now + self.ttl, edition, self.info)
+        version = listed_version(self.app, self.version)
+        presence = Presence(self.worker, q.now + self.ttl, version, self.info)
         q.workers = q.workers.set(self.worker, presence)
         q.timers = q.timers.put("k" + self.worker, presence.until)
-        if self.edition:
+        if self.version:
             digests = tuple((schedule.name, schedule.digest) for schedule in self.schedules)
-            sent = Declared(self.app, self.identity, self.edition, digests, self.limits)
+            sent = Declared(self.app, self.identity, self.version, digests, self.limits)
             declare(q, sent, self.schedules, is_first)
             q.seen = q.seen.set(self.app, q.now)
         if not q.history or q.history[-1].at + SAMPLE_EVERY <= q.now:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from echomq.model import lanes
+from echomq.model import limiters
 from echomq.model.job import BATCH, BYTES, KEPT, Fault, Job, Page, Side, State
 from echomq.model.sortedset import SortedSet
-from echomq.model.state import Draft, Lane, Presence, Sample, Schedule, Totals
+from echomq.model.state import Draft, LimiterState, Presence, Sample, Schedule, Totals
 
 T = TypeVar("T")
 
@@ -120,8 +120,8 @@ class Summary(NamedTuple):
     now: int
     sizes: dict[State, int]  # How many rows are in each state.
     totals: Totals
-    own: Lane
-    defaults: Lane
+    own: LimiterState
+    defaults: LimiterState
     kept: int
     cap: int
     oldest: int  # Since when the longest wait at the head of a line has lasted.
@@ -155,7 +155,7 @@ def _heads(q: Draft) -> Iterator[str]:
         yield next(q.pending.iter_from((last[0], "")))[1]
     for entry in (q.backlog.first(), q.turns.first()):
         if entry:
-            yield lanes.next_of(q, entry[-1], lanes.IDLE, ordered=False).id
+            yield limiters.next_of(q, entry[-1], limiters.IDLE, ordered=False).id
 
 
 class Groups(NamedTuple):
@@ -165,10 +165,12 @@ class Groups(NamedTuple):
     offset: int = 0
     limit: int = BATCH
 
-    def apply(self, q: Draft) -> list[tuple[str, Lane]]:
+    def apply(self, q: Draft) -> list[tuple[str, LimiterState]]:
         page = islice(_from(q.backlog, self.offset), min(self.limit, BATCH))
         names = self.names or [name for _, name in page]
-        return [(name, q.groups.get(name, lanes.IDLE)._replace(turn=0, rank=0)) for name in names]
+        return [
+            (name, q.groups.get(name, limiters.IDLE)._replace(turn=0, rank=0)) for name in names
+        ]
 
 
 class Schedules(NamedTuple):

@@ -33,7 +33,7 @@ def drop_schedules(q: Draft, names: Iterable[str]) -> int:
     return before - len(q.schedules)
 
 
-class Plan(NamedTuple):
+class SaveSchedules(NamedTuple):
     """Save and delete schedules. Replies with how many were deleted."""
 
     put: Sequence[Schedule] = ()

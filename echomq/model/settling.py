@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import NamedTuple
 
-from echomq.model import lanes
+from echomq.model import limiters
 from echomq.model.job import BATCH, MAX_LOST, Job, State, Verdict, Wake
 from echomq.model.lifecycle import enter, fence, finish, has_record, leave, log_fault, ready
 from echomq.model.links import reconsider
@@ -14,7 +14,7 @@ from echomq.model.state import Draft
 Completion = tuple[str, int, bytes]  # Id, token, result: a bare tuple, as workers make millions.
 
 
-class Way(StrEnum):
+class NackKind(StrEnum):
     RETRY = "retry"  # A failure; run again after `delay`.
     DIE = "die"  # A failure for good.
     RELEASE = "release"  # No failure; run again after `delay`.
@@ -23,12 +23,12 @@ class Way(StrEnum):
     JOIN = "join"  # Block until its dependencies have ended.
 
 
-class Setback(NamedTuple):
+class Nack(NamedTuple):
     """Any end of a lease but completion."""
 
     id: str
     token: int
-    way: Way
+    kind: NackKind
     delay: int = 0
     text: str = ""
     traceback: str = ""
@@ -47,48 +47,48 @@ def complete(q: Draft, id: str, token: int, result: bytes) -> Verdict:
     return verdict
 
 
-def set_back(q: Draft, setback: Setback) -> Verdict:
-    verdict = fence(q.rows.get(setback.id), setback.token)
+def apply_nack(q: Draft, nack: Nack) -> Verdict:
+    verdict = fence(q.rows.get(nack.id), nack.token)
     if verdict is Verdict.OK:
-        _set_back(q, leave(q, q.rows[setback.id]), setback)
+        _apply_nack(q, leave(q, q.rows[nack.id]), nack)
     return verdict
 
 
-def _set_back(q: Draft, job: Job, setback: Setback) -> None:
-    way = setback.way
+def _apply_nack(q: Draft, job: Job, nack: Nack) -> None:
+    kind = nack.kind
     if job.cancelling:
         finish(q, job, State.CANCELLED)
         return
-    if way is Way.DEFER:
-        job = job._replace(deferred=job.deferred or q.now, last_error=setback.text)
-    elif way in (Way.RETRY, Way.DIE):
-        job = log_fault(q, job, setback.text, setback.traceback)
+    if kind is NackKind.DEFER:
+        job = job._replace(deferred=job.deferred or q.now, last_error=nack.text)
+    elif kind in (NackKind.RETRY, NackKind.DIE):
+        job = log_fault(q, job, nack.text, nack.traceback)
         job = job._replace(failures=job.failures + 1, deferred=0)
-    elif way is not Way.RELEASE or setback.delay:  # It has run, so a worker knew its task.
+    elif kind is not NackKind.RELEASE or nack.delay:  # It has run, so a worker knew its task.
         job = job._replace(deferred=0)
-    if way is Way.DIE:
+    if kind is NackKind.DIE:
         finish(q, job, State.DEAD)
-    elif way in (Way.AWAIT, Way.JOIN):
-        _block(q, job, setback)
+    elif kind in (NackKind.AWAIT, NackKind.JOIN):
+        _block(q, job, nack)
     else:
-        ready(q, job, q.now + setback.delay)
+        ready(q, job, q.now + nack.delay)
 
 
-def _block(q: Draft, job: Job, setback: Setback) -> None:
-    is_join, wake_on = setback.way is Way.JOIN, setback.wake_on
+def _block(q: Draft, job: Job, nack: Nack) -> None:
+    is_join, wake_on = nack.kind is NackKind.JOIN, nack.wake_on
     is_over = wake_on and (job.woken or (wake_on & Wake.GATHER and not job.waiting))
     job = job._replace(woken=False, signalled=())
     if is_join or wake_on & Wake.GATHER:  # Its children may need the line.
-        lanes.give_up_line(q, job)
-    if is_over or (not is_join and has_record(q, job.id, setback.text)):
+        limiters.give_up_line(q, job)
+    if is_over or (not is_join and has_record(q, job.id, nack.text)):
         ready(q, job, q.now)
     elif is_join:
-        job = job._replace(tolerant=setback.tolerant, wake_on=wake_on)
+        job = job._replace(tolerant=nack.tolerant, wake_on=wake_on)
         reconsider(q, enter(q, job, State.BLOCKED, q.now))
     else:
-        enter(q, job._replace(awaiting=setback.text, wake_on=wake_on), State.BLOCKED, q.now)
-        if setback.delay:
-            q.timers = q.timers.put("w" + job.id, q.now + setback.delay)
+        enter(q, job._replace(awaiting=nack.text, wake_on=wake_on), State.BLOCKED, q.now)
+        if nack.delay:
+            q.timers = q.timers.put("w" + job.id, q.now + nack.delay)
 
 
 def reap(q: Draft, time: int) -> int:

@@ -14,7 +14,7 @@ from dataclasses import FrozenInstanceError
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from echomq.model.champ import Champ
-from echomq.model.job import KEPT_CAP, OWN_FLOW, Fault, Job, News, Page, Side
+from echomq.model.job import KEPT_CAP, OWN_FLOW, Fault, Job, LinkEvent, Page, Side
 from echomq.model.sortedset import SortedSet
 from echomq.model.timeline import Timeline
 
@@ -23,7 +23,7 @@ Reply = TypeVar("Reply", covariant=True)
 SCHEDULE = "schedule "  # How the name of a declared item starts, unless it is a limit.
 
 
-class Lane(NamedTuple):
+class LimiterState(NamedTuple):
     """The limits of a queue or a group, and how much of them is in use."""
 
     concurrency: int | None = None
@@ -51,22 +51,22 @@ class Totals(NamedTuple):
     waited: int = 0  # Milliseconds that the claimed jobs had been pending.
 
 
-class Walk(NamedTuple):
+class FanOut(NamedTuple):
     """News that one page of links has yet to be told."""
 
-    news: News
+    event: LinkEvent
     id: str
     side: Side
     page: int
     cause: str
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """News for jobs of another queue. Numbers rise, so a repeat is recognised."""
 
     queue: str
     number: int
-    news: News
+    event: LinkEvent
     ids: tuple[str, ...]
     cause: str
     gate: str = OWN_FLOW
@@ -86,19 +86,22 @@ class Declared(NamedTuple):
 
     id: str  # Empty for the app whose record is where 0.1.0 kept its only one.
     identity: bytes = b""  # How a worker knows its own app. The store does not read it.
-    edition: str = ""
+    version: str = ""
     schedules: tuple[tuple[str, str], ...] = ()  # Name, digest.
-    limits: tuple[Lane, Lane] = (Lane(), Lane())  # The queue's, and each group's by default.
-    editions: tuple[str, ...] = ()  # Oldest first.
+    limits: tuple[LimiterState, LimiterState] = (
+        LimiterState(),
+        LimiterState(),
+    )  # The queue's, and each group's by default.
+    versions: tuple[str, ...] = ()  # Oldest first.
     waiting: frozenset[str] = frozenset()  # The items that another app has held against it.
 
     def items(self) -> dict[str, Any]:
         """Each schedule's digest and limit's value, as in "schedule nightly" or "groups rate"."""
         limits = {
             f"{scope} {field}": value
-            for scope, lane in zip(("queue", "groups"), self.limits, strict=True)
+            for scope, limiter in zip(("queue", "groups"), self.limits, strict=True)
             for field in ("concurrency", "rate", "ordered")
-            if (value := getattr(lane, field)) is not None
+            if (value := getattr(limiter, field)) is not None
         }
         return limits | {SCHEDULE + name: digest for name, digest in self.schedules}
 
@@ -111,7 +114,7 @@ class Presence(NamedTuple):
 
     id: str
     until: int
-    edition: str
+    version: str
     info: bytes
 
 
@@ -140,9 +143,9 @@ class _Fields:
     cancelled: Timeline = Timeline()
     timers: Timeline = Timeline()
 
-    own: Lane = Lane()
-    defaults: Lane = Lane()
-    groups: Champ[str, Lane] = Champ()
+    own: LimiterState = LimiterState()
+    defaults: LimiterState = LimiterState()
+    groups: Champ[str, LimiterState] = Champ()
     grouped: SortedSet[tuple[bytes, int, str]] = SortedSet()  # Group key, rank, id.
     lines: SortedSet[tuple[bytes, str]] = SortedSet()  # Group key, id.
     turns: SortedSet[tuple[int, int, str]] = SortedSet()  # Rank, turn, group.
@@ -157,8 +160,8 @@ class _Fields:
 
     pages: Champ[tuple[str, Side, int], Page] = Champ()
     gates: Champ[str, int] = Champ()  # How many pages of members each has.
-    walks: SortedSet[tuple[int, Walk]] = SortedSet()
-    outbox: SortedSet[Letter] = SortedSet()
+    fan_outs: SortedSet[tuple[int, FanOut]] = SortedSet()
+    outbox: SortedSet[Message] = SortedSet()
     posted: int = 0  # The number of the last letter.
     peers: Champ[str, int] = Champ()  # Linked queues, and the last letter taken from each.
 

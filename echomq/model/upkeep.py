@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from echomq.model import lanes
-from echomq.model.job import BATCH, FOREVER, News, Side, State
+from echomq.model import limiters
+from echomq.model.job import BATCH, FOREVER, LinkEvent, Side, State
 from echomq.model.lifecycle import deletable, delete, enter, finish, leave, post, ready
 from echomq.model.state import Draft
 
@@ -16,8 +16,8 @@ def promote(q: Draft) -> int:
     return len(due)
 
 
-def close_gate(q: Draft, gate: str, news: News) -> None:
-    post(q, news, gate, Side.MEMBERS, q.gates[gate])
+def close_gate(q: Draft, gate: str, event: LinkEvent) -> None:
+    post(q, event, gate, Side.MEMBERS, q.gates[gate])
     q.gates = q.gates.delete(gate)
     q.timers = q.timers.drop("f" + gate)
 
@@ -35,11 +35,11 @@ def fire_timers(q: Draft) -> None:
         elif kind == "w":
             ready(q, leave(q, q.rows[name]), q.now)
         elif kind == "g":
-            lanes.put_lane(q, name, q.groups[name])
+            limiters.put_limiter(q, name, q.groups[name])
         elif kind == "t":
             q.uniques = q.uniques.delete(name)
         elif kind == "f":
-            close_gate(q, name, News.DISCARD)
+            close_gate(q, name, LinkEvent.DISCARD)
         else:
             q.workers = q.workers.delete(name)
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 from typing import TypeVar
 
 from echomq import ids
-from echomq.model import lanes
+from echomq.model import limiters
 from echomq.model.admission import Enqueue, Options
 from echomq.model.control import Cancel, Remove, Replay
 from echomq.model.exchange import Exchange
 from echomq.model.holding import Extend, Progress
 from echomq.model.job import FOREVER, SECOND, Admission, Job, Receipt, Verdict
 from echomq.model.limits import Limit, Scope
-from echomq.model.settling import Setback, Way
+from echomq.model.settling import Nack, NackKind
 from echomq.model.state import Command, Draft, QueueState
 
 R = TypeVar("R")
@@ -24,7 +24,7 @@ R = TypeVar("R")
 def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R]:
     q = Draft(state, now)
     reply = command.apply(q)
-    lanes.review_touched(q)
+    limiters.review_touched(q)
     return q, reply
 
 
@@ -78,15 +78,15 @@ def complete(
 def fail(
     state: QueueState, id: str, token: int, error: str, *, now: float, retry_in: float | None = None
 ) -> tuple[QueueState, Verdict]:
-    way = Way.DIE if retry_in is None else Way.RETRY
-    setback = Setback(id, token, way, _micros(retry_in or 0), error)
-    return _settle(state, Exchange(setbacks=[setback]), now)
+    kind = NackKind.DIE if retry_in is None else NackKind.RETRY
+    nack = Nack(id, token, kind, _micros(retry_in or 0), error)
+    return _settle(state, Exchange(nacks=[nack]), now)
 
 
 def release(
     state: QueueState, id: str, token: int, *, now: float, delay: float = 0
 ) -> tuple[QueueState, Verdict]:
-    return _settle(state, Exchange(setbacks=[Setback(id, token, Way.RELEASE, _micros(delay))]), now)
+    return _settle(state, Exchange(nacks=[Nack(id, token, NackKind.RELEASE, _micros(delay))]), now)
 
 
 def extend(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from echomq.backends.port import Backend
 from echomq.errors import Gone, Stale
 from echomq.model import Command, Verdict
-from echomq.queue.mail import relay
+from echomq.queue.outbox import relay
 from echomq.styles import Style
 
 R = TypeVar("R")
@@ -25,7 +25,7 @@ class QueueBase:
     async def _send_and_relay(self, style: Style, command: Command[R]) -> R:
         """For commands that can end jobs: whoever ends one tells its dependants."""
         reply = await self._send(style, command)
-        if reply.mail:  # type: ignore[attr-defined]
+        if reply.has_messages:  # type: ignore[attr-defined]
             await relay(style, self.backend, self.name)
         return reply
 

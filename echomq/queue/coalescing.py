@@ -22,7 +22,7 @@ from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
 from echomq.model import Admission, Admitted, Enqueue, Options
 from echomq.queue.batching import PLAIN_BATCH, next_enqueue
-from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadBell, block
+from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
 
 Answer = tuple[str, Admission]
 # A job, when it was given, and the future or ticket whose result is its answer or its error.
@@ -96,7 +96,7 @@ def _fail(callers: list[Caller], error: Exception) -> None:
             future.set_result(bare)
 
 
-class _Ticket(ThreadBell):
+class _Ticket(ThreadEvent):
     """A waiting thread's future. It is rung with its answer or, with none, to send a batch."""
 
     __slots__ = ("answer", "batch")
@@ -111,7 +111,7 @@ class _Ticket(ThreadBell):
 
     def set_result(self, answer: Answer | Exception) -> None:
         self.answer = answer
-        self.ring()
+        self.set()
 
 
 class _State:
@@ -249,7 +249,7 @@ def _leave(state: _State, call: tuple[int], ticket: _Ticket | None) -> None:
             batch.carrier.clear()
         if batch and not batch.carrier and not batch.is_over:
             for caller in batch.callers:
-                caller[3].ring()
+                caller[3].set()
         ticket.batch[_HOLDER] = None
     _pass_turn(state, call)
 
@@ -259,4 +259,4 @@ def _pass_turn(state: _State, call: tuple[int]) -> None:
         state.turn.clear()
     if state.threads and not state.turn:
         for ticket in [*state.threads][:1]:
-            ticket.ring()
+            ticket.set()

@@ -6,7 +6,7 @@ import logging
 import time
 
 from echomq.errors import StoreError
-from echomq.model import Exchange, Exchanged, Extend, Job, Progress, Setback, Verdict, Way
+from echomq.model import Exchange, Exchanged, Extend, Job, Nack, NackKind, Progress, Verdict
 from echomq.model.job import BATCH, FOREVER, SECOND
 from echomq.queue import checks
 from echomq.queue.base import QueueBase, require_lease
@@ -82,21 +82,21 @@ class Consuming(QueueBase):
         traceback: str = "",
     ) -> None:
         """Record a failure. The job runs again after `retry_in` or, with none, is dead."""
-        setback = Setback(
+        nack = Nack(
             *checks.lease_of(id, token),
-            way=Way.DIE if retry_in is None else Way.RETRY,
+            kind=NackKind.DIE if retry_in is None else NackKind.RETRY,
             delay=0 if retry_in is None else checks.micros("retry_in", retry_in),
             text=checks.clipped(str(error), checks.MAX_ERROR),
             traceback=checks.clipped(str(traceback), checks.MAX_TRACEBACK),
         )
-        await self._settle(style, Exchange(setbacks=[setback]), id, token)
+        await self._settle(style, Exchange(nacks=[nack]), id, token)
 
     fail, afail = twins(_fail)
 
     async def _release(self, style: Style, id: str, token: int, *, delay: Duration = 0) -> None:
         """Give the job back with no failure counted."""
-        setback = Setback(*checks.lease_of(id, token), Way.RELEASE, checks.micros("delay", delay))
-        await self._settle(style, Exchange(setbacks=[setback]), id, token)
+        nack = Nack(*checks.lease_of(id, token), NackKind.RELEASE, checks.micros("delay", delay))
+        await self._settle(style, Exchange(nacks=[nack]), id, token)
 
     release, arelease = twins(_release)
 

@@ -94,9 +94,9 @@ class Reading(QueueBase):
         [job] = await self._send(style, model.Get([ids.validate(id)], False, False))
         summary = await self._send(style, model.Stats())
         workers = await self._send(style, model.Workers())
-        lane = model.Lane()
+        limiter = model.LimiterState()
         if job and job.group:
-            [(_, lane)] = await self._send(style, model.Groups([job.group]))
-        return explain(job, summary, lane, bool(workers))
+            [(_, limiter)] = await self._send(style, model.Groups([job.group]))
+        return explain(job, summary, limiter, bool(workers))
 
     why, awhy = twins(_why)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import NamedTuple
 
-from echomq.model import Job, Lane, State, Summary, Wake, lanes
+from echomq.model import Job, LimiterState, State, Summary, Wake, limiters
 from echomq.model.job import SECOND, moment
 from echomq.wording import UNITS, many, stamp
 
@@ -35,7 +35,7 @@ def _until(code: str, text: str, time: int) -> Reason:
     return Reason(code, f"{text} {stamp(moment(time))}", moment(time))
 
 
-def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> Reason:
+def explain(job: Job | None, queue: Summary, group: LimiterState, has_workers: bool) -> Reason:
     if job is None:
         return Reason("absent", "there is no such job, or its outcome is no longer kept")
     if job.state is State.ACTIVE:
@@ -55,7 +55,7 @@ def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> 
     own = queue.own._replace(active=queue.sizes[State.ACTIVE])
     reason = _limit("queue", "its queue", own, own, job, queue.now)
     if job.group and not reason:
-        rules = lanes.rules_of(group, queue.defaults)
+        rules = limiters.rules_of(group, queue.defaults)
         reason = _limit("group", f"its group {job.group!r}", group, rules, job, queue.now)
     if reason:
         return reason
@@ -64,19 +64,21 @@ def explain(job: Job | None, queue: Summary, group: Lane, has_workers: bool) -> 
     return Reason("waiting", "it waits for its turn and a free worker")
 
 
-def _limit(scope: str, whose: str, lane: Lane, rules: Lane, job: Job, now: int) -> Reason | None:
-    if lane.paused:
+def _limit(
+    scope: str, whose: str, limiter: LimiterState, rules: LimiterState, job: Job, now: int
+) -> Reason | None:
+    if limiter.paused:
         return Reason(f"{scope}-paused", f"{whose} is paused")
-    if lane.held > now:
-        return _until(f"{scope}-held", f"{whose} is held until", lane.held)
-    if rules.ordered and lane.holder not in (None, job.id):
+    if limiter.held > now:
+        return _until(f"{scope}-held", f"{whose} is held until", limiter.held)
+    if rules.ordered and limiter.holder not in (None, job.id):
         return Reason(
-            "behind", f"{whose} is ordered, and {lane.holder} is ahead", None, lane.holder
+            "behind", f"{whose} is ordered, and {limiter.holder} is ahead", None, limiter.holder
         )
-    if rules.concurrency and lane.active >= rules.concurrency:
+    if rules.concurrency and limiter.active >= rules.concurrency:
         text = f"{whose} is at its concurrency limit of {rules.concurrency:,}"
         return Reason(f"{scope}-concurrency", text)
-    opens = max(lane.rest, lanes.fits_at(lane, rules.rate, job.cost))
+    opens = max(limiter.rest, limiters.fits_at(limiter, rules.rate, job.cost))
     if rules.rate and opens > now:
         text = f"{whose} is at its rate limit of {rate_text(rules.rate)} until"
         return _until(f"{scope}-rate", text, opens)

@@ -15,7 +15,7 @@ from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
 from echomq.model import Command, Job, Watch
 from echomq.model.job import BATCH, FINISHED
-from echomq.styles import Bell, Style
+from echomq.styles import Event, Style
 
 R = TypeVar("R")
 Key = tuple[str, str]  # A queue and an id.
@@ -34,8 +34,8 @@ def by_queue(keys: Iterable[Key]) -> dict[str, list[str]]:
 
 
 class _Waiter:
-    def __init__(self, bell: Bell) -> None:
-        self.bell = bell
+    def __init__(self, event: Event) -> None:
+        self.event = event
         self.heard: deque[tuple[Key, Job | None]] = deque()
         self.recheck_at = 0.0
         self.poll = _POLL
@@ -63,7 +63,7 @@ class _Waiters:
     def on_change(self, queue: str, id: str, job: Job | None) -> None:
         for waiter in [*self.by_key.get((queue, id), ())]:
             waiter.heard.append(((queue, id), job))
-            waiter.bell.ring()
+            waiter.event.set()
 
     def on_gap(self, error: Exception | None) -> None:
         _recheck({waiter for group in [*self.by_key.values()] for waiter in [*group]}, error)
@@ -72,7 +72,7 @@ class _Waiters:
 def _recheck(waiters: Iterable[_Waiter], error: Exception | None) -> None:
     for waiter in waiters:
         waiter.recheck_at, waiter.error = 0, error
-        waiter.bell.ring()
+        waiter.event.set()
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -88,7 +88,7 @@ class Watcher:
         self, style: Style, keys: Iterable[Key], deadline: float
     ) -> AsyncGenerator[tuple[Key, Job | None]]:
         """Each job as it is and as it changes, until all have ended or are gone, or time is up."""
-        waiter, all_keys = _Waiter(style.bell()), list(dict.fromkeys(keys))
+        waiter, all_keys = _Waiter(style.event()), list(dict.fromkeys(keys))
         unfinished, waiters = dict.fromkeys(all_keys), self._waiters.get()
         try:
             while True:
@@ -103,7 +103,7 @@ class Watcher:
                 if waiter.error:
                     raise copy.copy(waiter.error)
                 if not waiter.heard:
-                    await waiter.bell.wait(min(deadline, waiter.recheck_at) - now)
+                    await waiter.event.wait(min(deadline, waiter.recheck_at) - now)
         finally:
             waiters.remove(waiter, all_keys)
 

@@ -124,13 +124,13 @@ class App(Declarations, Closing):
         for queue in dict.fromkeys(schedule.queue for schedule in schedules):
             stored = (schedule.stored for schedule in schedules if schedule.queue == queue)
             for chunk in chunks(stored, lambda schedule: len(schedule.spec)):
-                await self.queue(queue)._send(style, model.Plan(put=chunk))
+                await self.queue(queue)._send(style, model.SaveSchedules(put=chunk))
 
     schedule, aschedule = twins(_schedule)
 
     async def _unschedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
         """False if the queue had no such schedule."""
-        command = model.Plan(drop=[checks.text("a schedule's name", name)])
+        command = model.SaveSchedules(drop=[checks.text("a schedule's name", name)])
         return await self.queue(queue)._send(style, command) > 0
 
     unschedule, aunschedule = twins(_unschedule)

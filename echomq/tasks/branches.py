@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from echomq.errors import EchoMQError
-from echomq.model import Wake, Way
+from echomq.model import NackKind, Wake
 from echomq.tasks.control import Suspend
 from echomq.tasks.introspection import Future, Task, blocked_on, shortest_timeout, tasks_of
 
@@ -55,20 +55,22 @@ def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseExcep
     """What ends an attempt so that the job goes on when the first of its waits ends."""
     for wait in waits:
         if wait.error or wait.is_doomed:
-            return wait.error or Suspend(Way.JOIN)
+            return wait.error or Suspend(NackKind.JOIN)
     delay = min((max(wait.until - now, 1) for wait in waits if wait.until), default=0)
     signals = [wait.signal for wait in waits if wait.signal]
     gathers = [wait.tolerant for wait in waits if wait.is_gather]
     if gathers and not has_branches:
-        return Suspend(Way.JOIN, tolerant=gathers[0])
+        return Suspend(NackKind.JOIN, tolerant=gathers[0])
     wake_on = Wake.SIGNAL if len(signals) > 1 else 0
     if gathers:
         wake_on |= Wake.GATHER if all(gathers) else Wake.GATHER | Wake.FAILURE
     if signals or (gathers and delay):
-        return Suspend(Way.AWAIT, delay, signals[0] if signals else "children", wake_on=wake_on)
+        return Suspend(
+            NackKind.AWAIT, delay, signals[0] if signals else "children", wake_on=wake_on
+        )
     if gathers:
-        return Suspend(Way.JOIN, tolerant=True, wake_on=wake_on)
-    return Suspend(Way.RELEASE, delay)
+        return Suspend(NackKind.JOIN, tolerant=True, wake_on=wake_on)
+    return Suspend(NackKind.RELEASE, delay)
 
 
 class Order:

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 
 from echomq.errors import EchoMQError, InvalidInput
-from echomq.model import Way
+from echomq.model import NackKind
 from echomq.queue import checks
 from echomq.queue.checks import Duration
 
@@ -35,9 +35,14 @@ class Suspend(BaseException):
     """Unwinds a handler that waits durably. It is no `Exception`, so that handlers let it by."""
 
     def __init__(
-        self, way: Way, delay: int = 0, signal: str = "", tolerant: bool = False, wake_on: int = 0
+        self,
+        kind: NackKind,
+        delay: int = 0,
+        signal: str = "",
+        tolerant: bool = False,
+        wake_on: int = 0,
     ) -> None:
-        self.way, self.delay, self.signal = way, delay, signal
+        self.kind, self.delay, self.signal = kind, delay, signal
         self.tolerant, self.wake_on = tolerant, int(wake_on)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, cas
 from zoneinfo import ZoneInfo
 
 from echomq.errors import InvalidInput, TooLarge
-from echomq.model import Lane, Schedule
+from echomq.model import LimiterState, Schedule
 from echomq.queue import checks
 from echomq.queue.checks import Duration
 from echomq.tasks.codec import Codec
@@ -65,7 +65,7 @@ class Declarations:
         self.enqueue_wrappers: list[Callable[[Outgoing], AbstractContextManager[Any]]] = []
         self.run_wrappers: list[Callable[[Context], AbstractContextManager[Any]]] = []
         self._schedules: dict[str, Recurring] = {}
-        self._limits: dict[str, tuple[Lane, Lane]] = {}
+        self._limits: dict[str, tuple[LimiterState, LimiterState]] = {}
 
     def hints(self) -> list[Any]:
         return [hint for task in self.tasks.values() for hint in task.hints.values()]
@@ -162,8 +162,11 @@ class Declarations:
         self, queue: str = "default", *, concurrency: int | None = None, rate: str | None = None
     ) -> None:
         """Declare a queue's limits. Workers put them in force before their first claim."""
-        groups = self._limits.get(checks.queue_name(queue), (Lane(), Lane()))[1]
-        self._limits[queue] = Lane(**checks.limits(concurrency=concurrency, rate=rate)), groups
+        groups = self._limits.get(checks.queue_name(queue), (LimiterState(), LimiterState()))[1]
+        self._limits[queue] = (
+            LimiterState(**checks.limits(concurrency=concurrency, rate=rate)),
+            groups,
+        )
 
     def limit_groups(
         self,
@@ -174,15 +177,15 @@ class Declarations:
         ordered: bool | None = None,
     ) -> None:
         """Declare the limits that each group of a queue has by default."""
-        own = self._limits.get(checks.queue_name(queue), (Lane(), Lane()))[0]
-        groups = Lane(**checks.limits(concurrency=concurrency, rate=rate, ordered=ordered))
+        own = self._limits.get(checks.queue_name(queue), (LimiterState(), LimiterState()))[0]
+        groups = LimiterState(**checks.limits(concurrency=concurrency, rate=rate, ordered=ordered))
         self._limits[queue] = own, groups
 
-    def edition(self, queue: str) -> tuple[str, list[Schedule], tuple[Lane, Lane]]:
+    def version(self, queue: str) -> tuple[str, list[Schedule], tuple[LimiterState, LimiterState]]:
         """A name for what is declared of a queue, its schedules, and its limits."""
         schedules = sorted(s.stored for s in self._schedules.values() if s.queue == queue)
-        limits = self._limits.get(queue, (Lane(), Lane()))
-        summary = [(s.name, s.digest) for s in schedules], [lane[:3] for lane in limits]
+        limits = self._limits.get(queue, (LimiterState(), LimiterState()))
+        summary = [(s.name, s.digest) for s in schedules], [limiter[:3] for limiter in limits]
         return hashlib.blake2b(repr(summary).encode(), digest_size=8).hexdigest(), schedules, limits
 
     def declared_queues(self) -> list[str]:

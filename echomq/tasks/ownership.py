@@ -43,7 +43,7 @@ def find_app(app: App, queue: Queue, known: model.KnownApps) -> tuple[str, Ident
 
 def _was_declared_by(app: App, queue: Queue, record: model.Declared) -> bool:
     """0.1.0 stored no identity, so only the declarations themselves can tell."""
-    edition, _, limits = app.edition(queue.name)
+    version, _, limits = app.version(queue.name)
     if not record.schedules:
         return not record.items().keys().isdisjoint(model.Declared("", limits=limits).items())
     stored = stored_schedules(queue, [name for name, _ in record.schedules])
@@ -51,7 +51,7 @@ def _was_declared_by(app: App, queue: Queue, record: model.Declared) -> bool:
     found = [
         [app.tasks[n]] if n in app.tasks else tasks_named(app.tasks, n, queue.name) for n in names
     ]
-    if edition == record.edition or (found and all(found)):
+    if version == record.version or (found and all(found)):
         return True
     # Knowing only some of them counts if one is the app's own, and not a library's.
     origins = {m: describe_module(app, m)[1] for m in {*map(module_of, app.tasks.values())}}
@@ -68,7 +68,7 @@ def stored_schedules(queue: Queue, names: Sequence[str]) -> Iterator[model.Sched
     """Those of the named schedules that exist."""
     for start in range(0, len(names), _PAGE):
         command = model.Schedules(names=names[start : start + _PAGE])
-        yield from queue.backend.run(queue.name, command, hurry=True)[1]
+        yield from queue.backend.run(queue.name, command, fail_fast=True)[1]
 
 
 def is_gone(app: model.KnownApp, now: int) -> bool:

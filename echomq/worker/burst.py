@@ -40,5 +40,5 @@ class Burst:
         for line in lines:
             if line.is_up and line not in self._found_empty:
                 line.look_at = 0
-                self._slots.claimer_bell.ring()
+                self._slots.claimer_bell.set()
         return len(self._found_empty) == len(lines)

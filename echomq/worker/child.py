@@ -91,4 +91,4 @@ def _run(app: App, runner: asyncio.Runner, name: str, queue: str, jobs: list[Job
         runner.run(perform(run, ASYNCIO), context=contextvars.Context())
     else:
         contextvars.Context().run(block, perform(run, BLOCKING))
-    return [(member.result, member.setback) for member in members]
+    return [(member.result, member.nack) for member in members]

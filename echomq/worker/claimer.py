@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from echomq.errors import StoreError
-from echomq.model import Completion, Exchange, Exchanged, Setback, Verdict
+from echomq.model import Completion, Exchange, Exchanged, Nack, Verdict
 from echomq.model.job import BATCH, BYTES, RECORDS_AT_ONCE, SECOND
 from echomq.queue.consuming import report_missing
 from echomq.worker import output
@@ -47,7 +47,7 @@ class Claimer:
         with self.lock:
             line.more, line.look_at = True, 0
             if self.turn() < self.sleeps_until:
-                self._slots.claimer_bell.ring()
+                self._slots.claimer_bell.set()
 
     def begin_standing(self) -> tuple[Exchange, float] | None:
         """If there is nothing to run, a claim for the only line and how long it may wait."""
@@ -71,7 +71,7 @@ class Claimer:
             if is_outdated:  # An exchange that ran after it may have learnt of something sooner.
                 line.look_at = min(line.look_at, look_at)
             if self._next_turn() < self.sleeps_until or self.quota <= 0:
-                self._slots.claimer_bell.ring()
+                self._slots.claimer_bell.set()
 
     def turn(self) -> float:
         """Give each line the exchange that it needs, and say when to come back. Hold the lock."""
@@ -119,13 +119,13 @@ class Claimer:
         want, ahead = self._share(line)
         if not (line.ended or line.look_at <= now or (line.more and want + ahead)):
             return
-        runs, completions, setbacks = _take_outcomes(line)
+        runs, completions, nacks = _take_outcomes(line)
         if runs:
             output.flush()  # What they printed is out before anyone hears that they have ended.
-        command = self._command(line, completions, setbacks, want, ahead)
+        command = self._command(line, completions, nacks, want, ahead)
         began = time.monotonic()
         try:
-            reply = line.queue.backend.run(line.queue.name, command, hurry=True)
+            reply = line.queue.backend.run(line.queue.name, command, fail_fast=True)
         except StoreError as error:
             line.ended.extendleft(reversed(runs))
             return self._note_outage(line, error)
@@ -137,7 +137,7 @@ class Claimer:
         is_full = want == 0 and (line.more or 0 < reply.wake <= reply.now + SECOND)
         self._take(line, reply, reply.more or (is_full and bool(reply.wake)), bool(runs))
         if reply.refused:
-            _log_refusals(reply.refused, [*completions, *setbacks])
+            _log_refusals(reply.refused, [*completions, *nacks])
         if reply.jobs and not self._strict and len(self._order) > 1:
             self._order.remove(line)
             self._order.append(line)
@@ -146,14 +146,12 @@ class Claimer:
         self,
         line: Line,
         completions: Sequence[Completion],
-        setbacks: Sequence[Setback],
+        nacks: Sequence[Nack],
         want: int,
         ahead: int,
     ) -> Exchange:
         reap = line.server_time if time.monotonic() >= line.reap_from else 0
-        return Exchange(
-            completions, setbacks, True, reap, want, ahead, self._lease, _LAG, self.timed
-        )
+        return Exchange(completions, nacks, True, reap, want, ahead, self._lease, _LAG, self.timed)
 
     def _take(self, line: Line, reply: Exchanged, more: bool, settled: bool) -> None:
         now = time.monotonic()
@@ -180,14 +178,14 @@ class Claimer:
         line.is_up, line.was_down = False, True
 
 
-def _take_outcomes(line: Line) -> tuple[list[Run], list[Completion], list[Setback]]:
-    runs, completions, setbacks, size = [], [], [], 0
+def _take_outcomes(line: Line) -> tuple[list[Run], list[Completion], list[Nack]]:
+    runs, completions, nacks, size = [], [], [], 0
     for _ in range(min(len(line.ended), BATCH)):
         run = line.ended.popleft()
         runs.append(run)
-        if setback := run.setback:
-            setbacks.append(setback)
-            size += len(setback.traceback)
+        if nack := run.nack:
+            nacks.append(nack)
+            size += len(nack.traceback)
         else:
             job = run.job
             completions.append((job.id, job.attempts, run.result))
@@ -196,10 +194,10 @@ def _take_outcomes(line: Line) -> tuple[list[Run], list[Completion], list[Setbac
             size += run.records_used * (BYTES // RECORDS_AT_ONCE)
         if size >= BYTES:
             break
-    return runs, completions, setbacks
+    return runs, completions, nacks
 
 
-def _log_refusals(refused: dict[int, Verdict], outcomes: list[Completion | Setback]) -> None:
+def _log_refusals(refused: dict[int, Verdict], outcomes: list[Completion | Nack]) -> None:
     for position, verdict in refused.items():
         level = logging.WARNING if verdict is Verdict.STALE else logging.INFO
         text = "the outcome of %s was not recorded: its lease is %s"

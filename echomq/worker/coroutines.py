@@ -54,7 +54,7 @@ class Coroutines(Executor):
 
     def _unstall(self) -> None:
         self.stalled = False
-        self.slots.claimer_bell.ring()
+        self.slots.claimer_bell.set()
 
     def _on_loop(self, callback: Any, *args: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

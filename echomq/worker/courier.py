@@ -11,8 +11,8 @@ from echomq.backends.port import Backend
 from echomq.errors import StoreError
 from echomq.model.job import SECOND
 from echomq.queue.batching import chunks
-from echomq.queue.mail import relay
-from echomq.styles import BLOCKING, ThreadBell, block
+from echomq.queue.outbox import relay
+from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.tasks.schedules import tick_of
 from echomq.worker.run import Line
 
@@ -22,7 +22,7 @@ logger = logging.getLogger("echomq.worker")
 class Courier:
     def __init__(self, backend: Backend, on_done: Callable[[], None]) -> None:
         self._backend, self._on_done = backend, on_done
-        self.bell = ThreadBell()
+        self.event = ThreadEvent()
         self._mail: set[str] = set()
         self._ticking: set[Line] = set()
         self._stuck: dict[str, float] = {}
@@ -37,11 +37,11 @@ class Courier:
         """A linked queue with no worker of its own may be sitting on news for this worker's."""
         if peers:
             self._mail.update(peers)
-            self.bell.ring()
+            self.event.set()
 
     def note(self, line: Line, reply: model.Exchanged, settled: bool) -> bool:
         """Says whether there is an errand. Old news that is stuck is tried again each second."""
-        has_news = reply.mail and (
+        has_news = reply.has_messages and (
             settled or time.monotonic() > self._stuck.get(line.queue.name, 0)
         )
         if has_news:
@@ -49,7 +49,7 @@ class Courier:
         if reply.ticking:
             self._ticking.add(line)
         if has_news or reply.ticking:
-            self.bell.ring()
+            self.event.set()
         return has_news or reply.ticking
 
     def _count_delivery(self) -> None:
@@ -77,10 +77,10 @@ class Courier:
     def _fire(self, line: Line) -> None:
         name = line.queue.name
         try:
-            now, due = self._backend.run(name, model.Schedules(only_due=True), hurry=True)
+            now, due = self._backend.run(name, model.Schedules(only_due=True), fail_fast=True)
             ticks = [self._tick_of(schedule, now) for schedule in due]
             for chunk in chunks(ticks, lambda tick: len(tick.job[1]) if tick.job else 0):
-                self._backend.run(name, model.Fire(chunk), hurry=True)
+                self._backend.run(name, model.Fire(chunk), fail_fast=True)
                 self._count_delivery()
         except StoreError as error:
             logger.warning("the schedules of %s are waiting: %s", name, error)

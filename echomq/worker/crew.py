@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from echomq.errors import Misconfigured
 from echomq.model import Exchanged
-from echomq.styles import ThreadBell
+from echomq.styles import ThreadEvent
 from echomq.worker import watchdog
 from echomq.worker.burst import Burst
 from echomq.worker.claimer import Claimer
@@ -43,7 +43,7 @@ class Crew:
         self.failure: BaseException | None = None
         self._over = threading.Event()
         self._leaving = False
-        self._watchdog_bell, self._dozing = ThreadBell(), False
+        self._watchdog_bell, self._dozing = ThreadEvent(), False
 
         slots = self.slots = Slots(worker.concurrency)
         self.coroutines, threads = Coroutines(slots), Threads(slots)
@@ -57,7 +57,7 @@ class Crew:
         self.intake = Intake(app, slots, self.executors, self._is_stopping)
         claimer = self.claimer = Claimer(lines, slots, self.intake, worker.lease, worker.strict)
         self.watchdog = watchdog.Watchdog(slots, self.coroutines, claimer.appetite)
-        self.courier = Courier(app.bus.backend, slots.claimer_bell.ring)
+        self.courier = Courier(app.bus.backend, slots.claimer_bell.set)
         self._burst = Burst(lines, slots, self.intake, self.courier) if burst else None
 
         slots.observers, slots.on_unstuck = worker.observers, self.watchdog.on_unstuck
@@ -92,8 +92,8 @@ class Crew:
             self._over.set()
             for waiters in self._waiters.values():
                 waiters.close()
-            for bell in (self.slots.claimer_bell, self._watchdog_bell, self.courier.bell):
-                bell.ring()
+            for event in (self.slots.claimer_bell, self._watchdog_bell, self.courier.event):
+                event.set()
 
     def _conduct(self) -> None:
         if not self._announce():
@@ -104,7 +104,7 @@ class Crew:
             self._repeat(self._renew, keeper)
             self._repeat(self._beat, heartbeat)
         while not self._worker.is_stopping:
-            self._worker.bell.block()
+            self._worker.event.block()
         shut_down(self._worker, self)
 
     def _announce(self) -> bool:
@@ -121,7 +121,7 @@ class Crew:
             if not warned:
                 warned = True
                 logger.warning("waiting for the server: %s", error)
-            self._worker.bell.block(0.25)
+            self._worker.event.block(0.25)
         return False
 
     def _repeat(self, duty: Callable[..., None], *args: Any) -> None:
@@ -158,7 +158,7 @@ class Crew:
 
     def _on_reply(self, line: Line, reply: Exchanged, settled: bool) -> None:
         if reply.jobs and self._dozing:
-            self._watchdog_bell.ring()
+            self._watchdog_bell.set()
         has_errand = self.courier.note(line, reply, settled)
         if self._burst:
             self._burst.note(line, bool(reply.jobs) or has_errand)
@@ -167,7 +167,7 @@ class Crew:
 
     def _on_beat(self, peers: list[str]) -> None:
         self.courier.check_on(peers)
-        self.slots.claimer_bell.ring()
+        self.slots.claimer_bell.set()
 
     def _watch(self) -> None:
         for _ in range(50):
@@ -192,7 +192,7 @@ class Crew:
             self._retire(f"it uses {used >> 20:,} MiB of memory")
 
     def _run_errands(self) -> None:
-        self.courier.bell.block()
+        self.courier.event.block()
         if not self._over.is_set():
             self.courier.run_errands()
 

@@ -41,7 +41,7 @@ async def perform(run: Run, style: Style) -> None:
         if run.job.keep or run.job.pins:
             run.result = NONE if value is None else _result(run, value)
     except BaseException as error:
-        run.setback = judge(run, error)
+        run.nack = judge(run, error)
 
 
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -136,7 +136,7 @@ async def _perform_batch(batch: Run, style: Style) -> None:
             args, kwargs = _arguments(run, await _inputs(run, style) if run.job.parents else None)
             [items[run]] = *args, *kwargs.values()
         except BaseException as error:
-            run.setback = judge(run, error)
+            run.nack = judge(run, error)
     try:
         values = await _call_wrapped(batch, style, [list(items.values())], {}) if items else None
         values = [None] * len(items) if values is None else list(values)
@@ -147,11 +147,11 @@ async def _perform_batch(batch: Run, style: Style) -> None:
     for run, value in zip(items, values, strict=True):
         try:
             if isinstance(value, BaseException):
-                run.setback = judge(run, value)
+                run.nack = judge(run, value)
             elif run.job.keep or run.job.pins:
                 run.result = _result(run, value)
         except Exception as error:
-            run.setback = judge(run, error)
+            run.nack = judge(run, error)
 
 
 async def run_hooks(hooks: Iterable[Callable[[], Any]]) -> None:

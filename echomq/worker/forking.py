@@ -54,7 +54,9 @@ class _ParentsMemory(Backend):
             'or declare the task with executor="process", whose forks can reach it'
         )
 
-    async def send(self, style: Style, queue: str, command: Command[R], hurry: bool = False) -> R:
+    async def send(
+        self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
+    ) -> R:
         self._refuse()
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> None:

@@ -27,7 +27,7 @@ class Listing:
 
     def __init__(self, app: App, queue: Queue, worker: str) -> None:
         self._app, self._queue, self._worker = app, queue, worker
-        self._edition = app.edition(queue.name)
+        self._version = app.version(queue.name)
         self._id, self._identity = "", b""
         self._revision: int | None = None  # Of the queue's apps, as last read.
         self._conflicts: set[tuple[str, tuple[str, ...]]] | None = None
@@ -50,15 +50,15 @@ class Listing:
         return listed.peers
 
     def remove(self) -> None:
-        self._queue.backend.run(self._queue.name, model.Heartbeat(self._worker, 0), hurry=True)
+        self._queue.backend.run(self._queue.name, model.Heartbeat(self._worker, 0), fail_fast=True)
 
     def _send(self, ttl: int, info: bytes) -> model.Listed | None:
         app = self._id, self._identity, self._revision
-        command = model.Heartbeat(self._worker, ttl, info, *self._edition, *app)
-        return self._queue.backend.run(self._queue.name, command, hurry=True)
+        command = model.Heartbeat(self._worker, ttl, info, *self._version, *app)
+        return self._queue.backend.run(self._queue.name, command, fail_fast=True)
 
     def _read_apps(self) -> model.KnownApps:
-        return self._queue.backend.run(self._queue.name, model.Apps(), hurry=True)
+        return self._queue.backend.run(self._queue.name, model.Apps(), fail_fast=True)
 
     def _log_conflicts(self, known: model.KnownApps) -> None:
         found = {(c.item, c.apps): c.text for c in conflicts(known) if self._id in c.apps}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from echomq.model import Job, Way
+from echomq.model import Job, NackKind
 from echomq.queue import checks
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
@@ -75,20 +75,18 @@ class Intake:
 
     def _refuse(self, run: Run, name: str | None) -> None:
         if name is None:
-            setback = run.setback_of(
-                Way.DIE, text="its payload is not a task's, and cannot be read"
-            )
+            nack = run.nack_as(NackKind.DIE, text="its payload is not a task's, and cannot be read")
         elif short_hash(name) in run.line.tasks_of_others:
-            setback = judge_foreign(run)
+            nack = judge_foreign(run)
         elif found := tasks_named(self._app.tasks, name, run.queue.name):
             text = (
                 f"its task {name!r} could be {' or '.join(task.name for task in found)}: "
                 f"give the right one name={name!r}, and replay it"
             )
-            setback = run.setback_of(Way.DIE, text=checks.clipped(text, checks.MAX_ERROR))
+            nack = run.nack_as(NackKind.DIE, text=checks.clipped(text, checks.MAX_ERROR))
         else:
-            setback = judge_unknown(run, f"does not know the task {name!r}")
-        self._slots.end(run, setback, name or "the job")
+            nack = judge_unknown(run, f"does not know the task {name!r}")
+        self._slots.end(run, nack, name or "the job")
 
     def wanted(self) -> int:
         """How many more jobs would fill the batches that are forming."""
@@ -109,4 +107,4 @@ class Intake:
     def release(self) -> None:
         while self._forming:
             for run in self._forming.popitem()[1]:
-                self._slots.end(run, run.setback_of(Way.RELEASE))
+                self._slots.end(run, run.nack_as(NackKind.RELEASE))

@@ -33,7 +33,7 @@ class Keeper:
 
     def _renew(self, line: Line, runs: list[Run]) -> None:
         command = Extend([(run.job.id, run.job.attempts) for run in runs], self._lease)
-        verdicts = line.queue.backend.run(line.queue.name, command, hurry=True)
+        verdicts = line.queue.backend.run(line.queue.name, command, fail_fast=True)
         for run, verdict in zip(runs, verdicts, strict=True):
             if verdict is Verdict.CANCELLING:
                 self._slots.tell_to_stop(run, Stop.CANCELLED)
@@ -48,4 +48,4 @@ class Keeper:
             if any(run.job.id == retry.id for run in line.held.copy()):
                 line.hastenings.append(retry)
             else:
-                line.queue.backend.run(line.queue.name, retry, hurry=True)
+                line.queue.backend.run(line.queue.name, retry, fail_fast=True)

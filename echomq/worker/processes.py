@@ -140,7 +140,7 @@ class Processes(Threads):
         run.started, run.interrupt = min(run.started, time.monotonic()), None
         if failure and not run.stop:
             for member in members:
-                member.setback = judge(member, failure)
+                member.nack = judge(member, failure)
         elif not failure and (run.stop or self._closed):
             process.bury()
         elif not failure:
@@ -161,7 +161,7 @@ class Processes(Threads):
                     return ProcessDied(f"its process could not start: {body[0]}")
                 else:
                     for member, outcome in zip(members, body, strict=True):
-                        member.result, member.setback = outcome
+                        member.result, member.nack = outcome
                     return None
         except (EOFError, OSError):
             pass

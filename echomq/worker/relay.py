@@ -82,8 +82,10 @@ class Relayed(Backend):
         self._idle: ProcessLocal[list[Connection[Any, Any]]] = ProcessLocal(list)
         self._pollers: ProcessLocal[dict[Listener, threading.Thread]] = ProcessLocal(dict)
 
-    async def send(self, style: Style, queue: str, command: Command[R], hurry: bool = False) -> R:
-        request = pickle.dumps((queue, command, hurry))
+    async def send(
+        self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
+    ) -> R:
+        request = pickle.dumps((queue, command, fail_fast))
         reply, error = await style.offload(functools.partial(self._exchange, request))
         if error:
             raise error

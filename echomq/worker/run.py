@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
-from echomq.model import Hasten, Job, Setback, Way
+from echomq.model import Job, Nack, NackKind, Reschedule
 from echomq.queue import Queue
 from echomq.tasks.context import Context
 from echomq.tasks.signatures import wraps_async
@@ -36,7 +36,7 @@ class Line:
         self.look_at = 0.0  # When to exchange though there seems nothing to do.
         self.was_down = False
         self.tasks_of_others: set[str] = set()  # Hashes of those that other live apps run.
-        self.hastenings: deque[Hasten] = deque()
+        self.hastenings: deque[Reschedule] = deque()
         self.reap_from = float("inf")
         self.server_time = 0
         self.heard_at = 0.0
@@ -50,7 +50,7 @@ class Run(Context):
     is_forked = False  # This is the copy in a child that the handler forked.
     started = 0.0
     result = b""
-    setback: Setback | None = None
+    nack: Nack | None = None
     error: BaseException | None = None
     interrupt: Callable[[], object] | None = None  # How the executor can stop it.
 
@@ -82,5 +82,5 @@ class Run(Context):
             task.policy = dataclasses.replace(task.policy, executor="async")
         return on_loop(self, coroutine)
 
-    def setback_of(self, way: Way, delay: int = 0, text: str = "", traceback: str = "") -> Setback:
-        return Setback(self.job.id, self.job.attempts, way, delay, text, traceback)
+    def nack_as(self, kind: NackKind, delay: int = 0, text: str = "", traceback: str = "") -> Nack:
+        return Nack(self.job.id, self.job.attempts, kind, delay, text, traceback)

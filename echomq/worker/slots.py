@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Callable
 from math import inf
 
-from echomq.model import Setback, Way
-from echomq.styles import ThreadBell
+from echomq.model import Nack, NackKind
+from echomq.styles import ThreadEvent
 from echomq.tasks.context import Stop
 from echomq.worker.run import Run
-from echomq.worker.verdicts import judge_stopped, log_setback
+from echomq.worker.verdicts import judge_stopped, log_nack
 
 
 class Executor(ABC):
@@ -39,7 +39,7 @@ class Slots:
         self.free: list[None] = [None] * concurrency
         self.ready: deque[Run] = deque()
         self.running: set[Run] = set()
-        self.claimer_bell = ThreadBell()
+        self.claimer_bell = ThreadEvent()
         self.observers: list[Callable[[Run], None]] = []
         self.on_unstuck: Callable[[Run], None] = lambda run: None
         # For estimates only: an update may be lost between threads.
@@ -93,26 +93,26 @@ class Slots:
         for member in run.members or (run,):
             if run.stop:
                 self.end(member, judge_stopped(member, run.stop))
-            elif member.setback or self.observers:
-                self.end(member, member.setback)
+            elif member.nack or self.observers:
+                self.end(member, member.nack)
             else:
                 member.line.ended.append(member)
         self.vacate(awake)
-        self.claimer_bell.ring()
+        self.claimer_bell.set()
 
-    def end(self, run: Run, setback: Setback | None, name: str = "") -> None:
+    def end(self, run: Run, nack: Nack | None, name: str = "") -> None:
         """Pass the claimer a copy of a run's outcome: a stuck handler may yet write to it."""
         outcome = Run(run.job, run.task, run.line, run.claimed)
-        outcome.result, outcome.setback, outcome.error = run.result, setback, run.error
+        outcome.result, outcome.nack, outcome.error = run.result, nack, run.error
         run.line.held.add(outcome)
         run.line.held.discard(run)
-        if setback:
-            log_setback(outcome, name or run.task.name, setback)
+        if nack:
+            log_nack(outcome, name or run.task.name, nack)
         for observer in self.observers:
             observer(outcome)
         outcome.error = None  # Its traceback holds the handler's locals.
         run.line.ended.append(outcome)
-        self.claimer_bell.ring()
+        self.claimer_bell.set()
 
     def release(self, runs: deque[Run], claimed_before: float, have_slots: bool = False) -> int:
         """Give back the unstarted runs that were claimed before a time, and say how many.
@@ -128,7 +128,7 @@ class Slots:
             except IndexError:
                 return count
             for member in run.members or (run,):
-                self.end(member, member.setback_of(Way.RELEASE))
+                self.end(member, member.nack_as(NackKind.RELEASE))
             if have_slots:
                 self.vacate()
             count += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import threading
 
-from echomq.styles import BLOCKING, ThreadBell, block
+from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.worker.execution import perform
 from echomq.worker.run import Run
 from echomq.worker.slots import Executor, Slots
@@ -20,7 +20,7 @@ class Threads(Executor):
 
     def __init__(self, slots: Slots) -> None:
         super().__init__(slots)
-        self._parked: list[ThreadBell] = []
+        self._parked: list[ThreadEvent] = []
         self._waking = False
         self._closed = False
 
@@ -29,7 +29,7 @@ class Threads(Executor):
             return
         self._waking = True
         try:
-            self._parked.pop().ring()
+            self._parked.pop().set()
         except IndexError:
             threading.Thread(target=self._serve, name="echomq-job", daemon=True).start()
 
@@ -37,7 +37,7 @@ class Threads(Executor):
         contextvars.Context().run(block, perform(run, BLOCKING))
 
     def _serve(self) -> None:
-        bell, inbox, slots = ThreadBell(), self.inbox, self.slots
+        event, inbox, slots = ThreadEvent(), self.inbox, self.slots
         while True:
             self._waking = False
             while True:
@@ -53,12 +53,12 @@ class Threads(Executor):
                 del run  # A parked thread must not keep a payload alive.
             if len(self._parked) > slots.concurrency:
                 return
-            self._parked.append(bell)
+            self._parked.append(event)
             if self._closed:
                 return
-            bell.block()
+            event.block()
 
     def close(self) -> None:
         self._closed = True
-        for bell in self._parked.copy():
-            bell.ring()
+        for event in self._parked.copy():
+            event.set()

@@ -8,7 +8,7 @@ import re
 import traceback
 
 from echomq.errors import JobTimeout
-from echomq.model import Setback, Way
+from echomq.model import Nack, NackKind
 from echomq.model.job import SECOND
 from echomq.queue import checks
 from echomq.tasks import envelope
@@ -78,66 +78,68 @@ def _is_misfit(run: Run, error: BaseException) -> bool:
     return False
 
 
-def judge(run: Run, error: BaseException) -> Setback:
+def judge(run: Run, error: BaseException) -> Nack:
     error = run.error = run.suspension or error
     if isinstance(error, Suspend):
-        setback = run.setback_of(error.way, error.delay, error.signal)
-        return setback._replace(tolerant=error.tolerant, wake_on=error.wake_on)
+        nack = run.nack_as(error.kind, error.delay, error.signal)
+        return nack._replace(tolerant=error.tolerant, wake_on=error.wake_on)
     if isinstance(error, Misfit) or _is_misfit(run, error):
         return judge_unknown(run, f"cannot take its arguments ({error})")
     parts = leaves(error)
     snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
     if len(snoozes) == len(parts):
-        return run.setback_of(Way.RELEASE, max(snoozes))
+        return run.nack_as(NackKind.RELEASE, max(snoozes))
     failure = error.split(Snooze)[1] if isinstance(error, BaseExceptionGroup) else None
     delay = _retry_delay(run, failure or error)
-    return run.setback_of(Way.DIE if delay is None else Way.RETRY, delay or 0, *_describe(error))
+    return run.nack_as(
+        NackKind.DIE if delay is None else NackKind.RETRY, delay or 0, *_describe(error)
+    )
 
 
-def judge_stopped(run: Run, stop: Stop) -> Setback:
+def judge_stopped(run: Run, stop: Stop) -> Nack:
     """Whatever a job does once it is told to stop is not its outcome: it may have cut corners."""
     if stop is not Stop.TIMEOUT:
         run.error = None
-        return run.setback_of(Way.RELEASE)
+        return run.nack_as(NackKind.RELEASE)
     error = JobTimeout(f"it ran for more than {run.task.policy.timeout:g} s")
     error.__cause__ = run.error  # Which shows where it was.
     return judge(run, error)
 
 
-def foresee(run: Run, error: BaseException | None) -> tuple[Way | None, BaseException | None]:
+def foresee(run: Run, error: BaseException | None) -> tuple[NackKind | None, BaseException | None]:
     """For middleware: where the job is bound, or None if it completes; and its error, if any."""
     run = copy.copy(run)  # Judging leaves marks.
-    setback = judge_stopped(run, run.stop) if run.stop else None
-    if setback is None and (error := run.suspension or error) is not None:
-        setback = judge(run, error)
-    way = setback.way if setback else None
-    return way, run.error if way in (Way.RETRY, Way.DIE) else None
+    nack = judge_stopped(run, run.stop) if run.stop else None
+    if nack is None and (error := run.suspension or error) is not None:
+        nack = judge(run, error)
+    kind = nack.kind if nack else None
+    return kind, run.error if kind in (NackKind.RETRY, NackKind.DIE) else None
 
 
-def judge_unknown(run: Run, lack: str) -> Setback:
+def judge_unknown(run: Run, lack: str) -> Nack:
     """In a rolling deploy, another worker has the code for the job, or soon will."""
     waited = run.job.at - (run.job.deferred or run.job.at)
     text = checks.clipped(f"it was claimed by a worker that {lack}", 400)
     if waited >= UNKNOWN_GRACE:
-        return run.setback_of(Way.DIE, text=f"no worker has run it for 24 hours: {text}")
-    return run.setback_of(Way.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)
+        return run.nack_as(NackKind.DIE, text=f"no worker has run it for 24 hours: {text}")
+    return run.nack_as(NackKind.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)
 
 
-def judge_foreign(run: Run) -> Setback:
+def judge_foreign(run: Run) -> Nack:
     """Another app's worker can run it, so it comes back soon, and never dies of waiting."""
     waited = run.job.at - (run.job.deferred or run.job.at)
     delay = min(max(waited // 8, SECOND // 50), SECOND)
-    return run.setback_of(Way.DEFER, delay, "a worker of another app claimed it")
+    return run.nack_as(NackKind.DEFER, delay, "a worker of another app claimed it")
 
 
-def log_setback(run: Run, name: str, setback: Setback) -> None:
+def log_nack(run: Run, name: str, nack: Nack) -> None:
     fields = {"job": {"id": run.id, "task": name, "queue": run.queue.name, "attempt": run.attempt}}
-    delay, detail = setback.delay / SECOND, setback.traceback.rstrip() or setback.text
-    if setback.way is Way.RETRY:
+    delay, detail = nack.delay / SECOND, nack.traceback.rstrip() or nack.text
+    if nack.kind is NackKind.RETRY:
         text = "%s %s failed on attempt %d; retrying in %.3g s\n%s"
         logger.warning(text, name, run.id, run.attempt, delay, detail, extra=fields)
-    elif setback.way is Way.DIE:
+    elif nack.kind is NackKind.DIE:
         text = "%s %s failed on attempt %d, and is dead\n%s"
         logger.error(text, name, run.id, run.attempt, detail, extra=fields)
-    elif setback.way is Way.DEFER and not run.job.deferred:
-        logger.warning("%s %s is put off: %s", name, run.id, setback.text, extra=fields)
+    elif nack.kind is NackKind.DEFER and not run.job.deferred:
+        logger.warning("%s %s is put off: %s", name, run.id, nack.text, extra=fields)

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from echomq.model import Hasten, Way
+from echomq.model import NackKind, Reschedule
 from echomq.model.job import SECOND
 from echomq.tasks.context import Stop
 from echomq.worker.appetite import Appetite
@@ -35,7 +35,7 @@ class Watchdog:
         self._stepping: tuple[Run | None, float] = (None, 0)
         self._patience = _START_WITHIN + TICK
         self._warned: dict[str, float] = {}
-        self.stuck: dict[Run, list[tuple[Line, Hasten]]] = {}
+        self.stuck: dict[Run, list[tuple[Line, Reschedule]]] = {}
         self.on_stuck: Callable[[], None] = lambda: None
 
     def look(self) -> None:
@@ -93,11 +93,11 @@ class Watchdog:
             return
         run.ended = True
         for member in run.members or (run,):
-            setback = judge_stopped(member, stop)
-            if setback.way is Way.RETRY:
-                retries.append((member.line, Hasten(setback.id, setback.token, setback.delay)))
-                setback = setback._replace(delay=max(setback.delay, _STUCK_DELAY))
-            self._slots.end(member, setback)
+            nack = judge_stopped(member, stop)
+            if nack.kind is NackKind.RETRY:
+                retries.append((member.line, Reschedule(nack.id, nack.token, nack.delay)))
+                nack = nack._replace(delay=max(nack.delay, _STUCK_DELAY))
+            self._slots.end(member, nack)
         self._slots.vacate()
         text = "%s %s did not stop (%s), and is left behind; %d are stuck"
         logger.warning(text, run.task.name, run.id, stop, len(self.stuck))

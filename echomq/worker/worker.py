@@ -19,7 +19,7 @@ from echomq.errors import EchoMQError, InvalidInput
 from echomq.forks import is_importing_main
 from echomq.queue import checks
 from echomq.queue.checks import Duration
-from echomq.styles import LoopBell, ThreadBell
+from echomq.styles import LoopEvent, ThreadEvent
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
 from echomq.worker.crew import Crew
@@ -72,7 +72,7 @@ class Worker:
         self.observers: list[Callable[[Run], None]] = []
         self.on_stopped: Callable[[], None] = lambda: None  # Before the shutdown hooks.
         self.load: Callable[[], App] | None = None  # How a child process makes the app again.
-        self.bell = ThreadBell()
+        self.event = ThreadEvent()
         self.is_stopping = self.is_hurried = False
         self.stopped_at = 0.0
         self.worn_out = ""
@@ -84,11 +84,11 @@ class Worker:
             self.stopped_at = time.monotonic()
         self.worn_out = ""  # Whoever asks for a stop does not want a fresh start.
         self.is_stopping, self.is_hurried = True, self.is_hurried or hurry
-        self.bell.ring()
+        self.event.set()
 
     def retire(self, reason: str) -> None:
         self.stopped_at, self.worn_out, self.is_stopping = time.monotonic(), reason, True
-        self.bell.ring()
+        self.event.set()
 
     def run(self, *, burst: bool = False) -> None:
         """Work until SIGTERM or SIGINT or, in a `burst`, until nothing is left to run now."""
@@ -134,13 +134,13 @@ class Worker:
         names = ", ".join(line.queue.name for line in crew.lines)
         text = "worker %s serves %s on %r, %d at a time"
         logger.info(text, self.id, names, self.app.bus.backend, self.concurrency)
-        bell, done, cancelled = LoopBell(), threading.Event(), None
+        event, done, cancelled = LoopEvent(), threading.Event(), None
 
         def conduct() -> None:
             crew.conduct()
             self.on_stopped()
             done.set()
-            bell.ring()
+            event.set()
 
         threading.Thread(target=conduct, name="echomq-conductor", daemon=True).start()
         while not done.is_set():
@@ -148,7 +148,7 @@ class Worker:
                 name = signal.Signals(number).name
                 logger.warning("the app replaced the worker's %s handler; putting it back", name)
             try:
-                await bell.wait(0.5)  # Python runs a signal's handler only when this thread wakes.
+                await event.wait(0.5)  # Python runs a signal's handler only when this thread wakes.
             except asyncio.CancelledError as error:
                 self.stop(hurry=cancelled is not None)
                 cancelled = error

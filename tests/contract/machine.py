@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 from echomq import ids, model
 from echomq.backends.broker import Broker
 from echomq.backends.connector import Connector
-from echomq.model import Lane, Options, Page, Scope, Side, State, Way
+from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State
 from echomq.model.job import FOREVER, SECOND
 from echomq.styles import BLOCKING, block
 
@@ -82,7 +82,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.ids = {queue: [] for queue in QUEUES}
         self.leases = {queue: [] for queue in QUEUES}
         self.gates = []
-        self.editions = {}
+        self.versions = {}
         for queue in QUEUES:
             self.both(queue, model.Cap(None))
 
@@ -133,18 +133,20 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(
         queue=queues,
         done=st.lists(st.tuples(picks, bodies), max_size=4),
-        setbacks=st.lists(st.tuples(picks, st.sampled_from(Way), spans, st.booleans()), max_size=2),
+        nacks=st.lists(
+            st.tuples(picks, st.sampled_from(NackKind), spans, st.booleans()), max_size=2
+        ),
         want=st.integers(0, 3),
         wake_on=st.sampled_from([0, 0, 1, 2, 7]),
     )
-    def settle_and_claim(self, queue, done, setbacks, want, wake_on):
+    def settle_and_claim(self, queue, done, nacks, want, wake_on):
         leases = [(*self.lease(queue, pick), result) for pick, result in done]
         completions = list({lease[0]: lease for lease in leases}.values())
-        setbacks = [
-            model.Setback(*self.lease(queue, pick), way, delay, "né", "trace", tolerant, wake_on)
-            for pick, way, delay, tolerant in setbacks
+        nacks = [
+            model.Nack(*self.lease(queue, pick), kind, delay, "né", "trace", tolerant, wake_on)
+            for pick, kind, delay, tolerant in nacks
         ]
-        self.exchange(queue, model.Exchange(completions, setbacks, want > 0, 0, want, 0, SECOND))
+        self.exchange(queue, model.Exchange(completions, nacks, want > 0, 0, want, 0, SECOND))
 
     @rule(queue=queues, pick=picks, value=bodies, name=st.sampled_from(["né", "n"]))
     def write_as_holder(self, queue, pick, value, name):
@@ -167,7 +169,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(queue=queues, pick=picks, value=bodies, delay=spans)
     def nudge(self, queue, pick, value, delay):
         self.both(queue, model.Signal(self.lease(queue, pick * 5)[0], "né" * (pick % 2 + 1), value))
-        self.both(queue, model.Hasten(*self.lease(queue, pick * 5), delay))
+        self.both(queue, model.Reschedule(*self.lease(queue, pick * 5), delay))
 
     @rule(queue=queues, scope=st.sampled_from(Scope), changes=limits, group=groups)
     def limit(self, queue, scope, changes, group):
@@ -219,17 +221,17 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(queue=queues, acknowledged=st.booleans(), skip=st.sampled_from([[], [], ["b"]]))
     def relay(self, queue, acknowledged, skip):
-        letters = self.both(queue, model.Relay({}, skip)).letters
-        if letters:
-            self.both(letters[0].queue, model.Deliver(queue, letters))
+        messages = self.both(queue, model.Relay({}, skip)).messages
+        if messages:
+            self.both(messages[0].queue, model.Deliver(queue, messages))
             if acknowledged:
-                self.both(queue, model.Relay({letters[0].queue: letters[-1].number}))
+                self.both(queue, model.Relay({messages[0].queue: messages[-1].number}))
 
     @rule(
         queue=queues, put=schedules, drop=st.lists(st.sampled_from("xyz"), max_size=1), job=options
     )
     def plan_and_fire(self, queue, put, drop, job):
-        self.both(queue, model.Plan(put, drop))
+        self.both(queue, model.SaveSchedules(put, drop))
         _, due = self.both(queue, model.Schedules(only_due=True))
         ticks = [model.Tick(s.name, s.digest, s.due, s.due + SECOND, (job, b"t")) for s in due]
         self.both(queue, model.Fire(ticks + ticks[:1]))
@@ -250,10 +252,17 @@ class ModelAgainstServer(RuleBasedStateMachine):
         declared=st.lists(st.tuples(schedules, rates, limits), min_size=3, max_size=3),
     )
     def heartbeat(self, queue, beats, declared):
-        for n, (worker, ttl, app, edition, revision) in enumerate(beats):
+        for n, (worker, ttl, app, version, revision) in enumerate(beats):
             # An edition is a hash of what is declared, so it always stands for the same.
-            plans, own, each = self.editions.setdefault((app, edition), declared[n % 3])
-            fields = edition, plans, (Lane(rate=own), Lane(**each)), app, b"\xff%d" % n, revision
+            plans, own, each = self.versions.setdefault((app, version), declared[n % 3])
+            fields = (
+                version,
+                plans,
+                (LimiterState(rate=own), LimiterState(**each)),
+                app,
+                b"\xff%d" % n,
+                revision,
+            )
             self.both(queue, model.Heartbeat(worker, ttl, b"\xff", *fields))
             self.both(queue, model.Apps())
             self.both(queue, model.Schedules(names=list("zyx")))
@@ -282,7 +291,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, command)
 
     def empty(self, queue):
-        self.both(queue, model.Plan(drop=list("xyz")))
+        self.both(queue, model.SaveSchedules(drop=list("xyz")))
         blank = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
         for group in ("g", "h", "gg", "é\0"):
             self.both(queue, model.Limit(Scope.GROUP, blank, group))

@@ -121,7 +121,7 @@ def test_a_shared_library_task_does_not_take_over_what_0_1_0_declared(world, ser
     for app in (billing, mail):
         library = app.task(pytest.importorskip, name="library", queue="a")
         app.declare(Recurring("library", library.prepare("os"), every=20))
-    world.tap.run("a", model.Heartbeat("old", SECOND, b"", *billing.edition("a")))
+    world.tap.run("a", model.Heartbeat("old", SECOND, b"", *billing.version("a")))
     world.work("a", app=mail)
     assert world.intervals() == {"invoices": 10, "library": 20}
 

@@ -318,7 +318,7 @@ def test_a_signal_that_comes_as_the_job_is_suspended_wakes_it(world, start):
         return await race(one=job.await_for("one"), two=job.await_for("two"))
 
     def signal_just_before(queue, command, sent):
-        if type(command) is model.Exchange and command.setbacks and not sent:
+        if type(command) is model.Exchange and command.nacks and not sent:
             world.direct.backend.run("a", model.Signal(handle.id, "signal:two", b"\xc0"))
 
     handle = start(job, work=False)

@@ -35,24 +35,24 @@ def test_why_tells_a_busy_worker_from_none(bus, queue, clock):
 
 @pytest.mark.parametrize("scope", ["queue", "group"])
 def test_why_names_the_limit_in_the_way_and_when_it_lifts(queue, clock, scope):
-    lane = queue if scope == "queue" else queue.group("g")
-    lane.limit(concurrency=1, rate="1/min")
+    limiter = queue if scope == "queue" else queue.group("g")
+    limiter.limit(concurrency=1, rate="1/min")
     started(queue, group="g")
     id = queue.enqueue(b"", group="g").id
-    lane.hold(5)
-    lane.pause()
+    limiter.hold(5)
+    limiter.pause()
 
     def reason():
         code, _, until, _ = queue.why(id)
         return code, until and (until - clock.now).total_seconds()
 
     assert reason() == (f"{scope}-paused", None)
-    lane.resume()
-    lane.hold(5)
+    limiter.resume()
+    limiter.hold(5)
     assert reason() == (f"{scope}-held", 5)
     clock.advance(5)
     assert reason() == (f"{scope}-concurrency", None)
-    lane.limit(concurrency=None)
+    limiter.limit(concurrency=None)
     assert reason() == (f"{scope}-rate", 55)
     assert "1/min" in queue.why(id).text
     clock.advance(55)

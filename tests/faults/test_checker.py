@@ -10,8 +10,8 @@ from tools.chaos.history import (
     Exited,
     Joined,
     Left,
+    Nack,
     Sent,
-    Setback,
     Started,
     Stored,
     Suspended,
@@ -43,8 +43,8 @@ def job(serial, start, end, queue="bulk", group=None, **sent):
 def sound():
     events = job(1, 10, 20) | job(2, 10, 5000) | job(3, 50, 60, delay=40 * STEP)
     lapse = 10 + LEASE // STEP
-    setbacks = Setback(1, at(lapse), lost=True), Setback(2, at(3500), raised_by=2)
-    events["row 2"] = replace(events["row 2"], token=3, returned_by=3, setbacks=setbacks)
+    nacks = Nack(1, at(lapse), lost=True), Nack(2, at(3500), raised_by=2)
+    events["row 2"] = replace(events["row 2"], token=3, returned_by=3, nacks=nacks)
     events["retry 2"] = Started(id_of(2), 2, at(3000), LEASE)
     events["last try 2"] = Started(id_of(2), 3, at(4000), LEASE)
     for serial, start in ((4, 10), (5, 10), (6, 20)):
@@ -75,7 +75,7 @@ def test_a_sound_history_passes():
     assert violations(sound()) == []
 
 
-LOST = Setback(1, at(10 + LEASE // STEP), lost=True)
+LOST = Nack(1, at(10 + LEASE // STEP), lost=True)
 
 # What the checker must say, and the events that are changed, added or (with None) taken out.
 PLANTED = {
@@ -90,7 +90,7 @@ PLANTED = {
     "twice under one token": {"retry 2": {"token": 1}},
     "ran under token 4, and ended under 3": {"last try 2": {"token": 4}},
     "took the result of token 1": {"row 2": {"returned_by": 1}},
-    "took the error of token 1": {"row 2": {"setbacks": (LOST, Setback(2, at(3500), False, 1))}},
+    "took the error of token 1": {"row 2": {"setbacks": (LOST, Nack(2, at(3500), False, 1))}},
     "ended twice": {"row 1": {"setbacks": (LOST,)}},
     "token 2 neither failed nor was lost": {"row 2": {"setbacks": (LOST,)}},
     "token 1 neither failed nor was lost": {"suspended": None},

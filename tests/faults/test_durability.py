@@ -47,7 +47,7 @@ def test_a_batch_waits_once_and_a_read_never(pair, url):
 
 
 def test_no_write_is_acknowledged_while_the_replica_is_silent(pair, url, prefix):
-    letter = model.Letter("default", 1, model.News.DONE, (), "")
+    letter = model.Message("default", 1, model.LinkEvent.DONE, (), "")
     with (
         Proxy(pair.primary) as proxy,
         connected(url, timeout=ONE_WAIT) as bus,

@@ -25,10 +25,10 @@ class Tap(Backend):
     def __init__(self, inner):
         self.inner, self.hook = inner, None
 
-    async def send(self, style, queue, command, hurry=False):
+    async def send(self, style, queue, command, fail_fast=False):
         if hook := self.hook:
             hook(queue, command, False)
-        reply = await self.inner.send(style, queue, command, hurry)
+        reply = await self.inner.send(style, queue, command, fail_fast)
         if hook:
             hook(queue, command, True)
         return reply

@@ -109,8 +109,8 @@ def populate(url: str) -> dict[str, list[str]]:
         handles |= _limited(sample) | _flows(sample, clock)
         backend = sample.app.bus.backend
         backend.run("main", model.Watch([handles["typed"].id]))
-        edition = sample.app.edition("main")
-        backend.run("main", model.Heartbeat("worker", SECOND, msgpack.packb({}), *edition))
+        version = sample.app.version("main")
+        backend.run("main", model.Heartbeat("worker", SECOND, msgpack.packb({}), *version))
         return {label: [handle.status().queue, handle.id] for label, handle in handles.items()}
 
 

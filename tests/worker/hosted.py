@@ -174,10 +174,10 @@ def leave_a_child(path):
 def call_under_alarms():
     class Alarm(Exception): ...
 
-    def ring(*_):
+    def set(*_):
         raise Alarm
 
-    signal.signal(signal.SIGALRM, ring)
+    signal.signal(signal.SIGALRM, set)
     for n in range(50):
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.00002 * (n + 1))

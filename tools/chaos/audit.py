@@ -9,7 +9,7 @@ import msgpack
 import echomq
 from echomq import Job, Queue, State
 from tools.chaos.app import SIGNATURE
-from tools.chaos.history import Counted, Event, Left, Setback, Stored
+from tools.chaos.history import Counted, Event, Left, Nack, Stored
 from tools.chaos.rules import QUEUES
 from tools.chaos.stages import Stage
 
@@ -38,7 +38,7 @@ def take(stage: Stage) -> Iterator[list[Event]]:
 
 def _stored(queue: Queue, job: Job) -> Stored:
     arguments = msgpack.unpackb(job.payload)[1]
-    setbacks = tuple(map(_setback, queue.errors(job.id))) if job.faults else ()
+    nacks = tuple(map(_setback, queue.errors(job.id))) if job.faults else ()
     return Stored(
         id=job.id,
         queue=queue.name,
@@ -48,15 +48,15 @@ def _stored(queue: Queue, job: Job) -> Stored:
         at=job.at,
         returned_by=msgpack.unpackb(job.result)[0] if job.result else None,
         group=job.group,
-        setbacks=setbacks,
-        forgotten=job.faults - len(setbacks),
+        nacks=nacks,
+        forgotten=job.faults - len(nacks),
     )
 
 
-def _setback(fault: echomq.model.Fault) -> Setback:
+def _setback(fault: echomq.model.Fault) -> Nack:
     token = fault.error.partition(SIGNATURE)[2]
     lost = "lost the lease" in fault.error
-    return Setback(fault.token, fault.at, lost, int(token) if token else None)
+    return Nack(fault.token, fault.at, lost, int(token) if token else None)
 
 
 def _keys(stage: Stage, expected: set[str]) -> Iterator[str]:

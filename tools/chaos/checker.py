@@ -75,42 +75,42 @@ def fencing(history: History) -> Iterator[str]:
             yield f"{job.id} was started twice under one token"
         if starts and starts[-1].token > job.token:
             yield f"{job.id} ran under token {starts[-1].token}, and ended under {job.token}"
-        endings = [setback.token for setback in job.setbacks]
+        endings = [nack.token for nack in job.nacks]
         if job.state == "completed":
             endings.append(job.token)
             if job.returned_by != job.token:
                 yield f"{job.id} took the result of token {job.returned_by} under {job.token}"
         if len(set(endings)) < len(endings):
             yield f"a lease of {job.id} ended twice"
-        for setback in job.setbacks:
-            if setback.raised_by not in (None, setback.token):
-                yield f"{job.id} took the error of token {setback.raised_by} under {setback.token}"
+        for nack in job.nacks:
+            if nack.raised_by not in (None, nack.token):
+                yield f"{job.id} took the error of token {nack.raised_by} under {nack.token}"
 
 
 def reruns(history: History) -> Iterator[str]:
     """A job runs again only after a failure, a lease that ran out, or waiting for children."""
     suspended = {(event.id, event.token) for event in history.of[Suspended]}
     for job, starts in history.runs():
-        setbacks = {setback.token: setback for setback in job.setbacks}
+        nacks = {nack.token: nack for nack in job.nacks}
         for start, following in pairwise(starts):
-            setback = setbacks.get(start.token)
-            forgotten = job.forgotten and start.token < min(setbacks)
-            if not (setback or forgotten or (job.id, start.token) in suspended):
+            nack = nacks.get(start.token)
+            forgotten = job.forgotten and start.token < min(nacks)
+            if not (nack or forgotten or (job.id, start.token) in suspended):
                 yield f"{job.id} ran again, though token {start.token} neither failed nor was lost"
-            elif setback and following.at < setback.at:
+            elif nack and following.at < nack.at:
                 yield f"{job.id} ran again while token {start.token} held it"
-            elif setback and setback.lost and setback.at < start.at + start.lease:
+            elif nack and nack.lost and nack.at < start.at + start.lease:
                 yield f"{job.id} was taken from token {start.token} before its lease ran out"
 
 
 def limits(history: History) -> Iterator[str]:
     """No queue or group passes its concurrency or rate, and an ordered group keeps its order."""
-    lanes: defaultdict[tuple[str, str | None], list[Started]] = defaultdict(list)
+    limiters: defaultdict[tuple[str, str | None], list[Started]] = defaultdict(list)
     for job, starts in history.runs():
         if RULES.get(job.queue, Rules()) != Rules():
             for group in {None, job.group}:
-                lanes[job.queue, group] += starts
-    for (queue, group), starts in lanes.items():
+                limiters[job.queue, group] += starts
+    for (queue, group), starts in limiters.items():
         name, rules = f"{group} of {queue}" if group else queue, RULES[queue]
         starts.sort(key=lambda start: start.at)
         for excess in _excesses(history, starts, rules.group if group else rules.queue):
@@ -135,7 +135,7 @@ def _excesses(history: History, starts: list[Started], allowed: Limits) -> Itera
 
 
 def _end_of(start: Started, job: Stored) -> int:
-    endings = {job.token: job.at} | {setback.token: setback.at for setback in job.setbacks}
+    endings = {job.token: job.at} | {nack.token: nack.at for nack in job.nacks}
     return max(endings.get(start.token, 0), start.at)
 
 
@@ -213,7 +213,7 @@ def check(history: History) -> list[Violation]:
 
 
 def _lost(job: Stored) -> int:
-    return job.forgotten + sum(setback.lost for setback in job.setbacks)
+    return job.forgotten + sum(nack.lost for nack in job.nacks)
 
 
 def _born(id: str) -> int:

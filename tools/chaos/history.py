@@ -54,7 +54,7 @@ class Joined(_Event):
     parts: tuple[int, ...]
 
 
-class Setback(msgspec.Struct, array_like=True, gc=False):
+class Nack(msgspec.Struct, array_like=True, gc=False):
     """The server's record of a lease that ended badly."""
 
     token: int
@@ -74,7 +74,7 @@ class Stored(_Event):
     at: int
     returned_by: int | None = None  # The token that the handler wrote into its result.
     group: str | None = None
-    setbacks: tuple[Setback, ...] = ()
+    nacks: tuple[Nack, ...] = ()
     forgotten: int = 0  # Setbacks older than the ten that the server keeps.
 
 

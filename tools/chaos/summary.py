@@ -12,11 +12,11 @@ _SHOWN = 5
 
 def summarise(history: History, violations: list[Violation]) -> Iterator[str]:
     jobs = [job for job in history.jobs.values() if job.queue != HAUNTED]
-    setbacks = Counter("lost" if s.lost else "failed" for job in jobs for s in job.setbacks)
+    nacks = Counter("lost" if s.lost else "failed" for job in jobs for s in job.nacks)
     yield _row("faults", Counter(struck.fault for struck in history.of[Struck]))
     yield _row("calls", Counter(sent.answer for sent in history.sent))
     yield _row("outcomes", Counter(job.state for job in history.jobs.values()))
-    yield _row("workers' leases that ended badly", setbacks)
+    yield _row("workers' leases that ended badly", nacks)
     yield f"flows joined: {len({joined.id for joined in history.of[Joined]}):,}"
     yield f"ticks: {sum(job.serial is None for job in jobs):,}"
     yield _row("violations", Counter(violation.promise for violation in violations))

@@ -38,16 +38,16 @@ async def _empty(
     delivered: dict[str, int] = {}
     unreachable: list[str] = []
     while True:
-        letters, more = await backend.send(style, source, Relay(delivered, unreachable), True)
+        messages, more = await backend.send(style, source, Relay(delivered, unreachable), True)
         delivered = {}
-        if not letters and not more:
+        if not messages and not more:
             return
-        if letters:
-            queue = letters[0].queue
+        if messages:
+            queue = messages[0].queue
             try:
-                if await backend.send(style, queue, Deliver(source, letters), True):
+                if await backend.send(style, queue, Deliver(source, messages), True):
                     next_up[queue] = None
-                delivered = {queue: letters[-1].number}
+                delivered = {queue: messages[-1].number}
                 on_delivery()
             except StoreError as error:
                 failures.append(copy.copy(error))
