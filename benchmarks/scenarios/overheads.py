@@ -16,7 +16,7 @@ from benchmarks.figures import Figure
 from benchmarks.scenarios import breadth, scenario
 from benchmarks.scenarios.support import using, worker
 from echomq import ids
-from echomq.model.champ import Champ
+from echomq.model.persistent.champ import Champ
 from tools.servers import Server
 
 

@@ -16,7 +16,7 @@ from echomq.backends.packing import pack
 from echomq.backends.replies import read_info
 from echomq.backends.urls import Address, Target
 from echomq.errors import Misconfigured
-from echomq.model.job import KEPT_CAP
+from echomq.model.tuning import KEPT_CAP
 
 _RECHECK = 2.0  # How often a connection looks at whether the server has replicas.
 _LAST_TRY = 0.1  # A server has this long to answer, though the caller's time is up.

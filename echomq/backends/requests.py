@@ -120,7 +120,7 @@ _ENCODERS: dict[type, Callable[[Any, Bodies], Any]] = {
     model.List: _with_state,
     model.Purge: _with_state,
     model.Limit: _limit,
-    model.Gate: lambda command, _: (command.id, write_pages(command.members), command.patience),
+    model.Gate: lambda command, _: (command.id, write_pages(command.members), command.timeout),
     model.Stage: _stage,
     model.Commit: _commit,
     model.Deliver: _deliver,

@@ -8,7 +8,7 @@ import click
 
 from echomq import inspection
 from echomq.cli.session import COUNT, Session, operation, queues_option, views
-from echomq.model.job import BATCH
+from echomq.model.tuning import BATCH
 
 
 @operation()

@@ -95,7 +95,7 @@ def app_concerns(queue: Queue) -> Iterator[Finding]:
         yield Finding(Level.WARN, "conflict", queue.name, conflict.text, advice)
     gone = [app.declared for app in known.apps if ownership.is_gone(app, known.now)]
     wanted = {
-        item for app in known.apps if app.declared not in gone for item in app.declared.held()
+        item for app in known.apps if app.declared not in gone for item in app.declared.owned()
     }
     for app in gone:
         for item in sorted(_in_force(queue, app) - wanted):
@@ -110,7 +110,7 @@ def _in_force(queue: Queue, app: Declared) -> set[str]:
     stored = ownership.stored_schedules(queue, [name for name, _ in app.schedules])
     digests = tuple((schedule.name, schedule.digest) for schedule in stored if schedule.declared)
     actual = app._replace(schedules=digests, limits=(stats.own, stats.defaults))
-    return {item for item, _ in app.held().items() & actual.items().items()}
+    return {item for item, _ in app.owned().items() & actual.items().items()}
 
 
 def _removal(queue: str, item: str) -> str:

@@ -9,7 +9,7 @@ from echomq import ids
 from echomq.inspection.excerpts import task_of
 from echomq.inspection.scanning import SCAN_BYTES, with_payloads
 from echomq.model import Job, Side, State
-from echomq.model.job import BATCH
+from echomq.model.tuning import BATCH
 from echomq.queue import Bus, checks
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import BLOCKING, block

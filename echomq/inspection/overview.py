@@ -13,7 +13,8 @@ from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.rates import Rates, history
 from echomq.inspection.staff import WorkerInfo, workers
 from echomq.model import Sample, State, Totals
-from echomq.model.job import BATCH, SECOND
+from echomq.model.job import SECOND
+from echomq.model.tuning import BATCH
 from echomq.queue import Bus
 
 _SMOOTHING = 5  # Looks.

@@ -9,8 +9,10 @@ from datetime import datetime
 from echomq import model
 from echomq.inspection import rates
 from echomq.inspection.rates import Rates
-from echomq.model import LimiterState, State, limiters
-from echomq.model.job import BATCH, SECOND, moment
+from echomq.model import LimiterState, State
+from echomq.model.job import SECOND, moment
+from echomq.model.limits import rules_of
+from echomq.model.tuning import BATCH
 from echomq.queue import Bus, Queue, checks
 from echomq.queue.reasons import rate_text
 from echomq.tasks.app import App
@@ -114,7 +116,7 @@ def groups(
     stats = queue.backend.run(queue.name, model.Stats())
     found = []
     for name, limiter in queue.backend.run(queue.name, command):
-        limits = Limits.of(limiter, limiters.rules_of(limiter, stats.defaults), stats.now)
+        limits = Limits.of(limiter, rules_of(limiter, stats.defaults), stats.now)
         found.append(
             GroupSummary(name, queue.name, limiter.pending, limiter.active, limits, limiter.holder)
         )

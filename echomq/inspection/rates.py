@@ -9,7 +9,7 @@ from itertools import pairwise
 from echomq import model
 from echomq.model import Sample, Summary
 from echomq.model.job import SECOND, moment
-from echomq.model.presence import MAX_SAMPLES, SAMPLE_EVERY
+from echomq.model.tuning import MAX_SAMPLES, SAMPLE_EVERY
 from echomq.queue import Queue, checks
 
 _RECENT = 60 * SECOND

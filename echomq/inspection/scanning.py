@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from echomq import model
 from echomq.inspection.filters import Filter
 from echomq.model import Job, State
-from echomq.model.job import BATCH, FINISHED
+from echomq.model.job import FINISHED
+from echomq.model.tuning import BATCH
 from echomq.queue import Queue, checks
 from echomq.styles import BLOCKING, iterate
 

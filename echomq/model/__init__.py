@@ -1,153 +1,16 @@
 """The reference queue: immutable states and pure transitions, with no I/O and no clock."""
 
-from echomq.model.admission import Admitted, Enqueue, Mint, Options
-from echomq.model.control import Cancel, Purge, Remove, Replay, Reschedule, Signal, Verdicts
-from echomq.model.declarations import Apps, KnownApp, KnownApps
-from echomq.model.exchange import Exchange, Exchanged
-from echomq.model.flows import Adoption, Commit, Deliver, Gate, Member, MessageBatch, Relay, Stage
-from echomq.model.holding import Extend, Progress, Record
-from echomq.model.job import (
-    Admission,
-    Fault,
-    Job,
-    LinkEvent,
-    Page,
-    Receipt,
-    Side,
-    State,
-    Verdict,
-    Wake,
-)
-from echomq.model.limits import Cap, Limit, Scope
-from echomq.model.presence import Heartbeat, Listed
-from echomq.model.reading import (
-    Faults,
-    Get,
-    Groups,
-    History,
-    Links,
-    List,
-    Records,
-    Schedules,
-    Stats,
-    Summary,
-    Watch,
-    Workers,
-)
-from echomq.model.schedules import Fire, SaveSchedules, Tick
-from echomq.model.settling import Completion, Nack, NackKind
-from echomq.model.state import (
-    Command,
-    Declared,
-    LimiterState,
-    Message,
-    Presence,
-    QueueState,
-    Sample,
-    Schedule,
-    Totals,
-)
-from echomq.model.verbs import (
-    apply,
-    cancel,
-    claim,
-    complete,
-    enqueue,
-    extend,
-    fail,
-    pause,
-    progress,
-    promote,
-    reap,
-    release,
-    remove,
-    replay,
-    resume,
-)
-
-__all__ = [
-    "Admission",
-    "Admitted",
-    "Adoption",
-    "Apps",
-    "Cancel",
-    "Cap",
-    "Command",
-    "Commit",
-    "Completion",
-    "Declared",
-    "Deliver",
-    "Enqueue",
-    "Exchange",
-    "Exchanged",
-    "Extend",
-    "Fault",
-    "Faults",
-    "Fire",
-    "Gate",
-    "Get",
-    "Groups",
-    "Heartbeat",
-    "History",
-    "Job",
-    "KnownApp",
-    "KnownApps",
-    "Limit",
-    "LimiterState",
-    "LinkEvent",
-    "Links",
-    "List",
-    "Listed",
-    "Member",
-    "Message",
-    "MessageBatch",
-    "Mint",
-    "Nack",
-    "NackKind",
-    "Options",
-    "Page",
-    "Presence",
-    "Progress",
-    "Purge",
-    "QueueState",
-    "Receipt",
-    "Record",
-    "Records",
-    "Relay",
-    "Remove",
-    "Replay",
-    "Reschedule",
-    "Sample",
-    "SaveSchedules",
-    "Schedule",
-    "Schedules",
-    "Scope",
-    "Side",
-    "Signal",
-    "Stage",
-    "State",
-    "Stats",
-    "Summary",
-    "Tick",
-    "Totals",
-    "Verdict",
-    "Verdicts",
-    "Wake",
-    "Watch",
-    "Workers",
-    "apply",
-    "cancel",
-    "claim",
-    "complete",
-    "enqueue",
-    "extend",
-    "fail",
-    "pause",
-    "progress",
-    "promote",
-    "reap",
-    "release",
-    "remove",
-    "replay",
-    "resume",
-]
+# Each module's `__all__` says what it adds.
+# ruff: noqa: F403
+from echomq.model.admission import *
+from echomq.model.exchange import *
+from echomq.model.flows import *
+from echomq.model.job import *
+from echomq.model.job_commands import *
+from echomq.model.leases import *
+from echomq.model.limits import *
+from echomq.model.queries import *
+from echomq.model.schedules import *
+from echomq.model.state import *
+from echomq.model.verbs import *
+from echomq.model.workers import *

@@ -10,6 +10,8 @@ from echomq.model.job import Admission, Job, State
 from echomq.model.lifecycle import delete, leave, ready, start_expiry
 from echomq.model.state import Draft
 
+__all__ = ["Admitted", "Enqueue", "Mint", "Options"]
+
 
 class Options(NamedTuple):
     keep: int = 0  # Seconds.

@@ -5,16 +5,11 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
-from echomq.model import limiters
-from echomq.model.job import BATCH, BYTES, Job, State
+from echomq.model import limits
+from echomq.model.job import Job, State
 from echomq.model.lifecycle import enter, finish, free_key, leave, log_fault, stop_expiry
 from echomq.model.state import Draft, LimiterState
-
-SPARE_VISITS = 16  # How many lanes one claim may find shut.
-# Visiting a group costs several times what a tiny job does. So when a worker that claims ahead
-# finds a crowd of groups, a turn with no limit on it is for a stint of jobs and not for one.
-CROWD = 64
-STINT = 16
+from echomq.model.tuning import BATCH, BYTES, MANY_GROUPS, QUANTUM, SPARE_VISITS
 
 
 def is_open(q: Draft) -> bool:
@@ -25,7 +20,7 @@ def is_open(q: Draft) -> bool:
     return own.concurrency is None or len(q.active) < own.concurrency
 
 
-def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[Job], int, bool]:
+def claim(q: Draft, want: int, prefetch: int, lease: int, lag: int) -> tuple[list[Job], int, bool]:
     """Lease `want` jobs, and `ahead` more that no limit or deadline counts on starting at once.
 
     Also gives the time before which the queue's own rate or hold lets no more start, and
@@ -33,10 +28,10 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
     """
     taken: list[Job] = []
     size, costly = 0, False
-    room, visits = min(want + ahead, BATCH), min(want + ahead + SPARE_VISITS, BATCH)
-    stint = STINT if ahead and min(visits, len(q.turns)) >= CROWD else 1
+    room, visits = min(want + prefetch, BATCH), min(want + prefetch + SPARE_VISITS, BATCH)
+    quantum = QUANTUM if prefetch and min(visits, len(q.turns)) >= MANY_GROUPS else 1
     for _ in range(visits):
-        opens = limiters.opens_at(q.own, q.own.rate)
+        opens = limits.opens_at(q.own, q.own.rate)
         if len(taken) >= room or size >= BYTES or not is_open(q) or opens > q.now:
             break
         group, job, rules = _next(q)
@@ -49,21 +44,21 @@ def claim(q: Draft, want: int, ahead: int, lease: int, lag: int) -> tuple[list[J
         if any(rate and job.cost > rate[0] for rate in (q.own.rate, rules.rate)):
             error = f"its cost of {job.cost} is more than the rate limit ever allows"
             finish(q, log_fault(q, leave(q, job), error), State.DEAD)
-            limiters.review_touched(q)
-        elif group and (rest := limiters.fits_at(q.groups[group], rules.rate, job.cost)) > q.now:
+            limits.review_touched(q)
+        elif group and (rest := limits.fits_at(q.groups[group], rules.rate, job.cost)) > q.now:
             q.groups = q.groups.set(group, q.groups[group]._replace(rest=rest))
-            limiters.review(q, group)
-        elif (opens := limiters.fits_at(q.own, q.own.rate, job.cost)) > q.now:
+            limits.review(q, group)
+        elif (opens := limits.fits_at(q.own, q.own.rate, job.cost)) > q.now:
             return taken, opens, costly
         else:
             costly = costly or at_once or bool(q.own.rate or rules.rate)
-            length = 1 if limited or at_once else min(stint, room - len(taken))
-            for each in _stint(q, job, length):
+            length = 1 if limited or at_once else min(quantum, room - len(taken))
+            for each in _quantum(q, job, length):
                 if size < BYTES:
                     taken.append(_start(q, each, rules, lease, lag))
                     size += len(each.payload)
             _end_turn(q, group)
-    return taken, limiters.opens_at(q.own, q.own.rate), costly
+    return taken, limits.opens_at(q.own, q.own.rate), costly
 
 
 def _must_start_at_once(job: Job) -> bool:
@@ -74,14 +69,14 @@ def _next(q: Draft) -> tuple[str | None, Job | None, LimiterState]:
     """The lane whose turn it is, its job, and its rules. No job if the lane proves to be shut."""
     plain, turn = q.pending.first(), q.turns.first()
     if plain and (turn is None or (plain[0], q.ungrouped_turn) < turn[:2]):
-        return None, q.rows[plain[1]], limiters.IDLE
+        return None, q.rows[plain[1]], limits.IDLE
     assert turn is not None
     group = turn[2]
     limiter = q.groups[group]
-    rules = limiters.rules_of(limiter, q.defaults)
-    if limiters.has_slot(limiter, rules) and limiters.opens_at(limiter, rules.rate) <= q.now:
-        return group, limiters.next_of(q, group, limiter, rules.ordered), rules
-    limiters.review(q, group)
+    rules = limits.rules_of(limiter, q.defaults)
+    if limits.has_slot(limiter, rules) and limits.opens_at(limiter, rules.rate) <= q.now:
+        return group, limits.next_of(q, group, limiter, rules.ordered), rules
+    limits.review(q, group)
     return group, None, rules
 
 
@@ -93,19 +88,19 @@ def _start(q: Draft, job: Job, rules: LimiterState, lease: int, lag: int) -> Job
     totals, waited = q.totals, max(q.now - job.at, 0)
     q.totals = totals._replace(claimed=totals.claimed + 1, waited=totals.waited + waited // 1000)
     job = enter(q, job._replace(attempts=job.attempts + 1), State.ACTIVE, q.now, q.now + lease)
-    q.own = limiters.spend(q.own, q.own.rate, job.cost, q.now, lag)
+    q.own = limits.spend(q.own, q.own.rate, job.cost, q.now, lag)
     if job.group:
-        limiter = limiters.spend(q.groups[job.group], rules.rate, job.cost, q.now, lag)
+        limiter = limits.spend(q.groups[job.group], rules.rate, job.cost, q.now, lag)
         if rules.ordered:
             limiter = limiter._replace(holder=job.id, holder_rank=None)
         q.groups = q.groups.set(job.group, limiter)
     return job._replace(waited=waited)
 
 
-def _stint(q: Draft, first: Job, length: int) -> list[Job]:
+def _quantum(q: Draft, first: Job, length: int) -> list[Job]:
     """`first`, and those after it in its lane that have its priority and no deadline."""
     rank, jobs = -first.priority, [first]
-    place: Any = (limiters.group_key(first.group), rank) if first.group else (rank,)
+    place: Any = (limits.group_key(first.group), rank) if first.group else (rank,)
     index: Any = q.grouped if first.group else q.pending
     for entry in islice(index.iter_from((*place, first.id)), 1, length) if length > 1 else ():
         job = q.rows[entry[-1]]
@@ -117,6 +112,6 @@ def _stint(q: Draft, first: Job, length: int) -> list[Job]:
 
 def _end_turn(q: Draft, group: str | None) -> None:
     if group:
-        limiters.review(q, group, served=True)
+        limits.review(q, group, served=True)
     else:
         q.ungrouped_turn = q.turn = q.turn + 1

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from echomq.model import claiming, limiters, links, settling, upkeep
-from echomq.model.job import BATCH, SECOND, Job, Verdict
-from echomq.model.settling import Completion, Nack
+from echomq.model import claiming, leases, limits, links, upkeep
+from echomq.model.job import SECOND, Job, Verdict
+from echomq.model.leases import Completion, Nack
 from echomq.model.state import Draft
+from echomq.model.tuning import BATCH
+
+__all__ = ["Exchange", "Exchanged"]
 
 
 class Exchanged(NamedTuple):
@@ -18,12 +21,12 @@ class Exchanged(NamedTuple):
     costly: bool  # Claiming those spent a rate or ended a deadline, which a release cannot undo.
     promoted: int
     reaped: int
-    lapsed: bool  # A lease has run out and is not reaped yet.
-    trimming: bool  # More outcomes are due to be deleted.
+    reap_due: bool  # A lease has run out and is not reaped yet.
+    trim_due: bool  # More outcomes are due to be deleted.
     more: bool  # Another exchange would find work at once.
     wake: int  # When time next brings work.
     has_messages: bool  # News is waiting for `Relay`.
-    ticking: bool  # A schedule is due.
+    schedule_due: bool  # A schedule is due.
     missing: list[str]  # Ids whose rows someone deleted from the server by hand.
 
 
@@ -33,29 +36,29 @@ class Exchange(NamedTuple):
     promote: bool = False
     reap: int = 0  # Take back the leases that had run out by this time.
     want: int = 0
-    ahead: int = 0
+    prefetch: int = 0
     lease: int = 0
     lag: int = 0
     timed: bool = False  # Fill in the jobs' `waited`.
 
     def apply(self, q: Draft) -> Exchanged:
-        verdicts = [settling.complete(q, *completion) for completion in self.completions]
-        verdicts += [settling.apply_nack(q, nack) for nack in self.nacks]
+        verdicts = [leases.complete(q, *completion) for completion in self.completions]
+        verdicts += [leases.apply_nack(q, nack) for nack in self.nacks]
         promoted = 0
         if self.promote:
             upkeep.fire_timers(q)
             promoted = upkeep.promote(q)
-            limiters.sweep(q)
-        reaped = settling.reap(q, min(self.reap, q.now))
+            limits.sweep(q)
+        reaped = leases.reap(q, min(self.reap, q.now))
         links.fan_out(q)
         untrimmed = upkeep.trim(q)
-        limiters.review_touched(q)
+        limits.review_touched(q)
 
         # Nothing starts while upkeep is behind: it may hide an expired job, or an urgent one.
         is_behind = BATCH in (promoted, reaped)
         overdue = is_behind or bool(q.timers.due(q.now, 1))
-        want, ahead = (0, 0) if overdue else (self.want, self.ahead)
-        jobs, opens, costly = claiming.claim(q, want, ahead, self.lease, self.lag)
+        want, prefetch = (0, 0) if overdue else (self.want, self.prefetch)
+        jobs, opens, costly = claiming.claim(q, want, prefetch, self.lease, self.lag)
 
         is_open = claiming.is_open(q)
         tick = q.ticks.earliest()
@@ -72,11 +75,11 @@ class Exchange(NamedTuple):
             costly=costly,
             promoted=promoted,
             reaped=reaped,
-            lapsed=bool(q.active.due(q.now, 1)),
-            trimming=untrimmed,
+            reap_due=bool(q.active.due(q.now, 1)),
+            trim_due=untrimmed,
             more=more,
             wake=wake,
             has_messages=links.has_messages(q),
-            ticking=tick is not None and tick <= q.now,
+            schedule_due=tick is not None and tick <= q.now,
             missing=[],
         )

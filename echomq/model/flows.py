@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 from echomq.model import links, upkeep
 from echomq.model.admission import Options, create, due_of
-from echomq.model.control import Verdicts
-from echomq.model.job import BATCH, OWN_FLOW, Job, LinkEvent, Page, Side, State, Verdict
+from echomq.model.job import OWN_FLOW, Job, LinkEvent, Page, Side, State, Verdict
+from echomq.model.job_commands import Verdicts
 from echomq.model.lifecycle import add_record, enter, fence, save
 from echomq.model.state import Draft, Message
+from echomq.model.tuning import BATCH
+
+__all__ = ["Adoption", "Commit", "Deliver", "Gate", "Member", "MessageBatch", "Relay", "Stage"]
 
 
 class Gate(NamedTuple):
@@ -22,12 +25,12 @@ class Gate(NamedTuple):
 
     id: str
     members: Sequence[Page]
-    patience: int
+    timeout: int
 
     def apply(self, q: Draft) -> int:
         pages = links.add_pages(q, self.id, Side.MEMBERS, q.gates.get(self.id, 0), self.members)
         q.gates = q.gates.set(self.id, pages)
-        q.timers = q.timers.put("f" + self.id, q.now + self.patience)
+        q.timers = q.timers.put("f" + self.id, q.now + self.timeout)
         return q.now
 
 
@@ -66,7 +69,7 @@ class Stage(NamedTuple):
     def apply(self, q: Draft) -> Verdict:
         if q.now > self.deadline:
             return Verdict.GONE
-        links.meet(q, self.home)
+        links.add_peer(q, self.home)
         for id, options, payload, parents, dependants, tolerant in self.members:
             if payload is not None:
                 due = due_of(q, options) if options.delay or options.at else 0
@@ -149,12 +152,12 @@ class Relay(NamedTuple):
         while first and first.queue in self.skip:
             first = next(q.outbox.iter_from(_before(first.queue + " ")), None)
         messages: list[Message] = []
-        told = 0
+        count = 0
         for message in q.outbox.iter_from(first) if first else ():
-            if told >= BATCH or (messages and message.queue != messages[0].queue):
+            if count >= BATCH or (messages and message.queue != messages[0].queue):
                 break
             messages.append(message)
-            told += len(message.ids)
+            count += len(message.ids)
         return messages
 
 
@@ -172,6 +175,6 @@ class Deliver(NamedTuple):
         for message in self.messages:
             if message.number > q.peers.get(self.source, 0):
                 q.peers = q.peers.set(self.source, message.number)
-                links.tell(q, message.event, message.ids, message.cause, message.gate)
+                links.apply_event(q, message.event, message.ids, message.cause, message.gate)
         links.fan_out(q)
         return links.has_messages(q)

@@ -11,17 +11,21 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
+__all__ = [
+    "Admission",
+    "Fault",
+    "Job",
+    "LinkEvent",
+    "Page",
+    "Receipt",
+    "Side",
+    "State",
+    "Verdict",
+    "Wake",
+]
+
 SECOND = 1_000_000
 FOREVER = 9_000_000_000_000_000  # Exact as a double, which is what Lua and scores use.
-
-BATCH = 256  # How many jobs one phase of one command moves.
-BYTES = 1 << 20  # A command stops reading bodies once it has read this much.
-MAX_LOST = 10  # A job that loses this many leases is dead.
-MAX_FAULTS = 10  # How many failures a job keeps the text of.
-MAX_RECORDS = 1000  # Steps and signals, for one job.
-ROW_WEIGHT = 200  # What a kept row costs beyond its bodies, in bytes.
-KEPT_CAP = 256 << 20
-RECORDS_AT_ONCE = 1000  # A command stops deleting jobs once they had this many records.
 OWN_FLOW = "-"  # Stands for a gate, on the links that a flow was admitted with.
 
 

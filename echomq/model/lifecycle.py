@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from echomq.model import limiters
+from echomq.model import limits
 from echomq.model.job import (
     FINISHED,
     FOREVER,
     KEPT,
-    MAX_FAULTS,
-    MAX_RECORDS,
-    RECORDS_AT_ONCE,
-    ROW_WEIGHT,
     SECOND,
     Fault,
     Job,
@@ -22,6 +18,7 @@ from echomq.model.job import (
     Verdict,
 )
 from echomq.model.state import Draft, FanOut
+from echomq.model.tuning import MAX_FAULTS, MAX_RECORDS, RECORDS_AT_ONCE, ROW_WEIGHT
 
 
 def save(q: Draft, job: Job) -> None:
@@ -45,11 +42,11 @@ def leave(q: Draft, job: Job) -> Job:
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).drop(job.id))
     elif job.group:
-        limiters.leave_group(q, job, job.group)
+        limits.leave_group(q, job, job.group)
     else:
         q.pending = q.pending.discard((-job.priority, job.id))
     if state is State.ACTIVE and job.group:
-        limiters.count_active(q, job.group, -1)
+        limits.count_active(q, job.group, -1)
     elif state in KEPT and not job.pins:
         q.kept -= weight_of(job)
     elif job.awaiting is not None or job.wake_on:
@@ -64,11 +61,11 @@ def enter(q: Draft, job: Job, state: State, at: int, score: int | None = None) -
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).put(job.id, at if score is None else score))
     elif job.group:
-        limiters.join_group(q, job, job.group)
+        limits.join_group(q, job, job.group)
     else:
         q.pending = q.pending.add((-job.priority, job.id))
     if state is State.ACTIVE and job.group:
-        limiters.count_active(q, job.group, 1)
+        limits.count_active(q, job.group, 1)
     save(q, job)
     q.wake = True
     return job
@@ -89,7 +86,9 @@ def notify(q: Draft, job: Job, events: int) -> None:
         save(q, job._replace(woken=True) if events and job.state is State.ACTIVE else job)
 
 
-def post(q: Draft, event: LinkEvent, id: str, side: Side, pages: int, cause: str = "") -> None:
+def start_fan_out(
+    q: Draft, event: LinkEvent, id: str, side: Side, pages: int, cause: str = ""
+) -> None:
     last = q.fan_outs.last()
     start = 0 if last is None else last[0] + 1
     q.fan_outs = q.fan_outs.add_many(
@@ -114,9 +113,9 @@ def stop_expiry(q: Draft, job: Job) -> Job:
     return job._replace(expires=0)
 
 
-def let_go(q: Draft, job: Job) -> Job:
+def release_held(q: Draft, job: Job) -> Job:
     """Give up what only a live job may hold."""
-    limiters.give_up_line(q, job)
+    limits.release_order(q, job)
     free_key(q, job)
     return stop_expiry(q, job)
 
@@ -125,21 +124,23 @@ def finish(q: Draft, job: Job, state: State) -> None:
     """End a job that is in no index, and tell the jobs that it is linked to."""
     if job.dependants and job.state is not State.DEAD:
         if state is State.COMPLETED:
-            post(q, LinkEvent.DONE, job.id, Side.DEPENDANTS, job.dependants)
+            start_fan_out(q, LinkEvent.DONE, job.id, Side.DEPENDANTS, job.dependants)
         else:
-            post(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state))
-    job = let_go(q, job)
+            start_fan_out(
+                q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state)
+            )
+    job = release_held(q, job)
     q.changed.append(job.id)
     if state is State.DEAD:
         enter(q, job, state, q.now)
         return
     if job.parents:
-        post(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
+        start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
     if state is State.COMPLETED:
         q.totals = q.totals._replace(completed=q.totals.completed + 1)
     else:
         q.totals = q.totals._replace(cancelled=q.totals.cancelled + 1)
-    retire(q, job, state, q.now)
+    keep_outcome(q, job, state, q.now)
 
 
 def _cause(job: Job, state: State) -> str:
@@ -149,7 +150,7 @@ def _cause(job: Job, state: State) -> str:
     return f"dependency {job.id} {ending}"
 
 
-def retire(q: Draft, job: Job, state: State, at: int) -> None:
+def keep_outcome(q: Draft, job: Job, state: State, at: int) -> None:
     """Keep an outcome for as long as it is wanted."""
     if job.pins:
         enter(q, job, state, at, FOREVER)
@@ -170,8 +171,8 @@ def delete(q: Draft, job: Job) -> None:
     if job.records:
         q.records = q.records.delete(job.id)
     if job.parents or job.dependants:
-        post(q, LinkEvent.DROP, job.id, Side.PARENTS, job.parents)
-        post(q, LinkEvent.DROP, job.id, Side.DEPENDANTS, job.dependants)
+        start_fan_out(q, LinkEvent.DROP, job.id, Side.PARENTS, job.parents)
+        start_fan_out(q, LinkEvent.DROP, job.id, Side.DEPENDANTS, job.dependants)
 
 
 def deletable(q: Draft, ids: Iterable[str]) -> list[str]:
@@ -185,14 +186,14 @@ def deletable(q: Draft, ids: Iterable[str]) -> list[str]:
     return chosen
 
 
-def remove(q: Draft, job: Job, *, quietly: bool = False) -> None:
+def remove(q: Draft, job: Job, *, silently: bool = False) -> None:
     """Delete a job in any state."""
-    job = let_go(q, leave(q, job))
-    if not quietly and job.state not in FINISHED:
+    job = release_held(q, leave(q, job))
+    if not silently and job.state not in FINISHED:
         cause = f"dependency {job.id} was removed"
-        post(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
-    if not quietly and job.state not in KEPT:
-        post(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
+        start_fan_out(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
+    if not silently and job.state not in KEPT:
+        start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
     q.changed.append(job.id)
     q.wake = True
     delete(q, job._replace(leaked=True) if job.state is State.ACTIVE else job)

@@ -1,4 +1,7 @@
-"""Changing the limits of a queue, of its groups by default, or of one group."""
+"""Concurrency, rates, pauses and ordered groups: which group may start a job, and when.
+
+A rank is minus a priority, so that the first entry of an index is the one to run.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,166 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from echomq.model import limiters
+from echomq.model.job import Job
 from echomq.model.state import Draft, LimiterState
+from echomq.model.tuning import BATCH, RATE_BUCKETS, WINDOW_PER_LAG
+
+__all__ = ["Cap", "Limit", "Scope"]
+
+IDLE = LimiterState()
+
+
+def group_key(group: str) -> bytes:
+    """The length comes first, so that no group's key is a prefix of another's."""
+    name = group.encode()
+    return len(name).to_bytes(2) + name
+
+
+def rules_of(limiter: LimiterState, defaults: LimiterState) -> LimiterState:
+    """The limits in force for a group: its own, else the defaults."""
+    ordered = defaults.ordered if limiter.ordered is None else limiter.ordered
+    concurrency = 1 if ordered else limiter.concurrency or defaults.concurrency
+    return LimiterState(concurrency, limiter.rate or defaults.rate, ordered)
+
+
+def fits_at(limiter: LimiterState, rate: tuple[int, int] | None, cost: int) -> int:
+    """When enough of the lane's spending will have left the window for `cost` to fit."""
+    if rate is None:
+        return 0
+    amount, window = rate
+    excess = sum(spent for _, spent in limiter.spent) + cost - amount
+    time = 0
+    for stamp, spent in limiter.spent:
+        if excess <= 0:
+            break
+        excess -= spent
+        time = stamp + window
+    return time
+
+
+def unexpired(
+    limiter: LimiterState, rate: tuple[int, int] | None, now: int
+) -> tuple[tuple[int, int], ...]:
+    return tuple(entry for entry in limiter.spent if entry[0] + rate[1] > now) if rate else ()
+
+
+def spend(
+    limiter: LimiterState, rate: tuple[int, int] | None, cost: int, now: int, lag: int
+) -> LimiterState:
+    """Count `cost` from when the job will have started, which is `lag` after its claim."""
+    if rate is None:
+        return limiter
+    log = unexpired(limiter, rate, now)
+    stamp = now + min(lag, rate[1] // WINDOW_PER_LAG)
+    bucket = max(1, rate[1] // RATE_BUCKETS)
+    if log and stamp // bucket <= log[-1][0] // bucket:
+        return limiter._replace(spent=(*log[:-1], (max(stamp, log[-1][0]), log[-1][1] + cost)))
+    return limiter._replace(spent=(*log, (stamp, cost)))
+
+
+def put_limiter(q: Draft, group: str, limiter: LimiterState) -> None:
+    old = q.groups.get(group, IDLE).pending
+    if old != limiter.pending:
+        q.backlog = q.backlog.discard((-old, group))
+        if limiter.pending:
+            q.backlog = q.backlog.add((-limiter.pending, group))
+    q.groups = q.groups.set(group, limiter)
+    q.touched.setdefault(group)
+
+
+def join_group(q: Draft, job: Job, group: str) -> None:
+    key, limiter = group_key(group), q.groups.get(group, IDLE)
+    q.grouped = q.grouped.add((key, -job.priority, job.id))
+    q.group_order = q.group_order.add((key, job.id))
+    rank = -job.priority if limiter.holder == job.id else limiter.holder_rank
+    put_limiter(q, group, limiter._replace(pending=limiter.pending + 1, holder_rank=rank, rest=0))
+
+
+def leave_group(q: Draft, job: Job, group: str) -> None:
+    key, limiter = group_key(group), q.groups[group]
+    q.grouped = q.grouped.discard((key, -job.priority, job.id))
+    q.group_order = q.group_order.discard((key, job.id))
+    rank = None if limiter.holder == job.id else limiter.holder_rank
+    put_limiter(q, group, limiter._replace(pending=limiter.pending - 1, holder_rank=rank, rest=0))
+
+
+def count_active(q: Draft, group: str, change: int) -> None:
+    limiter = q.groups.get(group, IDLE)
+    put_limiter(q, group, limiter._replace(active=limiter.active + change))
+
+
+def release_order(q: Draft, job: Job) -> None:
+    if job.group and (limiter := q.groups.get(job.group, IDLE)).holder == job.id:
+        put_limiter(q, job.group, limiter._replace(holder=None))
+
+
+def next_of(q: Draft, group: str, limiter: LimiterState, ordered: bool | None) -> Job:
+    """The job that a group with pending jobs would start."""
+    key = group_key(group)
+    if not ordered:
+        return q.rows[next(q.grouped.iter_from((key, -(2**31), "")))[2]]
+    return q.rows[limiter.holder or next(q.group_order.iter_from((key, "")))[1]]
+
+
+def has_slot(limiter: LimiterState, rules: LimiterState) -> bool:
+    """Whether only time can be keeping a group from starting a job."""
+    if not limiter.pending or limiter.paused:
+        return False
+    if rules.ordered and limiter.holder and limiter.holder_rank is None:
+        return False
+    return rules.concurrency is None or limiter.active < rules.concurrency
+
+
+def opens_at(limiter: LimiterState, rate: tuple[int, int] | None) -> int:
+    return max(limiter.held, limiter.rest, fits_at(limiter, rate, 1))
+
+
+def review(q: Draft, group: str, *, served: bool = False) -> None:
+    """Give a group its place: in `turns`, on a timer, or neither. A served one goes to the back."""
+    q.touched.pop(group, None)
+    limiter = q.groups.get(group, IDLE)
+    rules = rules_of(limiter, q.defaults)
+    q.turns = q.turns.discard((limiter.rank, limiter.turn, group))
+    limiter = limiter._replace(
+        spent=unexpired(limiter, rules.rate, q.now),
+        held=limiter.held if limiter.held > q.now else 0,
+        rest=limiter.rest if limiter.rest > q.now else 0,
+    )
+    turn = rank = timer = 0
+    if has_slot(limiter, rules):
+        timer = opens_at(limiter, rules.rate)
+        if not timer:
+            turn = 0 if served else limiter.turn
+            if not turn:
+                turn = q.turn = q.turn + 1
+            rank = -next_of(q, group, limiter, rules.ordered).priority
+            q.turns = q.turns.add((rank, turn, group))
+    elif not limiter.pending and not limiter.active:
+        timer = max(
+            limiter.held,
+            limiter.spent[-1][0] + rules.rate[1] if rules.rate and limiter.spent else 0,
+        )
+    q.timers = q.timers.put("g" + group, timer) if timer else q.timers.drop("g" + group)
+    limiter = limiter._replace(turn=turn, rank=rank)
+    q.groups = q.groups.delete(group) if limiter == IDLE else q.groups.set(group, limiter)
+    q.wake = True
+
+
+def review_touched(q: Draft) -> None:
+    for group in list(q.touched):
+        review(q, group)
+
+
+def sweep(q: Draft) -> None:
+    """Show the next groups with pending jobs the new defaults."""
+    for _ in range(BATCH):
+        if q.sweep is None:
+            return
+        after = next(q.grouped.iter_from((q.sweep, 2**31, "")), None)
+        q.sweep = None if after is None else after[0]
+        if q.sweep is not None:
+            group = q.sweep[2:].decode()
+            put_limiter(q, group, q.groups[group]._replace(rest=0))
 
 
 class Scope(StrEnum):
@@ -28,12 +189,12 @@ class Limit(NamedTuple):
         if self.scope is Scope.QUEUE:
             q.own = self._changed(q, q.own)
         elif self.scope is Scope.GROUP:
-            limiter = self._changed(q, q.groups.get(self.group, limiters.IDLE))
-            limiters.put_limiter(q, self.group, limiter._replace(rest=0))
+            limiter = self._changed(q, q.groups.get(self.group, IDLE))
+            put_limiter(q, self.group, limiter._replace(rest=0))
         else:
             q.defaults = self._changed(q, q.defaults)
             q.sweep = b""
-            limiters.sweep(q)
+            sweep(q)
         q.wake = True
 
     def _changed(self, q: Draft, limiter: LimiterState) -> LimiterState:

@@ -11,55 +11,56 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from echomq.model.admission import retake_key
-from echomq.model.job import BATCH, KEPT, OWN_FLOW, Job, LinkEvent, Page, Side, State, Wake
+from echomq.model.job import KEPT, OWN_FLOW, Job, LinkEvent, Page, Side, State, Wake
 from echomq.model.lifecycle import (
     enter,
     finish,
+    keep_outcome,
     leave,
     notify,
-    post,
     ready,
     remove,
-    retire,
     save,
     start_expiry,
+    start_fan_out,
 )
 from echomq.model.state import Draft, Message
+from echomq.model.tuning import BATCH
 
 
 def add_pages(q: Draft, id: str, side: Side, start: int, pages: Iterable[Page]) -> int:
     """Save pages of links from number `start` on, and give the count of them all."""
     for page in pages:
         q.pages = q.pages.set((id, side, start), page)
-        meet(q, page.queue)
+        add_peer(q, page.queue)
         start += 1
     return start
 
 
-def meet(q: Draft, queue: str) -> None:
+def add_peer(q: Draft, queue: str) -> None:
     if queue != q.name and queue not in q.peers:
         q.peers = q.peers.set(queue, 0)
 
 
 def fan_out(q: Draft) -> None:
-    told = 0
-    while told < BATCH and (first := q.fan_outs.first()):
+    count = 0
+    while count < BATCH and (first := q.fan_outs.first()):
         q.fan_outs = q.fan_outs.discard(first)
         event, id, side, number, cause = first[1]
         page = q.pages[id, side, number]
         if event is LinkEvent.DROP or side is Side.MEMBERS:
             q.pages = q.pages.delete((id, side, number))
         if event is LinkEvent.DROP:
-            told += 1
+            count += 1
             continue
-        told += len(page.ids)
+        count += len(page.ids)
         if page.queue == q.name:
-            tell(q, event, page.ids, cause, page.gate)
+            apply_event(q, event, page.ids, cause, page.gate)
         else:
             # Following the clock keeps the numbers rising across a wiped server.
-            q.posted = max(q.posted + 1, q.now)
+            q.last_message = max(q.last_message + 1, q.now)
             q.outbox = q.outbox.add(
-                Message(page.queue, q.posted, event, page.ids, cause, page.gate)
+                Message(page.queue, q.last_message, event, page.ids, cause, page.gate)
             )
 
 
@@ -67,13 +68,13 @@ def has_messages(q: Draft) -> bool:
     return bool(q.fan_outs or q.outbox)
 
 
-def tell(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate: str) -> None:
+def apply_event(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate: str) -> None:
     for id in ids:
         job = q.rows.get(id)
         if job is None:
             continue
         if event is LinkEvent.DISCARD:
-            remove(q, job, quietly=True)
+            remove(q, job, silently=True)
         elif event is LinkEvent.RELEASE:
             _unpin(q, job)
         elif job.state not in KEPT and gate in job.hears:
@@ -82,8 +83,8 @@ def tell(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate: str) 
                 start_expiry(q, job)
             save(q, _count(job, event, cause))
             if gate != OWN_FLOW:
-                _hear_child(q, q.rows[id], event, gate)
-            reconsider(q, q.rows[id])
+                _count_child(q, q.rows[id], event, gate)
+            check_dependencies(q, q.rows[id])
 
 
 def count_children(job: Job, gate: str, change: int) -> Job:
@@ -93,7 +94,7 @@ def count_children(job: Job, gate: str, change: int) -> Job:
     return job._replace(gathers=tuple(sorted(item for item in counts.items() if item[1] > 0)))
 
 
-def _hear_child(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
+def _count_child(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
     job = count_children(job, gate, 1 if event is LinkEvent.AGAIN else -1)
     events = Wake.FAILURE if event is LinkEvent.BROKE else 0
     if not job.waiting or gate not in dict(job.gathers):
@@ -105,7 +106,7 @@ def _unpin(q: Draft, job: Job) -> None:
     unpinned = job._replace(pins=max(job.pins - 1, 0))
     if job.pins == 1 and job.state in KEPT:
         leave(q, job)
-        retire(q, unpinned, job.state, job.at)
+        keep_outcome(q, unpinned, job.state, job.at)
     else:
         save(q, unpinned)
 
@@ -121,11 +122,11 @@ def _count(job: Job, event: LinkEvent, cause: str) -> Job:
     return job._replace(waiting=max(job.waiting - 1, 0))
 
 
-def reconsider(q: Draft, job: Job) -> None:
+def check_dependencies(q: Draft, job: Job) -> None:
     """Save a job, and move it on if its dependencies now call for that."""
     save(q, job)
-    doomed = job.broken and not job.tolerant
-    if job.stranded and not doomed:
+    must_die = job.broken and not job.tolerant
+    if job.stranded and not must_die:
         if not retake_key(q, job):  # It stays dead, as one that an operator may replay.
             return save(q, job._replace(stranded=False))
         job = enter(q, revive(q, job), State.BLOCKED, q.now)
@@ -133,7 +134,7 @@ def reconsider(q: Draft, job: Job) -> None:
         return
     if job.cancelling and not job.staged:
         finish(q, leave(q, job), State.CANCELLED)
-    elif doomed:
+    elif must_die:
         finish(q, leave(q, job)._replace(stranded=True, last_error=job.cause), State.DEAD)
     elif not job.waiting:
         freed = leave(q, job)._replace(broken=0, cause=None, due=0, hears="", gathers=())
@@ -142,6 +143,6 @@ def reconsider(q: Draft, job: Job) -> None:
 
 def revive(q: Draft, job: Job) -> Job:
     """Take a job out of `dead` with its budgets refilled. Its token never falls."""
-    post(q, LinkEvent.AGAIN, job.id, Side.DEPENDANTS, job.dependants)
+    start_fan_out(q, LinkEvent.AGAIN, job.id, Side.DEPENDANTS, job.dependants)
     error = None if job.stranded else job.last_error
     return leave(q, job)._replace(stranded=False, failures=0, lost=0, deferred=0, last_error=error)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from echomq.model.admission import Options, admit
 from echomq.model.state import Draft, Schedule
 
+__all__ = ["Fire", "SaveSchedules", "Tick"]
+
 
 def _store(q: Draft, schedule: Schedule) -> None:
     q.schedules = q.schedules.set(schedule.name, schedule)

@@ -13,10 +13,23 @@ from __future__ import annotations
 from dataclasses import FrozenInstanceError
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from echomq.model.champ import Champ
-from echomq.model.job import KEPT_CAP, OWN_FLOW, Fault, Job, LinkEvent, Page, Side
-from echomq.model.sortedset import SortedSet
-from echomq.model.timeline import Timeline
+from echomq.model.job import OWN_FLOW, Fault, Job, LinkEvent, Page, Side
+from echomq.model.persistent.champ import Champ
+from echomq.model.persistent.sortedset import SortedSet
+from echomq.model.persistent.timeline import Timeline
+from echomq.model.tuning import KEPT_CAP
+
+__all__ = [
+    "Command",
+    "Declared",
+    "LimiterState",
+    "Message",
+    "Presence",
+    "QueueState",
+    "Sample",
+    "Schedule",
+    "Totals",
+]
 
 Reply = TypeVar("Reply", covariant=True)
 
@@ -105,7 +118,7 @@ class Declared(NamedTuple):
         }
         return limits | {SCHEDULE + name: digest for name, digest in self.schedules}
 
-    def held(self) -> dict[str, Any]:
+    def owned(self) -> dict[str, Any]:
         return {item: value for item, value in self.items().items() if item not in self.waiting}
 
 
@@ -147,7 +160,7 @@ class _Fields:
     defaults: LimiterState = LimiterState()
     groups: Champ[str, LimiterState] = Champ()
     grouped: SortedSet[tuple[bytes, int, str]] = SortedSet()  # Group key, rank, id.
-    lines: SortedSet[tuple[bytes, str]] = SortedSet()  # Group key, id.
+    group_order: SortedSet[tuple[bytes, str]] = SortedSet()  # Group key, id.
     turns: SortedSet[tuple[int, int, str]] = SortedSet()  # Rank, turn, group.
     backlog: SortedSet[tuple[int, str]] = SortedSet()  # Minus its pending jobs, group.
     turn: int = 0
@@ -162,7 +175,7 @@ class _Fields:
     gates: Champ[str, int] = Champ()  # How many pages of members each has.
     fan_outs: SortedSet[tuple[int, FanOut]] = SortedSet()
     outbox: SortedSet[Message] = SortedSet()
-    posted: int = 0  # The number of the last letter.
+    last_message: int = 0  # The number of the last letter.
     peers: Champ[str, int] = Champ()  # Linked queues, and the last letter taken from each.
 
     schedules: Champ[str, Schedule] = Champ()

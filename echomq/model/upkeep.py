@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from echomq.model import limiters
-from echomq.model.job import BATCH, FOREVER, LinkEvent, Side, State
-from echomq.model.lifecycle import deletable, delete, enter, finish, leave, post, ready
+from echomq.model import limits
+from echomq.model.job import FOREVER, LinkEvent, Side, State
+from echomq.model.lifecycle import deletable, delete, enter, finish, leave, ready, start_fan_out
 from echomq.model.state import Draft
+from echomq.model.tuning import BATCH
 
 
 def promote(q: Draft) -> int:
@@ -17,7 +18,7 @@ def promote(q: Draft) -> int:
 
 
 def close_gate(q: Draft, gate: str, event: LinkEvent) -> None:
-    post(q, event, gate, Side.MEMBERS, q.gates[gate])
+    start_fan_out(q, event, gate, Side.MEMBERS, q.gates[gate])
     q.gates = q.gates.delete(gate)
     q.timers = q.timers.drop("f" + gate)
 
@@ -35,7 +36,7 @@ def fire_timers(q: Draft) -> None:
         elif kind == "w":
             ready(q, leave(q, q.rows[name]), q.now)
         elif kind == "g":
-            limiters.put_limiter(q, name, q.groups[name])
+            limits.put_limiter(q, name, q.groups[name])
         elif kind == "t":
             q.uniques = q.uniques.delete(name)
         elif kind == "f":

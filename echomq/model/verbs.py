@@ -8,15 +8,32 @@ from __future__ import annotations
 from typing import TypeVar
 
 from echomq import ids
-from echomq.model import limiters
+from echomq.model import limits
 from echomq.model.admission import Enqueue, Options
-from echomq.model.control import Cancel, Remove, Replay
 from echomq.model.exchange import Exchange
-from echomq.model.holding import Extend, Progress
 from echomq.model.job import FOREVER, SECOND, Admission, Job, Receipt, Verdict
+from echomq.model.job_commands import Cancel, Remove, Replay
+from echomq.model.leases import Extend, Nack, NackKind, Progress
 from echomq.model.limits import Limit, Scope
-from echomq.model.settling import Nack, NackKind
 from echomq.model.state import Command, Draft, QueueState
+
+__all__ = [
+    "apply",
+    "cancel",
+    "claim",
+    "complete",
+    "enqueue",
+    "extend",
+    "fail",
+    "pause",
+    "progress",
+    "promote",
+    "reap",
+    "release",
+    "remove",
+    "replay",
+    "resume",
+]
 
 R = TypeVar("R")
 
@@ -24,7 +41,7 @@ R = TypeVar("R")
 def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R]:
     q = Draft(state, now)
     reply = command.apply(q)
-    limiters.review_touched(q)
+    limits.review_touched(q)
     return q, reply
 
 

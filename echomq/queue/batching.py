@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from echomq.model import Enqueue, Options
-from echomq.model.job import BATCH, BYTES
+from echomq.model.tuning import BATCH, BYTES
 
 T = TypeVar("T")
 

@@ -7,7 +7,8 @@ import time
 
 from echomq.errors import StoreError
 from echomq.model import Exchange, Exchanged, Extend, Job, Nack, NackKind, Progress, Verdict
-from echomq.model.job import BATCH, FOREVER, SECOND
+from echomq.model.job import FOREVER, SECOND
+from echomq.model.tuning import BATCH
 from echomq.queue import checks
 from echomq.queue.base import QueueBase, require_lease
 from echomq.queue.checks import Duration

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from echomq import ids, model
 from echomq.errors import ReplayRefused
 from echomq.model import Job, State, Verdict
-from echomq.model.job import BATCH
+from echomq.model.tuning import BATCH
 from echomq.queue import checks
 from echomq.queue.base import QueueBase
 from echomq.queue.batching import chunks
@@ -68,7 +68,7 @@ class Managing(QueueBase):
     async def _purge(self, style: Style, *states: State | str) -> int:
         """Remove every job in `states` or, with none given, in any. Gives how many."""
         wanted = {checks.state(state) for state in states} or set(State)
-        while (await self._send_and_relay(style, model.Exchange())).trimming:
+        while (await self._send_and_relay(style, model.Exchange())).trim_due:
             pass  # Lapsed outcomes are in no count, so they go first.
         removed = 0
         for state in filter(wanted.__contains__, _PURGE_ORDER):

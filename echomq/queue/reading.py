@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from echomq import ids, model
 from echomq.model import Fault, Job, State, Summary
-from echomq.model.job import BATCH
+from echomq.model.tuning import BATCH
 from echomq.queue import checks
 from echomq.queue.base import QueueBase
 from echomq.queue.reasons import Reason, explain

@@ -5,8 +5,9 @@ from __future__ import annotations
 from datetime import datetime
 from typing import NamedTuple
 
-from echomq.model import Job, LimiterState, State, Summary, Wake, limiters
+from echomq.model import Job, LimiterState, State, Summary, Wake
 from echomq.model.job import SECOND, moment
+from echomq.model.limits import fits_at, rules_of
 from echomq.wording import UNITS, many, stamp
 
 
@@ -55,7 +56,7 @@ def explain(job: Job | None, queue: Summary, group: LimiterState, has_workers: b
     own = queue.own._replace(active=queue.sizes[State.ACTIVE])
     reason = _limit("queue", "its queue", own, own, job, queue.now)
     if job.group and not reason:
-        rules = limiters.rules_of(group, queue.defaults)
+        rules = rules_of(group, queue.defaults)
         reason = _limit("group", f"its group {job.group!r}", group, rules, job, queue.now)
     if reason:
         return reason
@@ -78,7 +79,7 @@ def _limit(
     if rules.concurrency and limiter.active >= rules.concurrency:
         text = f"{whose} is at its concurrency limit of {rules.concurrency:,}"
         return Reason(f"{scope}-concurrency", text)
-    opens = max(limiter.rest, limiters.fits_at(limiter, rules.rate, job.cost))
+    opens = max(limiter.rest, fits_at(limiter, rules.rate, job.cost))
     if rules.rate and opens > now:
         text = f"{whose} is at its rate limit of {rate_text(rules.rate)} until"
         return _until(f"{scope}-rate", text, opens)

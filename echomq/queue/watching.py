@@ -14,7 +14,8 @@ from echomq.errors import Misconfigured, ResultTimeout, StoreError
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
 from echomq.model import Command, Job, Watch
-from echomq.model.job import BATCH, FINISHED
+from echomq.model.job import FINISHED
+from echomq.model.tuning import BATCH
 from echomq.styles import Event, Style
 
 R = TypeVar("R")

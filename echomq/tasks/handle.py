@@ -19,7 +19,8 @@ from echomq.errors import (
     TooLarge,
 )
 from echomq.model import Admission, Job, State, Verdict
-from echomq.model.job import FINISHED, MAX_RECORDS
+from echomq.model.job import FINISHED
+from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Queue, Reason, checks
 from echomq.queue.checks import Duration
 from echomq.queue.watching import deadline_after

@@ -15,7 +15,8 @@ import msgpack
 from echomq import model
 from echomq.errors import StoreError
 from echomq.model import Verdict
-from echomq.model.job import FOREVER, MAX_RECORDS, SECOND
+from echomq.model.job import FOREVER, SECOND
+from echomq.model.tuning import MAX_RECORDS
 from echomq.queue.base import require_lease
 from echomq.styles import ASYNCIO, Style
 from echomq.tasks.branches import Branches, Operation, Order, Wait, suspension_for

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from echomq.model.job import BATCH
+from echomq.model.tuning import BATCH
 from echomq.worker.slots import Slots
 
 _MOST = 2 * BATCH  # One batch runs while the next is on its way.

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 from echomq.errors import StoreError
 from echomq.model import Completion, Exchange, Exchanged, Nack, Verdict
-from echomq.model.job import BATCH, BYTES, RECORDS_AT_ONCE, SECOND
+from echomq.model.job import SECOND
+from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
 from echomq.queue.consuming import report_missing
 from echomq.worker import output
 from echomq.worker.appetite import Appetite
@@ -166,9 +167,9 @@ class Claimer:
         if line.was_down or now > line.heard_at + _OUTAGE:
             line.reap_from = now + REAP_GRACE
         line.was_down, line.heard_at, line.server_time = False, now, reply.now
-        line.more, line.lapsed = more, reply.lapsed
+        line.more, line.lapsed = more, reply.reap_due
         wait = (reply.wake - reply.now) / SECOND if reply.wake else LOOK_EVERY
-        line.look_at = now + min(wait, 0.1 if reply.lapsed else LOOK_EVERY)
+        line.look_at = now + min(wait, 0.1 if reply.reap_due else LOOK_EVERY)
         report_missing(line.queue.name, reply)
 
     def _note_outage(self, line: Line, error: StoreError) -> None:

@@ -46,11 +46,11 @@ class Courier:
         )
         if has_news:
             self._mail.add(line.queue.name)
-        if reply.ticking:
+        if reply.schedule_due:
             self._ticking.add(line)
-        if has_news or reply.ticking:
+        if has_news or reply.schedule_due:
             self.event.set()
-        return has_news or reply.ticking
+        return has_news or reply.schedule_due
 
     def _count_delivery(self) -> None:
         self.deliveries += 1

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 import pytest
 
 import echomq
-from echomq.model.champ import Champ
-from echomq.model.sortedset import SortedSet
-from echomq.model.timeline import Timeline
+from echomq.model.persistent.champ import Champ
+from echomq.model.persistent.sortedset import SortedSet
+from echomq.model.persistent.timeline import Timeline
 from echomq.testing import FakeClock
 from tests.flows.world import World
 from tests.support import STYLES, connected

@@ -1,6 +1,6 @@
 """Short ways to bring jobs into a state, and every way that a job can end."""
 
-from echomq.model.job import BATCH, MAX_LOST
+from echomq.model.tuning import BATCH, MAX_LOST
 
 LEASE = 30  # The default.
 MANY = BATCH + 44  # More than one command moves.

@@ -3,8 +3,8 @@
 import pytest
 
 from echomq import App, Recurring, model
-from echomq.model.declarations import MAX_APPS
 from echomq.model.job import SECOND
+from echomq.model.tuning import MAX_APPS
 from echomq.worker.heartbeat import Listing
 
 

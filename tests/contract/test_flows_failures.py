@@ -3,7 +3,7 @@
 import pytest
 
 from echomq import JobFailed, ReplayRefused, State
-from echomq.model.job import MAX_LOST
+from echomq.model.tuning import MAX_LOST
 
 
 def fail(world, queue, id):

@@ -3,7 +3,7 @@
 import pytest
 
 from echomq import State
-from echomq.model.job import ROW_WEIGHT
+from echomq.model.tuning import ROW_WEIGHT
 from tests.contract.moves import ENDINGS, MANY, nonzero_counts, numbered, started
 
 

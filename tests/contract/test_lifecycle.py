@@ -5,7 +5,7 @@ import pytest
 
 import echomq
 from echomq import Admission, State, ids
-from echomq.model.job import MAX_FAULTS, MAX_LOST
+from echomq.model.tuning import MAX_FAULTS, MAX_LOST
 from tests.contract.moves import (
     ENDINGS,
     LEASE,

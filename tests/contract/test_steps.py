@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from echomq import JobFailed, LeaseLost, SignalTimeout, State, TooLarge, current, model
-from echomq.model.job import MAX_RECORDS, ROW_WEIGHT
+from echomq.model.tuning import MAX_RECORDS, ROW_WEIGHT
 
 
 @dataclass

@@ -10,8 +10,8 @@ from echomq.styles import BLOCKING, block
 QUEUES = ("a", "b", "c")
 _BOOKKEEPING = {"meta", "marker", "history", "peers", "workers"}
 _MODEL_BOOKKEEPING = {
-    *("name", "number", "minted", "floor", "totals", "turn", "ungrouped_turn", "posted", "peers"),
-    *("apps", "seen", "revision", "history", "workers", "own", "defaults", "cap"),
+    *("name", "number", "minted", "floor", "totals", "turn", "ungrouped_turn", "peers"),
+    *("apps", "seen", "revision", "history", "workers", "own", "defaults", "cap", "last_message"),
 }
 
 

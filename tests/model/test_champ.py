@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from echomq.model.champ import Champ
+from echomq.model.persistent.champ import Champ
 
 seeded = settings(derandomize=True, deadline=None)
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from echomq.model import sortedset
-from echomq.model.sortedset import SortedSet
+from echomq.model.persistent import sortedset
+from echomq.model.persistent.sortedset import SortedSet
 
 seeded = settings(derandomize=True, deadline=None)
 items = st.integers(0, 200)

@@ -4,7 +4,8 @@ import pytest
 
 import echomq
 from echomq import model
-from echomq.model.job import BATCH, BYTES, FOREVER, SECOND
+from echomq.model.job import FOREVER, SECOND
+from echomq.model.tuning import BATCH, BYTES
 from tests.contract.moves import LEASE, nonzero_counts, numbered
 from tests.support import calls_of
 

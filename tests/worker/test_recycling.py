@@ -62,7 +62,9 @@ def test_a_worker_reaps_before_it_retires_however_short_its_life(app):
 
     lost, _ = job.enqueue(), job.enqueue()
     app.queue().claim(lease=0.001)
-    wait_until(lambda: app.bus.backend.run("default", model.Exchange()).lapsed, "the lease to end")
+    wait_until(
+        lambda: app.bus.backend.run("default", model.Exchange()).reap_due, "the lease to end"
+    )
     with pytest.raises(WornOut):
         Worker(app, max_jobs=1).run()
     assert lost.status().lost == 1

@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from echomq import ids
-from echomq.model.job import MAX_LOST, SECOND
+from echomq.model.job import SECOND
+from echomq.model.tuning import MAX_LOST
 from tools.chaos.history import (
     Counted,
     Event,

@@ -1,15 +1,30 @@
-"""How a lease ends: by its holder's word, or by running out."""
+"""Leases: what their holder may write, and how they end by completion, nack or running out."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from echomq.model import limiters
-from echomq.model.job import BATCH, MAX_LOST, Job, State, Verdict, Wake
-from echomq.model.lifecycle import enter, fence, finish, has_record, leave, log_fault, ready
-from echomq.model.links import reconsider
+from echomq.model import limits
+from echomq.model.job import Job, State, Verdict, Wake
+from echomq.model.lifecycle import (
+    add_record,
+    enter,
+    fence,
+    finish,
+    has_record,
+    leave,
+    log_fault,
+    ready,
+    replace_record,
+    save,
+)
+from echomq.model.links import check_dependencies
 from echomq.model.state import Draft
+from echomq.model.tuning import BATCH, MAX_LOST
+
+__all__ = ["Completion", "Extend", "Nack", "NackKind", "Progress", "Record"]
 
 Completion = tuple[str, int, bytes]  # Id, token, result: a bare tuple, as workers make millions.
 
@@ -79,12 +94,12 @@ def _block(q: Draft, job: Job, nack: Nack) -> None:
     is_over = wake_on and (job.woken or (wake_on & Wake.GATHER and not job.waiting))
     job = job._replace(woken=False, signalled=())
     if is_join or wake_on & Wake.GATHER:  # Its children may need the line.
-        limiters.give_up_line(q, job)
+        limits.release_order(q, job)
     if is_over or (not is_join and has_record(q, job.id, nack.text)):
         ready(q, job, q.now)
     elif is_join:
         job = job._replace(tolerant=nack.tolerant, wake_on=wake_on)
-        reconsider(q, enter(q, job, State.BLOCKED, q.now))
+        check_dependencies(q, enter(q, job, State.BLOCKED, q.now))
     else:
         enter(q, job._replace(awaiting=nack.text, wake_on=wake_on), State.BLOCKED, q.now)
         if nack.delay:
@@ -92,8 +107,8 @@ def _block(q: Draft, job: Job, nack: Nack) -> None:
 
 
 def reap(q: Draft, time: int) -> int:
-    lapsed = q.active.due(time, BATCH)
-    for id in lapsed:
+    expired = q.active.due(time, BATCH)
+    for id in expired:
         job = log_fault(q, leave(q, q.rows[id]), "its worker lost the lease")
         job = job._replace(lost=job.lost + 1, leaked=True)
         if job.cancelling:
@@ -102,4 +117,51 @@ def reap(q: Draft, time: int) -> int:
             finish(q, job, State.DEAD)
         else:
             ready(q, job, q.now)
-    return len(lapsed)
+    return len(expired)
+
+
+class Extend(NamedTuple):
+    """Move leases' deadlines to `lease` from now."""
+
+    leases: Sequence[tuple[str, int]]
+    lease: int
+
+    def apply(self, q: Draft) -> list[Verdict]:
+        return [self._extend(q, id, token) for id, token in self.leases]
+
+    def _extend(self, q: Draft, id: str, token: int) -> Verdict:
+        verdict = fence(q.rows.get(id), token)
+        if verdict is not Verdict.OK:
+            return verdict
+        q.active = q.active.put(id, q.now + self.lease)
+        return Verdict.CANCELLING if q.rows[id].cancelling else verdict
+
+
+class Progress(NamedTuple):
+    id: str
+    token: int
+    value: bytes
+
+    def apply(self, q: Draft) -> Verdict:
+        verdict = fence(q.rows.get(self.id), self.token)
+        if verdict is Verdict.OK:
+            save(q, q.rows[self.id]._replace(progress=self.value))
+            q.changed.append(self.id)
+        return verdict
+
+
+class Record(NamedTuple):
+    """Save a value that later attempts can read. The first stands, unless `replace` is set."""
+
+    id: str
+    token: int
+    name: str
+    value: bytes
+    replace: bool = False
+
+    def apply(self, q: Draft) -> Verdict:
+        verdict = fence(q.rows.get(self.id), self.token)
+        if verdict is not Verdict.OK:
+            return verdict
+        write = replace_record if self.replace else add_record
+        return write(q, q.rows[self.id], self.name, self.value)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from echomq.model import links
 from echomq.model.admission import retake_key
-from echomq.model.job import BATCH, FINISHED, FOREVER, KEPT, Job, State, Verdict, Wake
+from echomq.model.job import FINISHED, FOREVER, KEPT, Job, State, Verdict, Wake
 from echomq.model.lifecycle import (
     add_record,
     deletable,
@@ -20,8 +20,11 @@ from echomq.model.lifecycle import (
     remove,
     save,
 )
-from echomq.model.reading import ids_in
+from echomq.model.queries import ids_in
 from echomq.model.state import Draft
+from echomq.model.tuning import BATCH
+
+__all__ = ["Cancel", "Purge", "Remove", "Replay", "Reschedule", "Signal", "Verdicts"]
 
 
 class Verdicts(NamedTuple):
@@ -35,7 +38,7 @@ def _each(q: Draft, ids: Sequence[str], change: Callable[[Draft, Job], Verdict])
     return Verdicts(verdicts, links.has_messages(q))
 
 
-def _withdraw(q: Draft, job: Job) -> None:
+def _cancel_staged(q: Draft, job: Job) -> None:
     """A staged job's dependants may not exist yet, so it ends only once its flow is decided."""
     enter(q, leave(q, job)._replace(cancelling=True), State.BLOCKED, job.at, FOREVER)
 
@@ -47,7 +50,7 @@ def _cancel(q: Draft, job: Job) -> Verdict:
         save(q, job._replace(cancelling=True))
         return Verdict.CANCELLING
     if job.staged and job.state is State.BLOCKED:
-        _withdraw(q, job)
+        _cancel_staged(q, job)
         return Verdict.CANCELLING
     finish(q, leave(q, job)._replace(stranded=False), State.CANCELLED)
     return Verdict.OK
@@ -55,7 +58,7 @@ def _cancel(q: Draft, job: Job) -> Verdict:
 
 def _remove(q: Draft, job: Job) -> Verdict:
     if job.staged and job.state is State.BLOCKED:
-        _withdraw(q, job._replace(keep=0))
+        _cancel_staged(q, job._replace(keep=0))
     else:
         remove(q, job)
     return Verdict.OK

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
-from echomq.model.champ import Champ
-from echomq.model.sortedset import SortedSet
+from echomq.model.persistent.champ import Champ
+from echomq.model.persistent.sortedset import SortedSet
 
 
 @dataclass(frozen=True, slots=True)

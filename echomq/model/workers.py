@@ -1,10 +1,10 @@
-"""The schedules and limits that code declares, which belong to the app that declared them.
+"""Workers' heartbeats, and the schedules and limits that their apps declare in them.
 
-An edition names one version of what an app declares. Of the editions that the app's live workers
-run, the one first seen most recently is in force, so an old worker cannot undo a deploy.
+A version names one set of an app's declarations. Of the versions that the app's live workers run,
+the one first seen most recently is in force, so an old worker cannot undo a deploy.
 
-An item is one schedule or one limit. An app either holds an item that it declares, or waits for
-it while a live app holds it with another value. Apps that hold the same item agree on its value.
+An item is one schedule or one limit. An app either owns an item that it declares, or waits for it
+while a live app owns it with another value. Apps that own the same item agree on its value.
 """
 
 from __future__ import annotations
@@ -14,10 +14,57 @@ from typing import Any, NamedTuple
 
 from echomq.model.limits import Limit, Scope
 from echomq.model.schedules import drop_schedules, put_schedules
-from echomq.model.state import SCHEDULE, Declared, Draft, Schedule
+from echomq.model.state import SCHEDULE, Declared, Draft, LimiterState, Presence, Sample, Schedule
+from echomq.model.tuning import MAX_APPS, MAX_SAMPLES, MAX_VERSIONS, SAMPLE_EVERY
 
-MAX_VERSIONS = 32
-MAX_APPS = 32
+__all__ = ["Apps", "Heartbeat", "KnownApp", "KnownApps", "Listed"]
+
+
+class Listed(NamedTuple):
+    peers: list[str]  # The queues that this one has links to.
+    revision: int  # Of the queue's apps.
+
+
+class Heartbeat(NamedTuple):
+    """Be listed for `ttl`; 0 signs off.
+
+    A worker finds its `app` among the queue's apps, as they were at `revision`. If they changed
+    before it is listed, it may have chosen wrongly: nothing is written, and the reply is None.
+    """
+
+    worker: str
+    ttl: int
+    info: bytes = b""
+    version: str = ""
+    schedules: Sequence[Schedule] = ()
+    limits: tuple[LimiterState, LimiterState] = (
+        LimiterState(),
+        LimiterState(),
+    )  # The queue's, and each group's by default.
+    app: str = ""
+    identity: bytes = b""
+    revision: int | None = None
+
+    def apply(self, q: Draft) -> Listed | None:
+        if not self.ttl:
+            q.workers = q.workers.delete(self.worker)
+            q.timers = q.timers.drop("k" + self.worker)
+            return None
+        is_first = self.worker not in q.workers or self.app not in q.apps
+        if is_first and self.revision not in (None, q.revision):
+            return None
+        version = listed_version(self.app, self.version)
+        presence = Presence(self.worker, q.now + self.ttl, version, self.info)
+        q.workers = q.workers.set(self.worker, presence)
+        q.timers = q.timers.put("k" + self.worker, presence.until)
+        if self.version:
+            digests = tuple((schedule.name, schedule.digest) for schedule in self.schedules)
+            sent = Declared(self.app, self.identity, self.version, digests, self.limits)
+            declare(q, sent, self.schedules, is_first)
+            q.seen = q.seen.set(self.app, q.now)
+        if not q.history or q.history[-1].at + SAMPLE_EVERY <= q.now:
+            q.history = (*q.history, Sample(q.now, q.pending_count, q.totals))[-MAX_SAMPLES:]
+        return Listed(sorted(q.peers), q.revision)
 
 
 def listed_version(app: str, version: str) -> str:
@@ -48,11 +95,11 @@ def declare(q: Draft, sent: Declared, schedules: Sequence[Schedule], is_first: b
         newer = app.versions[app.versions.index(sent.version) + 1 :]
         if _live_versions(q).isdisjoint(listed_version(app.id, version) for version in newer):
             app = sent._replace(versions=app.versions, waiting=frozenset(sent.items()))
-            _give_up(q, old, old.held().keys() - app.items().keys())
+            _drop_items(q, old, old.owned().keys() - app.items().keys())
     elif is_first:
         app = app._replace(identity=sent.identity)
     if sent.version == app.version and app.waiting:
-        app = _take(q, old, app, schedules)
+        app = _take_items(q, old, app, schedules)
     if app != old:  # Other apps change only when this one does.
         _save(q, app)
         q.revision = max(q.now, q.revision + 1)  # Not a count, which would repeat after data loss.
@@ -76,37 +123,39 @@ def _set_limit(q: Draft, item: str, value: Any) -> None:
     Limit(Scope(scope), {field: value}).apply(q)
 
 
-def _give_up(q: Draft, old: Declared, items: set[str]) -> None:
+def _drop_items(q: Draft, old: Declared, items: set[str]) -> None:
     live = _live_apps(q)
-    held = {item for other in _others(q, old.id) for item in other.held()}
-    for item in sorted(items - held):
+    owned = {item for other in _others(q, old.id) for item in other.owned()}
+    for item in sorted(items - owned):
         if item.startswith(SCHEDULE):
             schedule = q.schedules.get(item.removeprefix(SCHEDULE))
             if schedule and schedule.declared:  # Else it has been saved again at run time.
                 drop_schedules(q, [schedule.name])
             continue
         # Handed over at once, so that the queue is never without the limit.
-        heir = next((a for a in _others(q, old.id) if a.id in live and item in a.waiting), None)
-        _set_limit(q, item, heir.items()[item] if heir else None)
-        if heir:
-            _save(q, heir._replace(waiting=heir.waiting - {item}))
+        successor = next(
+            (a for a in _others(q, old.id) if a.id in live and item in a.waiting), None
+        )
+        _set_limit(q, item, successor.items()[item] if successor else None)
+        if successor:
+            _save(q, successor._replace(waiting=successor.waiting - {item}))
 
 
-def _take(q: Draft, old: Declared, app: Declared, schedules: Sequence[Schedule]) -> Declared:
+def _take_items(q: Draft, old: Declared, app: Declared, schedules: Sequence[Schedule]) -> Declared:
     """Put in force each item that `app` waits for, unless a live app holds another value."""
-    live, wanted, before = _live_apps(q), app.items(), old.held()
-    others = [(other.id, other.held()) for other in _others(q, app.id)]
+    live, wanted, before = _live_apps(q), app.items(), old.owned()
+    others = [(other.id, other.owned()) for other in _others(q, app.id)]
     taken = set()
     for item in sorted(app.waiting):
         value = wanted[item]
-        rivals = [id for id, held in others if held.get(item, value) != value]
-        if not live.isdisjoint(rivals):
+        conflicting = [id for id, owned in others if owned.get(item, value) != value]
+        if not live.isdisjoint(conflicting):
             continue
         taken.add(item)
-        for id in rivals:
+        for id in conflicting:
             _save(q, q.apps[id]._replace(waiting=q.apps[id].waiting | {item}))
         # Only a limit that the code changed, so that a deploy leaves an operator's changes alone.
-        is_same = before.get(item) == value or any(held.get(item) == value for _, held in others)
+        is_same = before.get(item) == value or any(owned.get(item) == value for _, owned in others)
         if not item.startswith(SCHEDULE) and not is_same:
             _set_limit(q, item, value)
     put_schedules(q, [s for s in schedules if SCHEDULE + s.name in taken], declared=True)

@@ -6,10 +6,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from echomq.model import limiters
-from echomq.model.job import BATCH, BYTES, KEPT, Fault, Job, Page, Side, State
-from echomq.model.sortedset import SortedSet
+from echomq.model import limits
+from echomq.model.job import KEPT, Fault, Job, Page, Side, State
+from echomq.model.persistent.sortedset import SortedSet
 from echomq.model.state import Draft, LimiterState, Presence, Sample, Schedule, Totals
+from echomq.model.tuning import BATCH, BYTES
+
+__all__ = [
+    "Faults",
+    "Get",
+    "Groups",
+    "History",
+    "Links",
+    "List",
+    "Records",
+    "Schedules",
+    "Stats",
+    "Summary",
+    "Watch",
+    "Workers",
+]
 
 T = TypeVar("T")
 
@@ -155,7 +171,7 @@ def _heads(q: Draft) -> Iterator[str]:
         yield next(q.pending.iter_from((last[0], "")))[1]
     for entry in (q.backlog.first(), q.turns.first()):
         if entry:
-            yield limiters.next_of(q, entry[-1], limiters.IDLE, ordered=False).id
+            yield limits.next_of(q, entry[-1], limits.IDLE, ordered=False).id
 
 
 class Groups(NamedTuple):
@@ -168,9 +184,7 @@ class Groups(NamedTuple):
     def apply(self, q: Draft) -> list[tuple[str, LimiterState]]:
         page = islice(_from(q.backlog, self.offset), min(self.limit, BATCH))
         names = self.names or [name for _, name in page]
-        return [
-            (name, q.groups.get(name, limiters.IDLE)._replace(turn=0, rank=0)) for name in names
-        ]
+        return [(name, q.groups.get(name, limits.IDLE)._replace(turn=0, rank=0)) for name in names]
 
 
 class Schedules(NamedTuple):

@@ -1,0 +1,1 @@
+"""Immutable collections whose versions share structure. They know nothing of queues."""

@@ -1,0 +1,28 @@
+"""Sizes and bounds. The rules hold for other values, but the Lua must have the same ones."""
+
+from echomq.model.job import SECOND
+
+# These keep every command short.
+BATCH = 256  # How many jobs one phase of one command moves.
+BYTES = 1 << 20  # A command stops reading bodies once it has read this much.
+RECORDS_AT_ONCE = 1000  # A command stops deleting jobs once they had this many records.
+SPARE_VISITS = 16  # How many groups that cannot start a job one claim may visit.
+
+# Visiting a group costs several times what a tiny job does. So when a worker that prefetches
+# finds many groups, each group with no limit gets a quantum of jobs in its turn, and not one.
+MANY_GROUPS = 64
+QUANTUM = 16
+
+RATE_BUCKETS = 100  # Bounds a rate's log, at the price of up to 1% of the rate.
+WINDOW_PER_LAG = 50  # A claim's `lag` counts for at most 1/50 of a rate's window.
+
+MAX_LOST = 10  # A job that loses this many leases is dead.
+MAX_FAULTS = 10  # How many failures a job keeps the text of.
+MAX_RECORDS = 1000  # Steps and signals, for one job.
+ROW_WEIGHT = 200  # What a kept row costs beyond its bodies, in bytes.
+KEPT_CAP = 256 << 20  # How many bytes of outcomes a queue keeps by default.
+
+MAX_APPS = 32  # With this many, a queue forgets an app that has no worker.
+MAX_VERSIONS = 32  # For each app.
+SAMPLE_EVERY = 10 * SECOND
+MAX_SAMPLES = 2160  # Six hours.
