@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from echomq import ids, model
-from echomq.backends.broker import Broker
+from echomq.backends.memory import Broker
 from echomq.errors import (
     EchoMQError,
     Gone,
@@ -44,7 +44,7 @@ from echomq.tasks.task import Task
 from echomq.tasks.waiting import aas_completed, agather, as_completed, gather
 
 if TYPE_CHECKING:
-    from echomq.backends.connector import Connector
+    from echomq.backends.valkey.connector import Connector
     from echomq.worker import Worker, WornOut
 
 __all__ = [
@@ -108,7 +108,7 @@ __all__ = [
 
 # These are slow to import, and many programs need neither.
 _LAZY = {
-    "Connector": "echomq.backends.connector",
+    "Connector": "echomq.backends.valkey.connector",
     "Worker": "echomq.worker",
     "WornOut": "echomq.worker",
 }

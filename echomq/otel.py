@@ -10,7 +10,7 @@ from typing import Any, cast
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TracerProvider
 
-from echomq.queue import checks
+from echomq.queue import validation
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.context import Context
@@ -144,5 +144,5 @@ def _mark_failed(span: Span, error: BaseException) -> None:
     kind = type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     span.set_attribute("error.type", name)
-    span.set_status(StatusCode.ERROR, checks.clipped(str(error), checks.MAX_ERROR))
+    span.set_status(StatusCode.ERROR, validation.clipped(str(error), validation.MAX_ERROR))
     span.record_exception(error)

@@ -119,6 +119,7 @@ def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
 
 def twins(
     method: Callable[Concatenate[S, Style, P], Coroutine[Any, Any, T]],
+    name: str = "",
 ) -> tuple[Callable[Concatenate[S, P], T], Callable[Concatenate[S, P], Coroutine[Any, Any, T]]]:
     """The blocking and the asyncio form of a method whose first argument is a style."""
 
@@ -132,7 +133,7 @@ def twins(
     first, _, *rest = signature.parameters.values()
     for twin, prefix in ((blocking, ""), (awaiting, "a")):
         functools.update_wrapper(twin, method)
-        twin.__name__ = prefix + method.__name__.lstrip("_")
+        twin.__name__ = prefix + (name or method.__name__.lstrip("_"))
         twin.__signature__ = signature.replace(parameters=[first, *rest])  # type: ignore[union-attr]
     return blocking, awaiting
 

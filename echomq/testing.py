@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
 from echomq import model
-from echomq.backends.broker import Broker
+from echomq.backends.memory import Broker
 from echomq.model import State
 from echomq.model.job import FINISHED, SECOND
-from echomq.queue import Bus, checks
-from echomq.queue.checks import Duration
+from echomq.queue import Bus, validation
+from echomq.queue.validation import Duration
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import shown_output
@@ -28,7 +28,7 @@ class FakeClock:
     """For `connect(url, clock=...)`. It moves only when it is told to."""
 
     def __init__(self, start: datetime | None = None) -> None:
-        self._micros = checks.instant("start", start) if start else int(time.time()) * SECOND
+        self._micros = validation.instant("start", start) if start else int(time.time()) * SECOND
 
     def __call__(self) -> float:
         return self._micros / SECOND
@@ -38,7 +38,7 @@ class FakeClock:
         return datetime.fromtimestamp(self(), UTC)
 
     def advance(self, duration: Duration) -> None:
-        self._micros += checks.micros("duration", duration)
+        self._micros += validation.micros("duration", duration)
 
 
 class Enqueued(NamedTuple):

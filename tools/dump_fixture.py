@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from echomq.backends.rows import FORMAT
+from echomq.backends.valkey.rows import FORMAT
 from tests.storage import sample
 from tools.endpoint import Endpoint
 from tools.servers import Server

@@ -1,1 +1,1 @@
-"""The port, and the two backends behind it."""
+"""The `Backend` interface, and its in-memory and Valkey implementations."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from echomq.errors import InvalidInput
-from echomq.queue.checks import shown
+from echomq.queue.validation import shown
 
 Arguments = tuple[list[Any], dict[str, Any]]
 

@@ -16,7 +16,7 @@ from echomq.inspection.staff import STALLED_AFTER
 from echomq.wording import many
 
 if TYPE_CHECKING:
-    from echomq.backends.connector import Connector
+    from echomq.backends.valkey.connector import Connector
 
 
 @operation()

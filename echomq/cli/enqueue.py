@@ -18,7 +18,7 @@ from echomq.cli.session import Session, operation, views
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
 from echomq.inspection import Order, Orders
 from echomq.model import Admission, Receipt
-from echomq.queue import checks
+from echomq.queue import validation
 from echomq.tasks.app import App
 from echomq.tasks.codec import Preview
 from echomq.wording import escaped, many
@@ -74,7 +74,7 @@ def enqueue(
     maker = Orders(task, options, None if app is None else session.app)
     orders = _read(maker, file) if file else {0: maker.make(*arguments.from_words(words))}
     if timeout is not None:
-        wait, timeout = True, checks.seconds("--timeout", timeout)
+        wait, timeout = True, validation.seconds("--timeout", timeout)
     if wait and not all(order.options.keep for order in orders.values()):
         raise InvalidInput("with a keep of 0 there is no result to wait for: give --keep")
     receipts = _write(session, orders, file is not None)

@@ -14,7 +14,7 @@ _KEYS = {"registry": "<prefix>:{#}:queues", "sender": "<prefix>:{<queue>}:sender
 @click.option("--json", "as_json", is_flag=True, help="Print its source, SHA-1 and keys as JSON.")
 def script(name: str, as_json: bool) -> None:
     """Print a Lua script and the order of its keys, for a producer in another language."""
-    from echomq.backends import rows, scripts
+    from echomq.backends.valkey import rows, scripts
 
     source, sha, names = scripts.script(name)
     keys = [_KEYS.get(key, f"<prefix>:{{<queue>}}:{key}") for key in names]

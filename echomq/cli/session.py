@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from echomq import inspection
-from echomq.backends.broker import Broker
+from echomq.backends.memory import Broker
 from echomq.cli.exits import Exit, Failure
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import State

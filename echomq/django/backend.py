@@ -47,7 +47,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
 
         if self._database and transaction.get_connection(self._database).in_atomic_block:
             # The caller needs an id now, perhaps to save it in this very transaction.
-            [id] = block(self.app.queue(call.queue)._send(BLOCKING, model.Mint(1)))
+            [id] = block(self.app.queue(call.queue).send(BLOCKING, model.Mint(1)))
             results.amend(result, id=id)
             call.options = call.options._replace(id=id)
             transaction.on_commit(write, using=self._database)
@@ -77,8 +77,8 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         return result, enqueuer.prepare(*result.args, **result.kwargs)
 
     async def _get_result(self, style: Style, result_id: str) -> Any:
-        queue = await self.app.bus._queue_of(style, result_id) if ids.is_valid(result_id) else None
-        job = await queue._get(style, result_id) if queue else None
+        queue = await self.app.bus.find_queue(style, result_id) if ids.is_valid(result_id) else None
+        job = (await queue.send(style, model.Get([result_id])))[0] if queue else None
         name = envelope.task_name(job.payload) if job else None
         if name and name not in self.registry.declared:
             await style.offload(self.registry.discover)

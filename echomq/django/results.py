@@ -75,8 +75,8 @@ def as_enqueued(task: Any, queue: str, job: Job) -> Any:
 
 
 async def read_past(style: Style, queue: Queue, job: Job) -> tuple[dict[str, bytes], list[Fault]]:
-    records = await queue._records(style, job.id) if job.records else {}
-    return records, await queue._errors(style, job.id) if job.faults else []
+    records = await queue.read_records(style, job.id) if job.records else {}
+    return records, await queue.send(style, model.Faults(job.id)) if job.faults else []
 
 
 def describe(result: Any, job: Job, records: Mapping[str, bytes], faults: Sequence[Fault]) -> None:
@@ -126,5 +126,5 @@ async def _note(style: Style, run: Context, name: str, value: Any) -> dict[str, 
     packed = msgpack.packb(value)
     if run.job.keep:
         with contextlib.suppress(errors.StoreError):  # A job must not fail for want of a note.
-            await run.queue._send(style, model.Record(run.id, run.job.attempts, name, packed))
+            await run.queue.send(style, model.Record(run.id, run.job.attempts, name, packed))
     return {name: packed}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from echomq.backends.replies import read_info
-from echomq.backends.urls import is_loopback
+from echomq.backends.valkey.replies import read_info
+from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.staff import WorkerInfo, workers
@@ -20,7 +20,7 @@ from echomq.tasks import ownership
 from echomq.wording import many
 
 if TYPE_CHECKING:
-    from echomq.backends.connector import Connector
+    from echomq.backends.valkey.connector import Connector
 
 DEAD_PILE = 100
 _NEARLY_FULL = 0.9

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 
 from echomq.errors import InvalidArguments, InvalidInput
 from echomq.model import Admission, Options, Receipt
-from echomq.queue import Bus, checks
-from echomq.queue.checks import JobOptions
+from echomq.queue import Bus, validation
+from echomq.queue.validation import JobOptions
 from echomq.styles import BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.app import App
@@ -46,15 +46,15 @@ class Orders:
     def __init__(
         self, task: str, options: Mapping[str, Any] | None = None, app: App | None = None
     ) -> None:
-        self._name = checks.text("a task's name", task)
+        self._name = validation.text("a task's name", task)
         given = _read_options(options or {})
         self._task = _task_of(app, task, given.get("queue")) if app else None
         if self._task:
             self._name = self._task.name
             self._enqueuer = self._task.using(**given)
             return
-        self._queue = checks.queue_name(given.pop("queue", "default"))
-        checked = checks.job_options(cast(JobOptions, {"keep": KEEP, **given}))
+        self._queue = validation.queue_name(given.pop("queue", "default"))
+        checked = validation.job_options(cast(JobOptions, {"keep": KEEP, **given}))
         # A key is the task's own, as it is when Python enqueues.
         self._options = checked._replace(unique=checked.unique and f"{task} {checked.unique}")
 
@@ -95,14 +95,14 @@ def _task_of(app: App, name: str, queue: str | None) -> Task[Any, Any, Any]:
         return found[0]
     near = [known for known in app.tasks if known.endswith(f".{name}")]
     hint = suggest(near or difflib.get_close_matches(name, app.tasks))
-    raise InvalidInput(f"the app has no task {checks.shown(name)}{hint}")
+    raise InvalidInput(f"the app has no task {validation.shown(name)}{hint}")
 
 
 def _read_options(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name not in OPTIONS:
-            raise InvalidInput(f"{checks.shown(name)} is not an option: {', '.join(OPTIONS)}")
+            raise InvalidInput(f"{validation.shown(name)} is not an option: {', '.join(OPTIONS)}")
         if name in ("at", "expires") and isinstance(value, str):
             given[name] = _time(name, value)
     return given
@@ -115,7 +115,8 @@ def _time(name: str, text: str) -> datetime:
         time = None
     if time is None or time.tzinfo is None:
         raise InvalidInput(
-            f"{name} must be a time with a zone, as in 2030-01-31T09:00Z, not {checks.shown(text)}"
+            f"{name} must be a time with a zone, as in 2030-01-31T09:00Z, "
+            f"not {validation.shown(text)}"
         )
     return time
 
@@ -130,4 +131,4 @@ def _payload(task: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
         raise InvalidArguments(f"the arguments nest deeper than {MAX_DEPTH} levels") from None
     except (TypeError, ValueError) as error:
         raise InvalidArguments(f"the arguments are not plain JSON: {error}") from None
-    return checks.body("the payload", payload)
+    return validation.body("the payload", payload)

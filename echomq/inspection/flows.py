@@ -10,7 +10,7 @@ from echomq.inspection.excerpts import task_of
 from echomq.inspection.scanning import SCAN_BYTES, with_payloads
 from echomq.model import Job, Side, State
 from echomq.model.tuning import BATCH
-from echomq.queue import Bus, checks
+from echomq.queue import Bus, validation
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import BLOCKING, block
 from echomq.tasks.graph import read_links
@@ -36,7 +36,7 @@ class FlowGraph:
 
 def flow_graph(bus: Bus, queue: str, id: str, limit: int = 60) -> FlowGraph:
     """Up to `limit` jobs, found by following links in both directions."""
-    walk = _Walk(bus, checks.whole("limit", limit, 1))
+    walk = _Walk(bus, validation.whole("limit", limit, 1))
     level = [(queue, ids.validate(id))]
     while level:
         linked = [key for name, ids in by_queue(level).items() for key in walk.visit(name, ids)]

@@ -12,7 +12,7 @@ from echomq.inspection.filters import ANY, Filter
 from echomq.inspection.scanning import SCAN_JOBS, Scan
 from echomq.model import Job, State
 from echomq.model.job import moment
-from echomq.queue import Queue, checks
+from echomq.queue import Queue, validation
 
 _SHORT = 256
 
@@ -72,6 +72,6 @@ def jobs(
     scan: int = SCAN_JOBS,
 ) -> JobPage:
     """Up to `limit` jobs, found among the next `scan` jobs or 32 MiB. Finished: newest first."""
-    walk = Scan(queue, checks.state(state), where, cursor, scan)
-    rows = [JobRow.of(queue.name, job) for job in islice(walk, checks.whole("limit", limit, 1))]
+    walk = Scan(queue, validation.state(state), where, cursor, scan)
+    rows = [JobRow.of(queue.name, job) for job in islice(walk, validation.whole("limit", limit, 1))]
     return JobPage(rows, walk.cursor, walk.scanned, walk.total, moment(walk.now))

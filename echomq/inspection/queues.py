@@ -13,7 +13,7 @@ from echomq.model import LimiterState, State
 from echomq.model.job import SECOND, moment
 from echomq.model.limits import rules_of
 from echomq.model.tuning import BATCH
-from echomq.queue import Bus, Queue, checks
+from echomq.queue import Bus, Queue, validation
 from echomq.queue.reasons import rate_text
 from echomq.tasks.app import App
 from echomq.tasks.schedules import ScheduleInfo
@@ -109,9 +109,9 @@ def groups(
 ) -> list[GroupSummary]:
     """The named groups or, from the longest backlog down, a page of up to 256."""
     command = model.Groups(
-        [checks.text("group", name) for name in names[:BATCH]],
-        checks.whole("offset", offset, 0),
-        checks.whole("limit", limit, 1, BATCH),
+        [validation.text("group", name) for name in names[:BATCH]],
+        validation.whole("offset", offset, 0),
+        validation.whole("limit", limit, 1, BATCH),
     )
     stats = queue.backend.run(queue.name, model.Stats())
     found = []

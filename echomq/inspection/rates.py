@@ -10,7 +10,7 @@ from echomq import model
 from echomq.model import Sample, Summary
 from echomq.model.job import SECOND, moment
 from echomq.model.tuning import MAX_SAMPLES, SAMPLE_EVERY
-from echomq.queue import Queue, checks
+from echomq.queue import Queue, validation
 
 _RECENT = 60 * SECOND
 
@@ -54,8 +54,8 @@ def _samples(queue: Queue, summary: Summary, span: int) -> list[Sample]:
 def history(queue: Queue, seconds: float = 3600, points: int = 120) -> list[Rates]:
     """Up to `points` stretches of the last `seconds`, oldest first. Six hours are kept."""
     summary = queue.backend.run(queue.name, model.Stats())
-    samples = _samples(queue, summary, checks.micros("seconds", seconds, positive=True))
-    step = max(-(-(len(samples) - 1) // checks.whole("points", points, 1)), 1)
+    samples = _samples(queue, summary, validation.micros("seconds", seconds, positive=True))
+    step = max(-(-(len(samples) - 1) // validation.whole("points", points, 1)), 1)
     return [Rates.between(*pair) for pair in pairwise(samples[::-step][::-1])]
 
 

@@ -9,7 +9,7 @@ from echomq.inspection.filters import Filter
 from echomq.model import Job, State
 from echomq.model.job import FINISHED
 from echomq.model.tuning import BATCH
-from echomq.queue import Queue, checks
+from echomq.queue import Queue, validation
 from echomq.styles import BLOCKING, iterate
 
 SCAN_JOBS = 5000
@@ -32,12 +32,12 @@ class Scan:
         self, queue: Queue, state: State, where: Filter, cursor: int | None, most: int
     ) -> None:
         self._queue, self._state, self._where = queue, state, where
-        self._most = checks.whole("scan", most, 1)
+        self._most = validation.whole("scan", most, 1)
         summary = queue.backend.run(queue.name, model.Stats())
         self.now, self.total = summary.now, summary.sizes[state]
         self._backwards = state in FINISHED
         first = self.total if self._backwards else 0
-        start = first if cursor is None else min(checks.whole("cursor", cursor, 0), self.total)
+        start = first if cursor is None else min(validation.whole("cursor", cursor, 0), self.total)
         self._places = range(start)[::-1] if self._backwards else range(start, self.total)
         self.scanned = 0
 

@@ -7,24 +7,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from echomq import ids
-from echomq.backends.broker import Broker
-from echomq.backends.port import Backend, Queues
+from echomq.backends.base import Backend, Queues
+from echomq.backends.memory import Broker
 from echomq.errors import InvalidInput
-from echomq.queue import checks
-from echomq.queue.consuming import Consuming
-from echomq.queue.limiting import Limiting
-from echomq.queue.managing import Managing
-from echomq.queue.producing import Producing
-from echomq.queue.reading import Reading
+from echomq.queue import validation
+from echomq.queue.queue import Queue
 from echomq.queue.watching import Watcher
 from echomq.styles import Closing, Style, twins
 
 if TYPE_CHECKING:
-    from echomq.backends.urls import Durability
-
-
-class Queue(Producing, Consuming, Reading, Managing, Limiting):
-    """One queue: bytes in, bytes out. Each method has an asyncio twin, prefixed with `a`."""
+    from echomq.backends.valkey.urls import Durability
 
 
 class Bus(Closing):
@@ -38,7 +30,7 @@ class Bus(Closing):
     def queue(self, name: str = "default") -> Queue:
         queue = self._queues.get(name) if isinstance(name, str) else None
         if queue is None:
-            name = checks.queue_name(name)
+            name = validation.queue_name(name)
             queue = self._queues.setdefault(name, Queue(self.backend, name))
         return queue
 
@@ -50,9 +42,9 @@ class Bus(Closing):
 
     async def _queue_of(self, style: Style, id: str) -> Queue | None:
         """The queue that minted an id."""
-        return await self.find_queue(style, id, math.inf)
+        return await self.find_queue(style, id)
 
-    async def find_queue(self, style: Style, id: str, deadline: float) -> Queue | None:
+    async def find_queue(self, style: Style, id: str, deadline: float = math.inf) -> Queue | None:
         """`queue_of`, for a caller that waits for the job only until `deadline`."""
         node = ids.node_of(ids.validate(id))
         numbers = await self.watcher.read(style, "", Queues(), deadline)
@@ -72,7 +64,7 @@ def connect(
     *,
     prefix: str | None = None,
     durability: Durability | None = None,
-    timeout: checks.Duration | None = None,
+    timeout: validation.Duration | None = None,
     clock: Callable[[], float] | None = None,
 ) -> Bus:
     """A bus on a URL or a backend. Nothing is sent until it is used.
@@ -91,9 +83,9 @@ def connect(
         raise InvalidInput(f"prefix must be a string, not {type(prefix).__name__}")
     if url.strip().lower().startswith("memory://"):
         return Bus(Broker(clock=clock))
-    from echomq.backends.connector import Connector  # Importing redis-py takes 100 ms.
+    from echomq.backends.valkey.connector import Connector  # Importing redis-py takes 100 ms.
 
-    seconds = None if timeout is None else checks.seconds("timeout", timeout, positive=True)
+    seconds = None if timeout is None else validation.seconds("timeout", timeout, positive=True)
     return Bus(
         Connector(url.strip(), prefix=prefix, durability=durability, timeout=seconds, clock=clock)
     )

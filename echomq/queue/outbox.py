@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 
-from echomq.backends.port import Backend
+from echomq.backends.base import Backend
 from echomq.errors import StoreError
 from echomq.model import Deliver, Relay
 from echomq.styles import Style

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from typing import TypeVar
 
-from echomq.backends.port import Backend, Request
+from echomq.backends.base import Backend, Request
 from echomq.errors import Misconfigured, ResultTimeout, StoreError
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from echomq import ids, model
-from echomq.backends.port import Backend
+from echomq.backends.base import Backend
 from echomq.errors import InvalidInput
 from echomq.forks import ProcessLocal, is_importing_main
-from echomq.queue import Bus, Queue, checks, connect
+from echomq.queue import Bus, Queue, connect, validation
 from echomq.queue.batching import chunks
 from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
 from echomq.tasks.call import Call
@@ -24,7 +24,7 @@ from echomq.tasks.schedules import Recurring, ScheduleInfo
 from echomq.tasks.submitting import Outgoing, submit_many, submit_wrapped
 
 if TYPE_CHECKING:
-    from echomq.backends.urls import Durability
+    from echomq.backends.valkey.urls import Durability
 
 R = TypeVar("R")
 
@@ -50,11 +50,11 @@ class App(Declarations, Closing):
         name: str | None = None,
         prefix: str | None = None,
         durability: Durability | None = None,
-        timeout: checks.Duration | None = None,
+        timeout: validation.Duration | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
         super().__init__()
-        self.name = None if name is None else checks.text("an app's name", name)
+        self.name = None if name is None else validation.text("an app's name", name)
         self.module = module_name(sys._getframe(1).f_globals)
         self.state = SimpleNamespace()  # For what start-up hooks open.
         self._options: dict[str, Any] = {
@@ -96,12 +96,12 @@ class App(Declarations, Closing):
 
     def checked_queue_name(self, name: Any) -> str:
         if not isinstance(name, str) or name not in self._queue_names:
-            self._queue_names.add(name := checks.queue_name(name))
+            self._queue_names.add(name := validation.queue_name(name))
         return str(name)
 
     def handle(self, id: str, queue: str | None = None) -> Handle[Any]:
         """A handle for any job. Only an id that the caller chose needs its `queue`."""
-        return Handle(self, queue and checks.queue_name(queue), ids.validate(id), None)
+        return Handle(self, queue and validation.queue_name(queue), ids.validate(id), None)
 
     async def submit_one(self, style: Style, call: Call[R]) -> Handle[R]:
         if call.wiring or self.enqueue_wrappers:
@@ -124,14 +124,14 @@ class App(Declarations, Closing):
         for queue in dict.fromkeys(schedule.queue for schedule in schedules):
             stored = (schedule.stored for schedule in schedules if schedule.queue == queue)
             for chunk in chunks(stored, lambda schedule: len(schedule.spec)):
-                await self.queue(queue)._send(style, model.SaveSchedules(put=chunk))
+                await self.queue(queue).send(style, model.SaveSchedules(put=chunk))
 
     schedule, aschedule = twins(_schedule)
 
     async def _unschedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
         """False if the queue had no such schedule."""
-        command = model.SaveSchedules(drop=[checks.text("a schedule's name", name)])
-        return await self.queue(queue)._send(style, command) > 0
+        command = model.SaveSchedules(drop=[validation.text("a schedule's name", name)])
+        return await self.queue(queue).send(style, command) > 0
 
     unschedule, aunschedule = twins(_unschedule)
 
@@ -140,10 +140,10 @@ class App(Declarations, Closing):
     ) -> list[ScheduleInfo]:
         """A page of a queue's schedules, from the next to tick on."""
         found: list[ScheduleInfo] = []
-        checks.whole("offset", offset, 0)
-        while len(found) < checks.whole("limit", limit, 0):
+        validation.whole("offset", offset, 0)
+        while len(found) < validation.whole("limit", limit, 0):
             command = model.Schedules(offset + len(found), limit - len(found))
-            _, page = await self.queue(queue)._send(style, command)
+            _, page = await self.queue(queue).send(style, command)
             if not page:
                 break
             found += (ScheduleInfo.of(queue, schedule) for schedule in page)
@@ -153,7 +153,7 @@ class App(Declarations, Closing):
 
     async def _close(self, style: Style) -> None:
         if self._bus:
-            await self._bus._close(style)
+            await self._bus.backend.shut(style)
 
     def __repr__(self) -> str:
         return f"<App with {len(self.tasks)} tasks>"

@@ -10,9 +10,9 @@ from typing import Any
 from echomq import model
 from echomq.errors import EchoMQError, JobCancelled, JobTimeout
 from echomq.model.job import SECOND, moment
-from echomq.queue import checks
-from echomq.queue.base import require_lease
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.queue import require_lease
+from echomq.queue.validation import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
 from echomq.tasks.durable import Durable
@@ -73,16 +73,16 @@ class Context(Durable):
 
     async def _progress(self, style: Style, value: Any) -> None:
         """Tell those who watch the job. The value is anything that encodes to 1 KiB."""
-        packed = encoded(self.task.app.codec, "progress", value, checks.MAX_PROGRESS)
+        packed = encoded(self.task.app.codec, "progress", value, validation.MAX_PROGRESS)
         lease = self.lease()
-        require_lease(await self.queue._send(style, model.Progress(*lease, packed)), *lease)
+        require_lease(await self.queue.send(style, model.Progress(*lease, packed)), *lease)
 
     progress, aprogress = twins(_progress)
 
     async def _hold(self, style: Style, duration: Duration, *, queue: bool = False) -> None:
         """Start no jobs of this group for a time; of the whole queue if asked, or with no group."""
         target = self.queue if queue or not self.group else self.queue.group(self.group)
-        await target._hold(style, duration)
+        await target.hold_for(style, duration)
 
     hold, ahold = twins(_hold)
 

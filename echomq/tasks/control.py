@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.model import NackKind
-from echomq.queue import checks
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.validation import Duration
 
 
 class Fail(EchoMQError):
@@ -20,7 +20,7 @@ class Retry(EchoMQError):
 
     def __init__(self, reason: str = "", *, delay: Duration | None = None) -> None:
         super().__init__(reason)
-        self.delay = None if delay is None else checks.seconds("delay", delay)
+        self.delay = None if delay is None else validation.seconds("delay", delay)
 
 
 class Snooze(EchoMQError):
@@ -28,7 +28,7 @@ class Snooze(EchoMQError):
 
     def __init__(self, delay: Duration = 0) -> None:
         super().__init__(delay)
-        self.delay = checks.micros("delay", delay)
+        self.delay = validation.micros("delay", delay)
 
 
 class Suspend(BaseException):
@@ -64,13 +64,13 @@ class Backoff:
 
     def __post_init__(self) -> None:
         for name in ("base", "cap"):
-            checks.seconds(name, getattr(self, name))
+            validation.seconds(name, getattr(self, name))
         if not (self.factor >= 1 and 0 <= self.jitter <= 1):
             raise InvalidInput("a backoff's factor is 1 or more, and its jitter from 0 to 1")
 
     def __call__(self, failures: int) -> float:
         """The seconds to wait after the job's first, second or later failure."""
-        base, cap = checks.seconds("base", self.base), checks.seconds("cap", self.cap)
+        base, cap = validation.seconds("base", self.base), validation.seconds("cap", self.cap)
         try:
             wait = min(base * float(self.factor) ** (failures - 1), cap)
         except OverflowError:

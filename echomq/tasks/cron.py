@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cronsim import CronSim, CronSimError
 
 from echomq.errors import InvalidInput
-from echomq.queue import checks
+from echomq.queue import validation
 
 _ALIASES = {
     "@yearly": "0 0 1 1 *",
@@ -61,7 +61,7 @@ _FIELDS = (
 
 def checked_cron(expression: str) -> str:
     """The expression to store. It is the one given, unless it is an alias or a range wraps."""
-    cron = _ALIASES.get(checks.text("cron", expression).strip().lower(), expression)
+    cron = _ALIASES.get(validation.text("cron", expression).strip().lower(), expression)
     try:
         return _checked(cron)
     except ValueError as error:

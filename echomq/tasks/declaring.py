@@ -13,8 +13,8 @@ from zoneinfo import ZoneInfo
 
 from echomq.errors import InvalidInput, TooLarge
 from echomq.model import LimiterState, Schedule
-from echomq.queue import checks
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.validation import Duration
 from echomq.tasks.codec import Codec
 from echomq.tasks.instances import Conversion, conversion_of
 from echomq.tasks.options import TaskOptions
@@ -95,7 +95,7 @@ class Declarations:
 
         It returns None, or a result for each item; an exception in an item's place fails that one.
         """
-        batch = checks.whole("size", size, 1, 100_000), checks.seconds("wait", wait)
+        batch = validation.whole("size", size, 1, 100_000), validation.seconds("wait", wait)
 
         def declare(function: Callable[..., Any]) -> Task[Any, Any, Any]:
             task: Task[Any, Any, Any] = BatchTask(cast("App", self), function, options)
@@ -162,9 +162,9 @@ class Declarations:
         self, queue: str = "default", *, concurrency: int | None = None, rate: str | None = None
     ) -> None:
         """Declare a queue's limits. Workers put them in force before their first claim."""
-        groups = self._limits.get(checks.queue_name(queue), (LimiterState(), LimiterState()))[1]
+        groups = self._limits.get(validation.queue_name(queue), (LimiterState(), LimiterState()))[1]
         self._limits[queue] = (
-            LimiterState(**checks.limits(concurrency=concurrency, rate=rate)),
+            LimiterState(**validation.limits(concurrency=concurrency, rate=rate)),
             groups,
         )
 
@@ -177,8 +177,10 @@ class Declarations:
         ordered: bool | None = None,
     ) -> None:
         """Declare the limits that each group of a queue has by default."""
-        own = self._limits.get(checks.queue_name(queue), (LimiterState(), LimiterState()))[0]
-        groups = LimiterState(**checks.limits(concurrency=concurrency, rate=rate, ordered=ordered))
+        own = self._limits.get(validation.queue_name(queue), (LimiterState(), LimiterState()))[0]
+        groups = LimiterState(
+            **validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        )
         self._limits[queue] = own, groups
 
     def version(self, queue: str) -> tuple[str, list[Schedule], tuple[LimiterState, LimiterState]]:

@@ -20,8 +20,8 @@ from echomq import model
 from echomq.errors import EchoMQError, InvalidInput, SignalTimeout, Stale
 from echomq.model import Job, State
 from echomq.model.job import FINISHED, FOREVER
-from echomq.queue import Queue, checks
-from echomq.queue.checks import Duration
+from echomq.queue import Queue, validation
+from echomq.queue.validation import Duration
 from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
 from echomq.tasks.branches import Operation, Wait
@@ -67,7 +67,7 @@ class Durable:
     def _perform(
         self, style: Style, kind: str, name: str, body: Callable[[Operation], Awaitable[T]]
     ) -> Awaitable[T]:
-        record = f"{kind}:{checks.text(f'a {kind} name', name)}"
+        record = f"{kind}:{validation.text(f'a {kind} name', name)}"
         self.lease()
         if self.task.batch:  # A retry may be in another batch, and would find the wrong values.
             raise Fail(f"{self.task.name} runs in batches, so it cannot have a durable {kind}")
@@ -132,7 +132,7 @@ class Durable:
 
     async def _sleep(self, style: Style, name: str, duration: Duration) -> None:
         """Free the slot and go on after `duration`, on whichever worker. It spends no retry."""
-        length = checks.micros("duration", duration)
+        length = validation.micros("duration", duration)
 
         async def body(operation: Operation) -> None:
             journal = operation.journal
@@ -150,7 +150,7 @@ class Durable:
 
         A signal that was sent earlier counts. Raises `SignalTimeout`.
         """
-        patience = None if timeout is None else checks.micros("timeout", timeout)
+        patience = None if timeout is None else validation.micros("timeout", timeout)
 
         async def body(operation: Operation) -> bytes:
             journal, record, until = operation.journal, operation.record, 0

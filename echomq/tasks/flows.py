@@ -11,7 +11,7 @@ from echomq import model
 from echomq.errors import InvalidInput, NotWritten, OutcomeUnknown, StoreError, TooLarge
 from echomq.model import Member, Page, Verdict
 from echomq.model.job import SECOND
-from echomq.queue import Bus, checks
+from echomq.queue import Bus, validation
 from echomq.queue.batching import PLAIN_BATCH, chunks
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import Style
@@ -27,7 +27,11 @@ _SKEW = 60 * SECOND  # Staging must end this long before the gate gives up, on a
 def payload_of(payload: bytes, wiring: Wiring | None, headers: Mapping[str, Any]) -> bytes:
     """A call's payload, with its own headers and the middleware's."""
     merged = {**headers, **wiring.headers} if wiring else headers
-    return checks.body("the payload", envelope.with_headers(payload, merged)) if merged else payload
+    return (
+        validation.body("the payload", envelope.with_headers(payload, merged))
+        if merged
+        else payload
+    )
 
 
 def pages_of(keys: Sequence[Key]) -> list[Page]:
@@ -90,7 +94,7 @@ class FlowWriter:
         except OutcomeUnknown as error:  # The gate will discard whatever did arrive.
             raise NotWritten(f"the flow was not admitted: {error}") from error
         command = model.Commit(gate, adoption=adoption() if adoption else None)
-        [verdict], _ = await home._send_and_relay(style, command)
+        [verdict], _ = await home.send_and_relay(style, command)
         if verdict is Verdict.GONE:
             raise NotWritten("the flow was not admitted: writing it took too long")
         return verdict
@@ -100,7 +104,7 @@ class FlowWriter:
         calls: dict[str, list[Call[Any]]] = {}
         for call in self._graph:
             calls.setdefault(call.queue, []).append(call)
-        [gate] = await home._send(style, model.Mint(1))
+        [gate] = await home.send(style, model.Mint(1))
         for queue, members in calls.items():
             for start in range(0, len(members), PLAIN_BATCH):
                 chunk = members[start : start + PLAIN_BATCH]
@@ -117,7 +121,7 @@ class FlowWriter:
                         raise NotWritten("the flow was not admitted: writing it took too long")
         except NotWritten:
             with contextlib.suppress(StoreError):
-                await home._send_and_relay(style, model.Commit(gate, abort=True))
+                await home.send_and_relay(style, model.Commit(gate, abort=True))
             raise
         return gate
 

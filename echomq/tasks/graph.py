@@ -79,7 +79,7 @@ async def cancel_flow(style: Style, bus: Bus, queue: str, id: str) -> int:
     for layer in _from_the_end(flow):
         for name, ids in by_queue(layer).items():
             for chunk in chunks(ids):
-                reply = await bus.queue(name)._send_and_relay(style, model.Cancel(chunk))
+                reply = await bus.queue(name).send_and_relay(style, model.Cancel(chunk))
                 cancelled += len(chunk) - reply.verdicts.count(Verdict.GONE)
     return cancelled
 

@@ -21,8 +21,8 @@ from echomq.errors import (
 from echomq.model import Admission, Job, State, Verdict
 from echomq.model.job import FINISHED
 from echomq.model.tuning import MAX_RECORDS
-from echomq.queue import Queue, Reason, checks
-from echomq.queue.checks import Duration
+from echomq.queue import Queue, Reason, validation
+from echomq.queue.validation import Duration
 from echomq.queue.watching import deadline_after
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate
 from echomq.tasks.codec import Codec
@@ -47,9 +47,9 @@ class Status(NamedTuple):
     last_error: str | None
 
 
-def encoded(codec: Codec, what: str, value: Any, limit: int = checks.MAX_BODY) -> bytes:
+def encoded(codec: Codec, what: str, value: Any, limit: int = validation.MAX_BODY) -> bytes:
     try:
-        return checks.body(what, codec.encode(value), limit)
+        return validation.body(what, codec.encode(value), limit)
     except Unencodable as error:
         raise InvalidArguments(f"{what}: {error}") from None
 
@@ -69,7 +69,7 @@ def outcome_of(codec: Codec, id: str, job: Job | None) -> Any:
 
 
 def seconds_or_none(timeout: Duration | None) -> float | None:
-    return None if timeout is None else checks.seconds("timeout", timeout)
+    return None if timeout is None else validation.seconds("timeout", timeout)
 
 
 class Handle(Generic[R]):
@@ -128,14 +128,14 @@ class Handle(Generic[R]):
         if job.state is State.COMPLETED:
             return cast(R, outcome)
         if job.state is State.DEAD and not job.stranded:
-            for fault in (await (await self.locate(style))._errors(style, self.id))[-1:]:
+            for fault in (await (await self.locate(style)).send(style, model.Faults(self.id)))[-1:]:
                 outcome.traceback = fault.traceback
                 outcome.add_note(fault.traceback)
         raise outcome
 
     async def _expired(self, style: Style) -> EchoMQError:
         queue = await self.locate(style)
-        cap = (await queue._send(style, model.Stats())).cap
+        cap = (await queue.send(style, model.Stats())).cap
         size = f"{cap / (1 << 20):,.4g} MiB" if cap >= 1 << 20 else f"{cap:,} bytes"
         return ResultExpired(
             f"{self.id} is not stored. It never was, it was removed, its keep has passed, or it "
@@ -159,7 +159,7 @@ class Handle(Generic[R]):
 
     async def _status(self, style: Style) -> Status:
         queue = await self.locate(style)
-        [job] = await queue._send(style, model.Get([self.id], payloads=False, results=False))
+        [job] = await queue.send(style, model.Get([self.id], payloads=False, results=False))
         return await self._status_of(style, job)
 
     def status(self) -> Status:
@@ -190,7 +190,7 @@ class Handle(Generic[R]):
         queue = await self.locate(style)
         if flow:
             return await cancel_flow(style, self.app.bus, queue.name, self.id) > 0
-        return await queue._cancel(style, self.id)
+        return await queue.cancel_job(style, self.id)
 
     def cancel(self, *, flow: bool = False) -> bool:
         """Cancel the job and, with `flow`, all that it depends on. False if it was too late."""
@@ -202,10 +202,10 @@ class Handle(Generic[R]):
     async def _signal(self, style: Style, name: str, value: Any) -> bool:
         command = model.Signal(
             self.id,
-            f"signal:{checks.text('a signal name', name)}",
+            f"signal:{validation.text('a signal name', name)}",
             encoded(self.app.codec, "the signal's value", value),
         )
-        verdict = await (await self.locate(style))._send(style, command)
+        verdict = await (await self.locate(style)).send(style, command)
         if verdict is Verdict.FULL:
             raise TooLarge(f"{self.id} already has the limit of {MAX_RECORDS:,} steps and signals")
         return verdict is Verdict.OK

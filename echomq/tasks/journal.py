@@ -17,7 +17,7 @@ from echomq.errors import StoreError
 from echomq.model import Verdict
 from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import MAX_RECORDS
-from echomq.queue.base import require_lease
+from echomq.queue.queue import require_lease
 from echomq.styles import ASYNCIO, Style
 from echomq.tasks.branches import Branches, Operation, Order, Wait, suspension_for
 from echomq.tasks.control import Fail
@@ -134,7 +134,7 @@ class Journal:
     async def read_records(self, style: Style) -> None:
         """Those that were added since the last read."""
         run, offset = self.run, self._records_read
-        while page := await run.queue._send(style, model.Records(run.job.id, offset)):
+        while page := await run.queue.send(style, model.Records(run.job.id, offset)):
             self.saved.update(page)
             offset = self._records_read = offset + len(page)
 
@@ -144,7 +144,7 @@ class Journal:
         return dict(zip(times[::2], times[1::2], strict=True)).get(number, number)
 
     async def read_clock(self, style: Style) -> None:
-        self.now = (await self.run.queue._send(style, model.Stats())).now
+        self.now = (await self.run.queue.send(style, model.Stats())).now
 
     async def refresh(self, waits: list[Wait], unless_within: float) -> None:
         """Read what could have ended the waits, unless that was done just now and none is due."""
@@ -154,7 +154,7 @@ class Journal:
         self._refreshed_at = time.monotonic()
         await self.read_clock(ASYNCIO)
         if any(wait.signal or wait.is_gather for wait in waits):
-            [row] = await self.run.queue._send(ASYNCIO, model.Get([self.row.id], False, False))
+            [row] = await self.run.queue.send(ASYNCIO, model.Get([self.row.id], False, False))
             self.row = row or self.row
             if self.row.records > self._records_read and any(wait.signal for wait in waits):
                 await self.read_records(ASYNCIO)
@@ -162,7 +162,7 @@ class Journal:
     async def save(self, style: Style, record: str, value: bytes, replace: bool = False) -> bytes:
         """Gives the value that stands, which is another's if that was saved first."""
         command = model.Record(*self.run.lease(), record, value, replace)
-        if self.is_written(await self.run.queue._send(style, command)):
+        if self.is_written(await self.run.queue.send(style, command)):
             return value
         await self.read_records(style)
         return self.saved[record]

@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from echomq.errors import InvalidInput
-from echomq.queue import checks
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.validation import Duration
 from echomq.tasks.control import Backoff, leaves
 from echomq.tasks.signatures import is_async, wraps_async
 
@@ -88,10 +88,12 @@ class Policy:
         return cls(
             executor=executor,
             is_pinned=given == "thread",
-            retries=checks.whole("retries", options.pop("retries", 5), 0),
+            retries=validation.whole("retries", options.pop("retries", 5), 0),
             backoff=backoff,
             retry_on=_as_predicate(options.pop("retry_on", BaseException)),
-            timeout=None if timeout is None else checks.seconds("timeout", timeout, positive=True),
+            timeout=None
+            if timeout is None
+            else validation.seconds("timeout", timeout, positive=True),
         )
 
 

@@ -14,8 +14,8 @@ from echomq import model
 from echomq.errors import InvalidInput
 from echomq.model import Options
 from echomq.model.job import FOREVER, SECOND, moment
-from echomq.queue import checks
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.validation import Duration
 from echomq.tasks import envelope
 from echomq.tasks.call import Call
 from echomq.tasks.cron import checked_cron
@@ -95,18 +95,20 @@ class Recurring:
             raise InvalidInput("a schedule takes either cron= or every=")
         if missed not in ("latest", "skip", "all") or overlap not in ("allow", "skip"):
             raise InvalidInput("missed is 'latest', 'skip' or 'all', and overlap 'allow' or 'skip'")
-        self.name, self.queue = checks.text("a schedule's name", name), call.queue
+        self.name, self.queue = validation.text("a schedule's name", name), call.queue
         options = call.options
         if overlap == "skip" and options.unique is None:
             options = options._replace(unique=f"@schedule {name}")
         spec = Spec(
             cron=None if cron is None else checked_cron(cron),
-            every=0 if every is None else max(checks.micros("every", every, positive=True), 1000),
+            every=0
+            if every is None
+            else max(validation.micros("every", every, positive=True), 1000),
             tz=_checked_zone(tz),
             missed=missed,
             overlap=overlap,
             options={k: v for k, v in options._asdict().items() if v != Options._field_defaults[k]},
-            payload=checks.body("a schedule's payload", call.payload, MAX_PAYLOAD),
+            payload=validation.body("a schedule's payload", call.payload, MAX_PAYLOAD),
             headers=dict(call.wiring.headers) if call.wiring else {},
         )
         packed = msgpack.packb(spec._asdict())
@@ -119,7 +121,9 @@ def _checked_zone(zone: str | ZoneInfo) -> str:
     try:
         return ZoneInfo(str(zone)).key
     except (KeyError, ValueError, OSError):
-        raise InvalidInput(f"unknown time zone {checks.shown(zone)}; try 'Europe/Berlin'") from None
+        raise InvalidInput(
+            f"unknown time zone {validation.shown(zone)}; try 'Europe/Berlin'"
+        ) from None
 
 
 def next_due(schedule: model.Schedule) -> int:

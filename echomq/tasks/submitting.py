@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import Admission, Options
-from echomq.queue.producing import stopped_at
+from echomq.queue.batching import partial_enqueue
 from echomq.queue.watching import Key
 from echomq.styles import Style
 from echomq.tasks.call import Call
@@ -123,7 +123,7 @@ class _Batch:
                 await flow.write(style)
             except StoreError as error:
                 left = len(self._queues) - len(self._handles)
-                raise stopped_at(self._handles, left, error) from error
+                raise partial_enqueue(self._handles, left, error) from error
         return flow.keys[call]
 
     async def _write(
@@ -147,7 +147,7 @@ class _Batch:
                     await self._write(style, queue, *jobs, written[queue])
             except StoreError as error:
                 cause = error.__cause__ if isinstance(error.__cause__, StoreError) else error
-                raise stopped_at(handles, len(window), cause, any(written.values())) from cause
+                raise partial_enqueue(handles, len(window), cause, any(written.values())) from cause
             made = {queue: iter(run) for queue, run in written.items()}
             handles += [next(made[self._queues[position]]) for position in window]
         return handles

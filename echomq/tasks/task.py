@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
 from echomq.interrupts import is_interrupt
 from echomq.model import Options
-from echomq.queue import checks
-from echomq.queue.checks import MAX_BODY, JobOptions
+from echomq.queue import validation
+from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.call import Call, Inputs, Wiring
@@ -54,7 +54,7 @@ class Enqueuer(Generic[P, R]):
         if not given.get("unique") and self is task and given.keys() & {"throttle", "debounce"}:
             given["unique"] = task.name  # Once per window for the task as a whole.
             self._given = {**self._given, "unique": task.name}
-        self._options = self._scoped(checks.job_options(cast(JobOptions, given)))
+        self._options = self._scoped(validation.job_options(cast(JobOptions, given)))
 
     def _scoped(self, options: Options) -> Options:
         key = options.unique
@@ -119,10 +119,10 @@ class Enqueuer(Generic[P, R]):
             try:
                 value = derive(args, kwargs)
                 if option == "cost":
-                    value = checks.whole(option, from_numpy(value), 1)
+                    value = validation.whole(option, from_numpy(value), 1)
                 elif value is not None:
                     text = key_text(value, task.codec.encode, simplify=option == "unique")
-                    value = checks.text(option, text)
+                    value = validation.text(option, text)
             except Unencodable as error:
                 raise InvalidArguments(f"{option}= of {task.name}: {error}") from None
             derived[option] = value
@@ -146,7 +146,7 @@ def _wiring(given: dict[str, Any]) -> Wiring | None:
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    checked = {checks.text("a header's name", name): value for name, value in headers.items()}
+    checked = {validation.text("a header's name", name): value for name, value in headers.items()}
     for name, value in checked.items():
         if name.startswith("@") or not isinstance(value, str):
             raise InvalidInput(f"the header {name!r} must hold a string, and not start with @")
@@ -171,7 +171,7 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         given: dict[str, Any] = {"queue": "default", "keep": 3600, **options}
         self.app, self.function = app, function
         name = given.pop("name") if "name" in given else names_of(function).full
-        self.name = checks.text("a task's name", name)
+        self.name = validation.text("a task's name", name)
         self.names = _names(function, self.name)
         self.payload_prefixes = envelope.prefixes(self.name)
         self.policy = Policy.take_from(given, function)

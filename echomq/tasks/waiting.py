@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from echomq.errors import EchoMQError, InvalidInput, ResultTimeout, StoreError
 from echomq.model import Job
 from echomq.model.job import FINISHED
-from echomq.queue.checks import Duration
+from echomq.queue.validation import Duration
 from echomq.queue.watching import deadline_after
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate
 from echomq.tasks.handle import Handle, is_unkept, seconds_or_none

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from echomq.backends.urls import is_loopback
+from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import InvalidInput
 
 Check = Callable[[Request], Awaitable[Response | None]]

@@ -16,7 +16,7 @@ from echomq import inspection
 from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
 from echomq.inspection import excerpts
 from echomq.model import Admission, Job, Receipt, State
-from echomq.queue import checks
+from echomq.queue import validation
 from echomq.tasks.app import App
 from echomq.web import access
 from echomq.web.guarded import Guarded
@@ -42,7 +42,7 @@ class JobsAPI(Guarded):
     ) -> None:
         self._source = app_of(target)
         self._declared = target if isinstance(target, App) else None
-        self._max_body = checks.whole("max_body", max_body, 1, checks.MAX_BODY)
+        self._max_body = validation.whole("max_body", max_body, 1, validation.MAX_BODY)
         routes = [Route("/jobs", self._enqueue, methods=["POST"]), Route("/jobs/{id}", self._read)]
         super().__init__(routes, [access.by_token(token), *[access.only_reading] * read_only])
 

@@ -13,7 +13,7 @@ from echomq.errors import InvalidInput
 from echomq.inspection import QueueSummary
 from echomq.inspection.scanning import SCAN_JOBS
 from echomq.model import State
-from echomq.queue import Queue, checks
+from echomq.queue import Queue, validation
 from echomq.web import charts, drawing
 from echomq.web.visit import Visit
 
@@ -70,7 +70,7 @@ def overview(visit: Visit) -> Response:
 
 
 def jobs(visit: Visit) -> Response:
-    state, where = checks.state(visit.query.get("state", "pending")), visit.filter()
+    state, where = validation.state(visit.query.get("state", "pending")), visit.filter()
 
     def read(queue: Queue, cards: int) -> inspection.JobPage:
         cursor, limit, scan = visit.number("cursor"), ROWS // cards, SCAN_JOBS // cards

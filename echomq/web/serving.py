@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import uvicorn
 
-from echomq.backends.urls import is_loopback
+from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.web import access
 from echomq.web.dashboard import Dashboard

@@ -14,7 +14,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from echomq import inspection
 from echomq.errors import InvalidInput
 from echomq.model import State
-from echomq.queue import Bus, Queue, checks
+from echomq.queue import Bus, Queue, validation
 from echomq.web import assets, formats
 from echomq.wording import many
 
@@ -56,7 +56,7 @@ class Visit:
     def number(self, name: str) -> int | None:
         text = self.query.get(name)
         if text is not None and not (text.isdecimal() and len(text) <= 12):
-            raise InvalidInput(f"{name} must be a whole number, not {checks.shown(text)}")
+            raise InvalidInput(f"{name} must be a whole number, not {validation.shown(text)}")
         return None if text is None else int(text)
 
     def queue(self) -> Queue:

@@ -11,7 +11,7 @@ from echomq.errors import StoreError
 from echomq.model import Completion, Exchange, Exchanged, Nack, Verdict
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
-from echomq.queue.consuming import report_missing
+from echomq.queue.queue import report_missing
 from echomq.worker import output
 from echomq.worker.appetite import Appetite
 from echomq.worker.intake import Intake

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from echomq import model
-from echomq.backends.port import Backend
+from echomq.backends.base import Backend
 from echomq.errors import StoreError
 from echomq.model.job import SECOND
 from echomq.queue.batching import chunks

@@ -72,7 +72,7 @@ class Crew:
         self._heartbeats: list[Heartbeat] = []
         self._waiters: dict[Line, Waiters] = {}
         backend, describe = app.bus.backend, Reporter(worker, self).describe
-        claim = backend.standing_claim(queues[0]) if len(lines) == 1 and not burst else None
+        claim = backend.blocking_fetch(queues[0]) if len(lines) == 1 and not burst else None
         self.sentry = Sentry(claimer, claim) if claim else None
         stand = functools.partial(self._guard, self.sentry.stand) if self.sentry else None
         on_marker = functools.partial(self._guard, claimer.on_marker)

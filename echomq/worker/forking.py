@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn, TypeVar
 
-from echomq.backends.broker import Broker
-from echomq.backends.port import Backend, Listener
+from echomq.backends.base import Backend, Listener
+from echomq.backends.memory import Broker
 from echomq.errors import Misconfigured
 from echomq.model import Command
 from echomq.queue import Bus

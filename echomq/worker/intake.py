@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from echomq.model import Job, NackKind
-from echomq.queue import checks
+from echomq.queue import validation
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
 from echomq.tasks.identity import short_hash
@@ -83,7 +83,7 @@ class Intake:
                 f"its task {name!r} could be {' or '.join(task.name for task in found)}: "
                 f"give the right one name={name!r}, and replay it"
             )
-            nack = run.nack_as(NackKind.DIE, text=checks.clipped(text, checks.MAX_ERROR))
+            nack = run.nack_as(NackKind.DIE, text=validation.clipped(text, validation.MAX_ERROR))
         else:
             nack = judge_unknown(run, f"does not know the task {name!r}")
         self._slots.end(run, nack, name or "the job")

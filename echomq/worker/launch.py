@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from echomq.backends.broker import Broker
+from echomq.backends.memory import Broker
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.tasks.app import App
 from echomq.worker import logs, output, signals, supervisor

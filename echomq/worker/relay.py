@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from echomq.backends.port import Backend, Listener
+from echomq.backends.base import Backend, Listener
 from echomq.errors import OutcomeUnknown, Unavailable
 from echomq.forks import ProcessLocal, keep_from_children
 from echomq.model import Command

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from echomq.backends.port import StandingClaim
+from echomq.backends.base import BlockingFetch
 from echomq.errors import StoreError
 from echomq.worker.claimer import Claimer
 
@@ -17,9 +17,9 @@ _TINY_JOB = 0.0005  # One that ends this soon is waited for.
 
 
 class Sentry:
-    def __init__(self, claimer: Claimer, claim: StandingClaim) -> None:
+    def __init__(self, claimer: Claimer, claim: BlockingFetch) -> None:
         self._claimer, self._claim = claimer, claim
-        self.withdraw = claim.withdraw
+        self.withdraw = claim.cancel
 
     def stand(self) -> bool:
         """Wait for work with a claim, and hand that work on. False if the worker is not idle."""
@@ -30,7 +30,7 @@ class Sentry:
         if placed is None:
             return False
         try:
-            self._claimer.end_standing(self._claim.place(*placed))
+            self._claimer.end_standing(self._claim.fetch(*placed))
         except StoreError as error:
             self._claimer.end_standing(error)
         time.sleep(_HEAD_START)

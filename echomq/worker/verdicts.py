@@ -10,7 +10,7 @@ import traceback
 from echomq.errors import JobTimeout
 from echomq.model import Nack, NackKind
 from echomq.model.job import SECOND
-from echomq.queue import checks
+from echomq.queue import validation
 from echomq.tasks import envelope
 from echomq.tasks.codec import Classless
 from echomq.tasks.context import Stop
@@ -45,8 +45,8 @@ def _describe(error: BaseException) -> tuple[str, str]:
     except Exception:  # Formatting runs the exception's own code.
         summary, lines = name, [*traceback.format_tb(frames), name]
     return (
-        checks.clipped(summary, checks.MAX_ERROR),
-        checks.clipped("".join(lines), checks.MAX_TRACEBACK),
+        validation.clipped(summary, validation.MAX_ERROR),
+        validation.clipped("".join(lines), validation.MAX_TRACEBACK),
     )
 
 
@@ -59,10 +59,10 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
         if not retries and not policy.retry_on(error):
             return None
         given = max((retry.delay for retry in retries if retry.delay is not None), default=None)
-        return checks.micros("backoff", policy.backoff(failures) if given is None else given)
+        return validation.micros("backoff", policy.backoff(failures) if given is None else given)
     except Exception:
         logger.exception("the retry policy of %s failed; using the default", run.task.name)
-        return checks.micros("backoff", Backoff()(failures))
+        return validation.micros("backoff", Backoff()(failures))
 
 
 def _is_misfit(run: Run, error: BaseException) -> bool:
@@ -119,7 +119,7 @@ def foresee(run: Run, error: BaseException | None) -> tuple[NackKind | None, Bas
 def judge_unknown(run: Run, lack: str) -> Nack:
     """In a rolling deploy, another worker has the code for the job, or soon will."""
     waited = run.job.at - (run.job.deferred or run.job.at)
-    text = checks.clipped(f"it was claimed by a worker that {lack}", 400)
+    text = validation.clipped(f"it was claimed by a worker that {lack}", 400)
     if waited >= UNKNOWN_GRACE:
         return run.nack_as(NackKind.DIE, text=f"no worker has run it for 24 hours: {text}")
     return run.nack_as(NackKind.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)

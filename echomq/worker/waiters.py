@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from echomq.backends.port import Backend
+from echomq.backends.base import Backend
 from echomq.errors import StoreError
 from echomq.styles import BLOCKING, block
 from echomq.worker.run import Line

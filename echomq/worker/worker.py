@@ -17,8 +17,8 @@ from typing import Any, Self
 
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.forks import is_importing_main
-from echomq.queue import checks
-from echomq.queue.checks import Duration
+from echomq.queue import validation
+from echomq.queue.validation import Duration
 from echomq.styles import LoopEvent, ThreadEvent
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
@@ -57,17 +57,17 @@ class Worker:
         max_memory: int | None = None,
     ) -> None:
         if not isinstance(app, App):
-            raise InvalidInput(f"a worker takes an echomq.App, not {checks.shown(app)}")
+            raise InvalidInput(f"a worker takes an echomq.App, not {validation.shown(app)}")
         if isinstance(queues, str):
             raise InvalidInput(f"queues is a list of names, as in [{queues!r}]")
         self.app = app
-        self.queues = list(dict.fromkeys(map(checks.queue_name, queues or ())))
-        self.concurrency = checks.whole("concurrency", concurrency, 1, 100_000)
-        self.lease = checks.seconds("lease", lease, positive=True)
-        self.grace = checks.seconds("grace", grace)
+        self.queues = list(dict.fromkeys(map(validation.queue_name, queues or ())))
+        self.concurrency = validation.whole("concurrency", concurrency, 1, 100_000)
+        self.lease = validation.seconds("lease", lease, positive=True)
+        self.grace = validation.seconds("grace", grace)
         self.strict = strict
-        self.max_jobs = max_jobs if max_jobs is None else checks.whole("max_jobs", max_jobs, 1)
-        self.max_memory = max_memory and checks.whole("max_memory", max_memory, 1, 2**60)
+        self.max_jobs = max_jobs if max_jobs is None else validation.whole("max_jobs", max_jobs, 1)
+        self.max_memory = max_memory and validation.whole("max_memory", max_memory, 1, 2**60)
         self.id = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
         self.observers: list[Callable[[Run], None]] = []
         self.on_stopped: Callable[[], None] = lambda: None  # Before the shutdown hooks.

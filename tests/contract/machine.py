@@ -12,8 +12,8 @@ from hypothesis.stateful import (
 )
 
 from echomq import ids, model
-from echomq.backends.broker import Broker
-from echomq.backends.connector import Connector
+from echomq.backends.memory import Broker
+from echomq.backends.valkey.connector import Connector
 from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State
 from echomq.model.job import FOREVER, SECOND
 from echomq.styles import BLOCKING, block

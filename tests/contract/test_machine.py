@@ -3,7 +3,7 @@ import random
 import pytest
 
 from echomq import model
-from echomq.backends import scripts
+from echomq.backends.valkey import scripts
 from echomq.model.job import SECOND
 from tests.contract.machine import ModelAgainstServer, compare
 

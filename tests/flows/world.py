@@ -4,7 +4,7 @@ import contextlib
 
 import echomq
 from echomq import App, Broker, State, Worker, current, model
-from echomq.backends.port import Backend
+from echomq.backends.base import Backend
 from echomq.styles import BLOCKING, block
 
 QUEUES = ("a", "b", "c")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import echomq
-from echomq.backends.rows import FORMAT
+from echomq.backends.valkey.rows import FORMAT
 from echomq.tasks.values import FORMS
 from echomq.testing import FakeClock
 from tests.storage.sample import LARGE, QUEUES, STOWED, VALUES, WRITTEN_AT, Sample

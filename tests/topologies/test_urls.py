@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 from echomq import InvalidInput
-from echomq.backends.urls import parse
+from echomq.backends.valkey.urls import parse
 
 
 @pytest.mark.parametrize(

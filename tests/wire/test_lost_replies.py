@@ -8,7 +8,7 @@ import pytest
 
 import echomq
 from echomq import Admission, State
-from echomq.backends import replies
+from echomq.backends.valkey import replies
 from tests.contract.moves import LEASE, ids_of, nonzero_counts, numbered, payloads, started
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import echomq
-from echomq.backends.rows import FORMAT
+from echomq.backends.valkey.rows import FORMAT
 from tests.contract.moves import claimable, nonzero_counts, numbered, payloads, started
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from echomq import Call
-from echomq.backends.rows import LONG
+from echomq.backends.valkey.rows import LONG
 from echomq.model.job import SECOND
 from tools.chaos.app import join, spawn, work, work_on_a_thread
 from tools.chaos.history import Sent

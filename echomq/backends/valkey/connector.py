@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import random
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from redis import exceptions
 
-from echomq.backends import failures, urls
-from echomq.backends.connections import Connection
-from echomq.backends.evaluating import REGISTRY, Evaluator
-from echomq.backends.port import Backend, Listener, Queues, Request
-from echomq.backends.senders import Pool, Pools, Sender
-from echomq.backends.sockets import new_connection
-from echomq.backends.standing import Standing
-from echomq.backends.subscriber import Subscriber
-from echomq.backends.topology import Topology
+from echomq.backends.base import Backend, Listener, Queues, Request
+from echomq.backends.valkey import failures, urls
+from echomq.backends.valkey.connection import Connection
+from echomq.backends.valkey.evaluator import REGISTRY, Evaluator
+from echomq.backends.valkey.pool import Pool, Pools, Sender
+from echomq.backends.valkey.pubsub import Subscriber
+from echomq.backends.valkey.sockets import BlockingConnection, new_connection
+from echomq.backends.valkey.topology import Topology
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
-from echomq.model import Command
-from echomq.styles import Style
+from echomq.model import Command, Exchange, Exchanged
+from echomq.styles import BLOCKING, Style, block
 
 R = TypeVar("R")
 
@@ -83,9 +83,9 @@ class Connector(Backend):
         popped = await self._persist(style, True, self._pop, queues[0], (markers, timeout))
         return markers[popped[0]] if popped else None
 
-    def standing_claim(self, queue: str) -> Standing | None:
+    def blocking_fetch(self, queue: str) -> _BlockingFetch | None:
         # An injected clock is read before the wait, and would be out of date after it.
-        return None if self._clock else Standing(self._persist, self._evaluator, queue)
+        return None if self._clock else _BlockingFetch(self._persist, self._evaluator, queue)
 
     def wait_groups(self, queues: Sequence[str]) -> list[list[str]]:
         return [[queue] for queue in queues] if self.target.kind == "cluster" else [list(queues)]
@@ -249,3 +249,48 @@ class Connector(Backend):
 
     def __repr__(self) -> str:
         return str(self.target)
+
+
+_LAST_TRY = 0.25
+
+
+class _BlockingFetch:
+    """To withdraw it is to hang up. The usual resend then learns whether it had taken any jobs."""
+
+    def __init__(
+        self, persist: Callable[..., Coroutine[Any, Any, Any]], evaluator: Evaluator, queue: str
+    ) -> None:
+        self._persist, self._evaluator, self._queue = persist, evaluator, queue
+        self._placed: tuple[Sender, BlockingConnection] | None = None
+        self._timeout = 0.0
+        self._is_withdrawn = False
+
+    def fetch(self, command: Exchange, timeout: float) -> Exchanged:
+        self._timeout = timeout
+        try:
+            reply: Exchanged = block(
+                self._persist(BLOCKING, True, self._send, self._queue, command)
+            )
+        finally:
+            self._placed = None
+        return reply
+
+    def _send(
+        self, sender: Sender, connection: Connection, queue: str, command: Exchange
+    ) -> Coroutine[Any, Any, Any]:
+        blocks = 0.0
+        sender.deadline = connection.deadline = math.inf  # The reply may hold jobs.
+        if self._placed is None:  # A resend does not wait again.
+            blocks = self._timeout
+            sender.give_up_at += blocks + connection.silence  # Only by then is a failure known.
+            self._placed = sender, cast(BlockingConnection, connection)
+        if self._is_withdrawn:
+            command, blocks, sender.give_up_at = command._replace(want=0), 0, 0
+        return self._evaluator.evaluate(sender, connection, queue, command, blocks)
+
+    def cancel(self) -> None:
+        self._is_withdrawn = True
+        if placed := self._placed:
+            sender, connection = placed
+            sender.give_up_at = time.monotonic() + _LAST_TRY
+            connection.interrupt()

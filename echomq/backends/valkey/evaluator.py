@@ -9,13 +9,13 @@ from typing import Any
 
 from redis import exceptions
 
-from echomq.backends import confirming, replies, requests, stowing
-from echomq.backends.connections import Connection
-from echomq.backends.packing import Start, pack, pack_after, start_of
-from echomq.backends.scripts import script
-from echomq.backends.senders import Sender
-from echomq.backends.traits import FLEETING, READING, no_number_left
-from echomq.backends.urls import Target
+from echomq.backends.base import FLEETING, READING, no_number_left
+from echomq.backends.valkey import replies, requests, upload
+from echomq.backends.valkey.connection import Connection, check_confirmed
+from echomq.backends.valkey.packing import Start, pack, pack_after, start_of
+from echomq.backends.valkey.pool import Sender
+from echomq.backends.valkey.scripts import script
+from echomq.backends.valkey.urls import Target
 from echomq.model.job import SECOND
 
 REGISTRY = ""  # Stands where a queue's name would, for the key that numbers the queues.
@@ -59,7 +59,7 @@ class Evaluator:
         now = b"%d" % round(self._clock() * SECOND) if self._clock else b""
         parts, own = [pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1
         if stowage:
-            parts, own = stowage.around(parts[0], self._target.key(queue, "data")), stowing.REPLIES
+            parts, own = stowage.around(parts[0], self._target.key(queue, "data")), upload.REPLIES
         elif blocks:
             parts, own = [pack(("BZPOPMIN", self._target.key(queue, "marker"), blocks)), *parts], 2
         waits = () if kind in FLEETING else connection.waits
@@ -67,7 +67,7 @@ class Evaluator:
 
         was_in_doubt, sender.in_doubt = sender.in_doubt, kind not in READING
         answers = await connection.exchange(b"".join(parts), own + len(waits), blocks)
-        reply = stowing.reply_in(*answers[:own]) if stowage else answers[own - 1]
+        reply = upload.reply_in(*answers[:own]) if stowage else answers[own - 1]
         if blocks and isinstance(answers[0], Exception):
             time.sleep(0.2)  # The wait was refused, and whoever asked will ask again at once.
 
@@ -78,7 +78,7 @@ class Evaluator:
                 raise exceptions.TryAgainError("its scripts or keys keep being flushed")
         else:
             if waits:
-                confirming.check(answers[-1], connection.replicas)
+                check_confirmed(answers[-1], connection.replicas)
             # A body that has gone went with its job, which the next answer will leave out.
             unread = type(reply) is list and replies.unread_bodies(command, reply)
             if not unread or await self._read(connection, queue, reply, unread) or tries == 1:
@@ -124,5 +124,5 @@ class Evaluator:
             raise no_number_left(queue)
         if waits := registry.waits:
             confirmed = await registry.exchange(b"".join(waits), len(waits))
-            confirming.check(confirmed[-1], registry.replicas)
+            check_confirmed(confirmed[-1], registry.replicas)
         return number

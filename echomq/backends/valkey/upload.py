@@ -12,8 +12,8 @@ from typing import Any
 from redis.connection import DefaultParser
 from redis.exceptions import ExecAbortError
 
-from echomq.backends.packing import pack, parts_of
-from echomq.backends.scripts import script
+from echomq.backends.valkey.packing import pack, parts_of
+from echomq.backends.valkey.scripts import script
 
 REPLIES = 5
 

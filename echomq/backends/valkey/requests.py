@@ -8,8 +8,8 @@ from typing import Any
 import msgpack
 
 from echomq import ids, model
-from echomq.backends.rows import INLINE, LETTERS, LONG, write_pages
-from echomq.backends.stowing import Stowage
+from echomq.backends.valkey.rows import INLINE, LETTERS, LONG, write_pages
+from echomq.backends.valkey.upload import Stowage
 
 _FIRST_BODY = 5  # Its position in ARGV.
 _DEFAULTS = model.Options()

@@ -11,13 +11,13 @@ from typing import Any
 
 import redis
 
-from echomq.backends import failures
-from echomq.backends.packing import pack
-from echomq.backends.port import Listener
-from echomq.backends.replies import decode_changes
-from echomq.backends.sockets import BlockingConnection
-from echomq.backends.topology import Topology
-from echomq.backends.urls import Target
+from echomq.backends.base import Listener
+from echomq.backends.valkey import failures
+from echomq.backends.valkey.packing import pack
+from echomq.backends.valkey.replies import decode_changes
+from echomq.backends.valkey.sockets import BlockingConnection
+from echomq.backends.valkey.topology import Topology
+from echomq.backends.valkey.urls import Target
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
 from echomq.styles import BLOCKING, block

@@ -5,8 +5,8 @@ from __future__ import annotations
 import redis
 from redis import exceptions
 
-from echomq.backends.rows import FORMAT
-from echomq.backends.urls import Target
+from echomq.backends.valkey.rows import FORMAT
+from echomq.backends.valkey.urls import Target
 from echomq.errors import (
     Misconfigured,
     OutcomeUnknown,

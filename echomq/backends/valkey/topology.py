@@ -9,8 +9,8 @@ from typing import Any
 import redis
 from redis.crc import key_slot
 
-from echomq.backends.sockets import new_connection
-from echomq.backends.urls import Address, Target
+from echomq.backends.valkey.sockets import new_connection
+from echomq.backends.valkey.urls import Address, Target
 from echomq.interrupts import is_interrupt
 from echomq.styles import Style
 

@@ -22,8 +22,8 @@ from typing import Any
 
 import redis
 
-from echomq.backends.connections import Connection
-from echomq.backends.urls import TLS_FILES, Address, Target
+from echomq.backends.valkey.connection import Connection
+from echomq.backends.valkey.urls import TLS_FILES, Address, Target
 from echomq.forks import keep_from_children
 from echomq.interrupts import is_interrupt
 from echomq.styles import Style

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from echomq import ids, model
-from echomq.backends.port import Backend, Listener, Queues
-from echomq.backends.traits import CREATING, READING, no_number_left
+from echomq.backends.base import CREATING, READING, Backend, Listener, Queues, no_number_left
 from echomq.errors import InvalidInput
 from echomq.forks import ProcessLocal
 from echomq.model import Command, QueueState

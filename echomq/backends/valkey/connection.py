@@ -11,10 +11,10 @@ import hiredis
 import redis
 from redis.connection import DefaultParser
 
-from echomq.backends import confirming
-from echomq.backends.packing import pack
-from echomq.backends.replies import read_info
-from echomq.backends.urls import Address, Target
+from echomq.backends.valkey.failures import Unconfirmed
+from echomq.backends.valkey.packing import pack
+from echomq.backends.valkey.replies import read_info
+from echomq.backends.valkey.urls import Address, Target
 from echomq.errors import Misconfigured
 from echomq.model.tuning import KEPT_CAP
 
@@ -88,7 +88,7 @@ class Connection(ABC):
             )
         self.kept_cap = min(KEPT_CAP, limit // 10) if limit else KEPT_CAP
         self.replicas = sum("state=online" in v for k, v in info.items() if k.startswith("slave"))
-        self.waits = confirming.commands_for(self._target.durability, self.replicas)
+        self.waits = commands_for(self._target.durability, self.replicas)
         self.check_at = time.monotonic() + _RECHECK
 
     def _check_kind(self, info: dict[str, str]) -> None:
@@ -106,3 +106,26 @@ class Connection(ABC):
             problem = "cannot give durability=fsync, which needs version 7.2 and appendonly yes"
         if problem:
             raise Misconfigured(f"{target} {problem}")
+
+
+_PATIENCE_MS = 1500
+
+_COMMANDS: dict[tuple[str, bool], list[bytes]] = {
+    ("replica", True): [pack(("WAIT", 1, _PATIENCE_MS))],
+    ("fsync", False): [pack(("WAITAOF", 1, 0, _PATIENCE_MS))],
+    # A replica answers the first request before its fsync, and unasked only once a second.
+    ("fsync", True): [pack(("WAIT", 1, 500)), pack(("WAITAOF", 1, 1, _PATIENCE_MS))],
+}
+
+
+def commands_for(durability: str, replicas: int) -> list[bytes]:
+    return _COMMANDS.get((durability, replicas > 0), [])
+
+
+def check_confirmed(reply: Any, replicas: int) -> None:
+    """`reply` is that of the last of the commands."""
+    if isinstance(reply, Exception):
+        raise reply
+    on_disk, reached = reply if isinstance(reply, list) else (1, reply)
+    if not on_disk or reached < min(replicas, 1):
+        raise Unconfirmed(f"no {'replica' if on_disk else 'fsync'} confirmed it in time")

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from echomq import model
-from echomq.backends.rows import (
+from echomq.backends.valkey.rows import (
     STATES,
     is_whole,
     read_jobs,

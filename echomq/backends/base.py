@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from echomq.errors import EchoMQError, OutcomeUnknown
+from echomq import ids, model
+from echomq.errors import EchoMQError, OutcomeUnknown, StoreFull
 from echomq.model import Command, Exchange, Exchanged, Job
 from echomq.model.state import Draft
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
@@ -30,12 +31,12 @@ class Listener(Protocol):
         """Changes may have been missed or, with an error, cannot be heard at all."""
 
 
-class StandingClaim(Protocol):
-    def place(self, command: Exchange, timeout: float) -> Exchanged:
+class BlockingFetch(Protocol):
+    def fetch(self, command: Exchange, timeout: float) -> Exchanged:
         """Block until the queue's marker is set or time is up, when the store runs `command`."""
 
-    def withdraw(self) -> None:
-        """From any thread, have `place` wait no more, now or later. It may still give jobs."""
+    def cancel(self) -> None:
+        """From any thread, have `fetch` wait no more, now or later. It may still give jobs."""
 
 
 class Request:
@@ -86,7 +87,7 @@ class Backend(ABC):
         """False while listeners hear nothing, and have to look for themselves."""
         return True
 
-    def standing_claim(self, queue: str) -> StandingClaim | None:
+    def blocking_fetch(self, queue: str) -> BlockingFetch | None:
         """None where it would be no quicker than `wait` and then `send`."""
         return None
 
@@ -99,3 +100,44 @@ class Backend(ABC):
 
     async def arun(self, queue: str, command: Command[R]) -> R:
         return await self.send(ASYNCIO, queue, command)
+
+
+READING: frozenset[type] = frozenset(
+    {
+        model.Apps,
+        model.Faults,
+        model.Get,
+        model.Groups,
+        model.History,
+        model.Links,
+        model.List,
+        model.Records,
+        model.Schedules,
+        model.Stats,
+        model.Workers,
+    }
+)
+
+# These give a new queue its number. To any other command, it is an empty queue.
+CREATING: frozenset[type] = frozenset(
+    {
+        model.Cap,
+        model.Enqueue,
+        model.Gate,
+        model.Heartbeat,
+        model.Limit,
+        model.Mint,
+        model.SaveSchedules,
+    }
+    | {model.Stage}
+)
+
+# Losing one of these in a failover does no harm, so they do not wait for a replica.
+FLEETING: frozenset[type] = READING | {model.Extend, model.Heartbeat, model.Progress, model.Watch}
+
+
+def no_number_left(queue: str) -> StoreFull:
+    return StoreFull(
+        f"cannot add the queue {queue!r}: ids can number only {ids.MAX_NODE:,} queues. "
+        "For a line per tenant or key, use groups within one queue"
+    )

@@ -1,0 +1,59 @@
+"""`Group`: the limits of one group of a queue."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
+
+from echomq.model import Limit, Scope
+from echomq.queue import validation
+from echomq.queue.validation import Duration
+from echomq.styles import Style, twins
+
+if TYPE_CHECKING:
+    from echomq.queue.queue import Queue
+
+
+class Group:
+    """One group of a queue. Its own limits stand in for the queue's `limit_groups`."""
+
+    def __init__(self, queue: Queue, name: str) -> None:
+        self.queue = queue
+        self.name = validation.text("group", name)
+
+    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
+        command = Limit(Scope.GROUP, changes, self.name, hold)
+        await self.queue.send(style, command)
+
+    async def _limit(
+        self,
+        style: Style,
+        *,
+        concurrency: int | EllipsisType | None = ...,
+        rate: str | EllipsisType | None = ...,
+        ordered: bool | EllipsisType | None = ...,
+    ) -> None:
+        await self._change(
+            style, validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        )
+
+    limit, alimit = twins(_limit)
+
+    async def _pause(self, style: Style) -> None:
+        """Start no more jobs. Those that are running go on, and enqueues still work."""
+        await self._change(style, {"paused": True})
+
+    pause, apause = twins(_pause)
+
+    async def _resume(self, style: Style) -> None:
+        """End a pause or a hold."""
+        await self._change(style, {"paused": False, "held": 0})
+
+    resume, aresume = twins(_resume)
+
+    async def hold_for(self, style: Style, duration: Duration) -> None:
+        """Start no jobs for `duration`, or for longer if an earlier hold says so."""
+        await self._change(style, {}, validation.micros("the hold", duration))
+
+    hold, ahold = twins(hold_for, "hold")

@@ -1,0 +1,472 @@
+"""`Queue`, the interface to one queue: bytes in, bytes out."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeVar, Unpack
+
+from echomq import ids, model
+from echomq.backends.base import Backend
+from echomq.errors import (
+    Gone,
+    InvalidInput,
+    ReplayRefused,
+    Stale,
+    StoreError,
+)
+from echomq.model import (
+    Admission,
+    Command,
+    Exchange,
+    Exchanged,
+    Extend,
+    Fault,
+    Job,
+    Limit,
+    Nack,
+    NackKind,
+    Options,
+    Progress,
+    Receipt,
+    Scope,
+    State,
+    Summary,
+    Verdict,
+)
+from echomq.model.job import FOREVER, SECOND
+from echomq.model.tuning import BATCH
+from echomq.queue import validation
+from echomq.queue.batching import Coalescer, chunks, next_enqueue, partial_enqueue
+from echomq.queue.groups import Group
+from echomq.queue.outbox import relay
+from echomq.queue.reasons import Reason, explain
+from echomq.queue.validation import Duration, JobOptions
+from echomq.styles import Style, twins
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+logger = logging.getLogger("echomq")
+
+_NO_OPTIONS = Options()
+_NOT_REPLAYED = {
+    Verdict.GONE: "there is no such job",
+    Verdict.STALE: "it is not dead",
+    Verdict.TAKEN: "another job holds its unique key",
+    Verdict.STRANDED: "a job that it depends on did not complete; replay that one",
+}
+# Dependants go before what they wait on, so that they are removed and not failed.
+_PURGE_ORDER = (State.BLOCKED, *(state for state in State if state is not State.BLOCKED))
+
+
+class Counts(NamedTuple):
+    """How many jobs are in each state now; but `completed` and `cancelled` are lifetime totals."""
+
+    pending: int
+    active: int
+    scheduled: int
+    blocked: int
+    dead: int
+    completed: int
+    cancelled: int
+
+    @classmethod
+    def of(cls, summary: Summary) -> Counts:
+        live = {name: summary.sizes[State(name)] for name in cls._fields[:5]}
+        return cls(**live, completed=summary.totals.completed, cancelled=summary.totals.cancelled)
+
+
+class Queue:
+    """One queue: bytes in, bytes out. Each method has an asyncio twin, prefixed with `a`.
+
+    The public methods that take a `Style` are for EchoMQ's upper layers, and not for users.
+    """
+
+    def __init__(self, backend: Backend, name: str) -> None:
+        self.backend = backend
+        self.name = name
+        self.coalescer = Coalescer(backend, name)
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r} on {self.backend!r}>"
+
+    # Sending commands
+
+    def send(self, style: Style, command: Command[R]) -> Coroutine[Any, Any, R]:
+        """Run a command of the model on this queue."""
+        return self.backend.send(style, self.name, command)
+
+    async def send_and_relay(self, style: Style, command: Command[R]) -> R:
+        """`send`, for a command that can end jobs: whoever ends one tells its dependants."""
+        reply = await self.send(style, command)
+        if reply.has_messages:  # type: ignore[attr-defined]
+            await relay(style, self.backend, self.name)
+        return reply
+
+    async def fetch(
+        self, style: Style, wanted: Sequence[str], *, payloads: bool, results: bool
+    ) -> AsyncGenerator[list[Job | None]]:
+        """Pages that together hold a job, or None, for each id."""
+        done = 0
+        while done < len(wanted):
+            page = await self.send(style, model.Get(wanted[done : done + BATCH], payloads, results))
+            done += len(page)
+            yield page
+
+    async def admit(
+        self,
+        style: Style,
+        options: Sequence[Options],
+        payloads: Sequence[bytes],
+        receipts: list[T],
+        receipts_for: Callable[[list[str], list[Admission]], Iterable[T]],
+    ) -> None:
+        """Send checked jobs in batches, adding to `receipts` as each is confirmed."""
+        start = 0
+        while start < len(payloads):
+            command, count = next_enqueue(options, payloads, start)
+            try:
+                reply = await self.send(style, command)
+            except StoreError as error:
+                raise partial_enqueue(receipts, count, error) from error
+            receipts += receipts_for(reply.ids, reply.admissions)
+            start += count
+
+    # Producing
+
+    async def _enqueue(
+        self, style: Style, payload: bytes, **options: Unpack[JobOptions]
+    ) -> Receipt:
+        """Add a job. It returns once the store has it."""
+        checked = validation.job_options(options) if options else _NO_OPTIONS
+        payload = validation.body("the payload", payload)
+        return Receipt(*await self.coalescer.submit(style, checked, payload))
+
+    enqueue, aenqueue = twins(_enqueue)
+
+    async def _enqueue_many(
+        self, style: Style, payloads: Iterable[bytes], **options: Unpack[JobOptions]
+    ) -> list[Receipt]:
+        """Add jobs in order. All are checked first, but they are not written atomically."""
+        if options.get("id") is not None:
+            raise InvalidInput("an id names one job, so enqueue_many takes none")
+        checked = validation.job_options(options)
+        bodies = [validation.body("a payload", payload) for payload in payloads]
+        receipts: list[Receipt] = []
+        await self.admit(style, [checked] * len(bodies), bodies, receipts, partial(map, Receipt))
+        return receipts
+
+    enqueue_many, aenqueue_many = twins(_enqueue_many)
+
+    # Consuming. Each write is fenced by the lease's token.
+
+    async def _exchange(self, style: Style, command: Exchange) -> Exchanged:
+        reply = await self.send_and_relay(style, command)
+        report_missing(self.name, reply)
+        return reply
+
+    async def _claim_many(
+        self, style: Style, count: int, *, lease: Duration = 30, wait: Duration = 0
+    ) -> list[Job]:
+        """Lease up to `count` jobs, waiting up to `wait` for there to be any."""
+        validation.whole("count", count, 0)
+        lease_micros = validation.micros("lease", lease, positive=True)
+        deadline = time.monotonic() + validation.seconds("wait", wait)
+        jobs: list[Job] = []
+        while len(jobs) < count:
+            want = min(count - len(jobs), BATCH)
+            command = Exchange(promote=True, reap=FOREVER, want=want, lease=lease_micros)
+            try:
+                reply = await self._exchange(style, command)
+            except StoreError:
+                if jobs:  # Raising would strand these until their leases ran out.
+                    break
+                raise
+            jobs += reply.jobs
+            if reply.more:
+                continue
+            if jobs or (left := deadline - time.monotonic()) <= 0:
+                break
+            due_in = (reply.wake - reply.now) / SECOND if reply.wake else 1
+            await self.backend.wait(style, [self.name], min(left, due_in, 1))
+        return jobs
+
+    claim_many, aclaim_many = twins(_claim_many)
+
+    async def _claim(self, style: Style, *, lease: Duration = 30, wait: Duration = 0) -> Job | None:
+        """Lease the next job. Its `attempts` is the token that the other verbs need."""
+        return next(iter(await self._claim_many(style, 1, lease=lease, wait=wait)), None)
+
+    claim, aclaim = twins(_claim)
+
+    async def _settle(self, style: Style, command: Exchange, id: str, token: int) -> None:
+        reply = await self._exchange(style, command)
+        require_lease(reply.refused.get(0, Verdict.OK), id, token)
+
+    async def _complete(self, style: Style, id: str, token: int, result: bytes = b"") -> None:
+        completion = (*validation.lease_of(id, token), validation.body("the result", result))
+        await self._settle(style, Exchange(completions=[completion]), id, token)
+
+    complete, acomplete = twins(_complete)
+
+    async def _fail(
+        self,
+        style: Style,
+        id: str,
+        token: int,
+        error: str = "failed",
+        *,
+        retry_in: Duration | None = None,
+        traceback: str = "",
+    ) -> None:
+        """Record a failure. The job runs again after `retry_in` or, with none, is dead."""
+        nack = Nack(
+            *validation.lease_of(id, token),
+            kind=NackKind.DIE if retry_in is None else NackKind.RETRY,
+            delay=0 if retry_in is None else validation.micros("retry_in", retry_in),
+            text=validation.clipped(str(error), validation.MAX_ERROR),
+            traceback=validation.clipped(str(traceback), validation.MAX_TRACEBACK),
+        )
+        await self._settle(style, Exchange(nacks=[nack]), id, token)
+
+    fail, afail = twins(_fail)
+
+    async def _release(self, style: Style, id: str, token: int, *, delay: Duration = 0) -> None:
+        """Give the job back with no failure counted."""
+        nack = Nack(
+            *validation.lease_of(id, token), NackKind.RELEASE, validation.micros("delay", delay)
+        )
+        await self._settle(style, Exchange(nacks=[nack]), id, token)
+
+    release, arelease = twins(_release)
+
+    async def _extend(self, style: Style, id: str, token: int, lease: Duration = 30) -> bool:
+        """Make the lease end `lease` from now. Says whether the job has been asked to stop."""
+        command = Extend(
+            [validation.lease_of(id, token)], validation.micros("lease", lease, positive=True)
+        )
+        [verdict] = await self.send(style, command)
+        require_lease(verdict, id, token)
+        return verdict is Verdict.CANCELLING
+
+    extend, aextend = twins(_extend)
+
+    async def _progress(self, style: Style, id: str, token: int, value: bytes) -> None:
+        value = validation.body("progress", value, validation.MAX_PROGRESS)
+        verdict = await self.send(style, Progress(*validation.lease_of(id, token), value))
+        require_lease(verdict, id, token)
+
+    progress, aprogress = twins(_progress)
+
+    async def _promote(self, style: Style) -> int:
+        """Make the jobs that are due pending, as every claim does. Gives how many there were."""
+        total = 0
+        while moved := (await self._exchange(style, Exchange(promote=True))).promoted:
+            total += moved
+        return total
+
+    promote, apromote = twins(_promote)
+
+    async def _reap(self, style: Style) -> int:
+        """Take back the leases that have run out, as every claim does. Gives how many."""
+        total = 0
+        while moved := (await self._exchange(style, Exchange(reap=FOREVER))).reaped:
+            total += moved
+        return total
+
+    reap, areap = twins(_reap)
+
+    # Reading
+
+    async def _counts(self, style: Style) -> Counts:
+        return Counts.of(await self.send(style, model.Stats()))
+
+    counts, acounts = twins(_counts)
+
+    async def _get(self, style: Style, id: str) -> Job | None:
+        return (await self.send(style, model.Get([ids.validate(id)])))[0]
+
+    get, aget = twins(_get)
+
+    async def _jobs(
+        self, style: Style, state: State | str, *, offset: int = 0, limit: int = 100
+    ) -> list[Job]:
+        """A page of the jobs in one state.
+
+        Pending jobs come in claim order, the ungrouped first and then group by group. The others
+        come by their time: due, lease deadline, blocking, death or lapse.
+        """
+        state = validation.state(state)
+        end = validation.whole("offset", offset, 0) + validation.whole("limit", limit, 0)
+        jobs: list[Job] = []
+        while offset < end and (
+            page := await self.send(style, model.List(state, offset, end - offset))
+        ):
+            jobs += filter(None, page)
+            offset += len(page)
+        return jobs
+
+    jobs, ajobs = twins(_jobs)
+
+    async def _errors(self, style: Style, id: str) -> list[Fault]:
+        """The job's last ten failures and lost leases, oldest first."""
+        return await self.send(style, model.Faults(ids.validate(id)))
+
+    errors, aerrors = twins(_errors)
+
+    async def read_records(self, style: Style, id: str) -> dict[str, bytes]:
+        """What the job's steps and signals have saved, oldest first."""
+        records: dict[str, bytes] = {}
+        while page := await self.send(style, model.Records(ids.validate(id), len(records))):
+            records.update(page)
+        return records
+
+    records, arecords = twins(read_records, "records")
+
+    async def _why(self, style: Style, id: str) -> Reason:
+        """Why the job is not running."""
+        [job] = await self.send(style, model.Get([ids.validate(id)], False, False))
+        summary = await self.send(style, model.Stats())
+        workers = await self.send(style, model.Workers())
+        limiter = model.LimiterState()
+        if job and job.group:
+            [(_, limiter)] = await self.send(style, model.Groups([job.group]))
+        return explain(job, summary, limiter, bool(workers))
+
+    why, awhy = twins(_why)
+
+    # Managing
+
+    async def cancel_job(self, style: Style, id: str) -> bool:
+        """Cancel a job, or ask a running one to stop. False if it was too late."""
+        reply = await self.send_and_relay(style, model.Cancel([ids.validate(id)]))
+        return reply.verdicts[0] is not Verdict.GONE
+
+    cancel, acancel = twins(cancel_job, "cancel")
+
+    async def _remove(self, style: Style, id: str) -> bool:
+        """Delete a job in any state. False if there was none."""
+        reply = await self.send_and_relay(style, model.Remove([ids.validate(id)]))
+        return reply.verdicts[0] is Verdict.OK
+
+    remove, aremove = twins(_remove)
+
+    async def _replay(self, style: Style, id: str) -> None:
+        """Run a dead job again, with its retries refilled, or raise `ReplayRefused`."""
+        [verdict], _ = await self.send_and_relay(style, model.Replay([ids.validate(id)]))
+        if verdict is not Verdict.OK:
+            raise ReplayRefused(f"cannot replay {id}: {_NOT_REPLAYED[verdict]}")
+
+    replay, areplay = twins(_replay)
+
+    async def _replay_all(self, style: Style, where: Callable[[Job], bool] | None = None) -> int:
+        """Replay the dead jobs that `where` accepts and that can be. Gives how many."""
+        summary = await self.send(style, model.Stats())
+        replayed, end = 0, summary.sizes[State.DEAD]
+        chosen: list[str] = []
+        # All are read first, as replaying one can take its dependants out of the list too.
+        offset = 0
+        while offset < end:
+            command = model.List(State.DEAD, offset, BATCH, where is not None, False)
+            page = await self.send(style, command)
+            offset += len(page) or end
+            chosen += [job.id for job in page if job and (where is None or where(job))]
+        for chunk in chunks(chosen):
+            reply = await self.send_and_relay(style, model.Replay(chunk))
+            replayed += reply.verdicts.count(Verdict.OK)
+        return replayed
+
+    replay_all, areplay_all = twins(_replay_all)
+
+    async def _purge(self, style: Style, *states: State | str) -> int:
+        """Remove every job in `states` or, with none given, in any. Gives how many."""
+        wanted = {validation.state(state) for state in states} or set(State)
+        while (await self.send_and_relay(style, model.Exchange())).trim_due:
+            pass  # Lapsed outcomes are in no count, so they go first.
+        removed = 0
+        for state in filter(wanted.__contains__, _PURGE_ORDER):
+            # Counted first, so that it ends though producers go on.
+            left = (await self.send(style, model.Stats())).sizes[state]
+            while left > 0:
+                verdicts, _ = await self.send_and_relay(style, model.Purge(state))
+                left -= len(verdicts) or left
+                removed += verdicts.count(Verdict.OK)
+        return removed
+
+    purge, apurge = twins(_purge)
+
+    async def _keep_at_most(self, style: Style, size: int | None) -> None:
+        """Cap the bytes of outcomes that the queue keeps. None is the default."""
+        await self.send(
+            style, model.Cap(None if size is None else validation.whole("size", size, 0))
+        )
+
+    keep_at_most, akeep_at_most = twins(_keep_at_most)
+
+    # Limits. An omitted limit stays, and None clears one.
+
+    def group(self, name: str) -> Group:
+        return Group(self, name)
+
+    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
+        await self.send(style, Limit(Scope.QUEUE, changes, hold=hold))
+
+    async def _limit(
+        self,
+        style: Style,
+        *,
+        concurrency: int | EllipsisType | None = ...,
+        rate: str | EllipsisType | None = ...,
+    ) -> None:
+        """Limit the whole queue, across all workers."""
+        await self._change(style, validation.limits(concurrency=concurrency, rate=rate))
+
+    limit, alimit = twins(_limit)
+
+    async def _limit_groups(
+        self,
+        style: Style,
+        *,
+        concurrency: int | EllipsisType | None = ...,
+        rate: str | EllipsisType | None = ...,
+        ordered: bool | EllipsisType | None = ...,
+    ) -> None:
+        """Limit each group that has no such limit of its own."""
+        changes = validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        await self.send(style, Limit(Scope.GROUPS, changes))
+
+    limit_groups, alimit_groups = twins(_limit_groups)
+
+    async def _pause(self, style: Style) -> None:
+        """Start no more jobs. Those that are running go on, and enqueues still work."""
+        await self._change(style, {"paused": True})
+
+    pause, apause = twins(_pause)
+
+    async def _resume(self, style: Style) -> None:
+        """End a pause or a hold."""
+        await self._change(style, {"paused": False, "held": 0})
+
+    resume, aresume = twins(_resume)
+
+    async def hold_for(self, style: Style, duration: Duration) -> None:
+        """Start no jobs for `duration`, or for longer if an earlier hold says so."""
+        await self._change(style, {}, validation.micros("the hold", duration))
+
+    hold, ahold = twins(hold_for, "hold")
+
+
+def require_lease(verdict: Verdict, id: str, token: int) -> None:
+    if verdict is Verdict.GONE:
+        raise Gone(f"{id} has finished or is absent")
+    if verdict is Verdict.STALE:
+        raise Stale(f"{id} is not active under token {token}")
+
+
+def report_missing(queue: str, reply: Exchanged) -> None:
+    for id in reply.missing:
+        logger.error("skipped %s on %s: its row is missing from the server", id, queue)
