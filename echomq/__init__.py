@@ -36,12 +36,11 @@ from echomq.queue import Bus, Counts, Group, Queue, Reason, connect
 from echomq.tasks.app import App
 from echomq.tasks.call import Call
 from echomq.tasks.context import Context, Stop, current
-from echomq.tasks.control import Backoff, Fail, Retry, Snooze
-from echomq.tasks.handle import Handle, Status
+from echomq.tasks.enqueue import Outgoing
+from echomq.tasks.handle import Handle, Status, aas_completed, agather, as_completed, gather
+from echomq.tasks.retries import Backoff, Fail, Retry, Snooze
 from echomq.tasks.schedules import Recurring
-from echomq.tasks.submitting import Outgoing
 from echomq.tasks.task import Task
-from echomq.tasks.waiting import aas_completed, agather, as_completed, gather
 
 if TYPE_CHECKING:
     from echomq.backends.valkey.connector import Connector

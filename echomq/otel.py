@@ -14,7 +14,7 @@ from echomq.queue import validation
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.context import Context
-from echomq.tasks.submitting import Outgoing
+from echomq.tasks.enqueue import Outgoing
 from echomq.worker.run import Run
 from echomq.worker.verdicts import foresee
 

@@ -44,7 +44,7 @@ def dashboard(url: str | None, app: str | None, **options: Any) -> None:
             f"the dashboard needs the `dashboard` extra, and {error.name} is missing: "
             'run `pip install ".[dashboard]"` in a clone of EchoMQ'
         ) from None
-    from echomq.tasks.loading import load_app
+    from echomq.tasks.app import load_app
 
     session = Session(url, as_json=False)
     if app:

@@ -68,7 +68,7 @@ def enqueue(
     if file and (words or options["id"]):
         raise InvalidInput("with --file, give no other arguments and no --id")
     if app is not None:
-        from echomq.tasks.loading import load_app
+        from echomq.tasks.app import load_app
 
         session.adopt(load_app(app))
     maker = Orders(task, options, None if app is None else session.app)

@@ -32,7 +32,7 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_s
 @click.option("--url", help="Use this server, not the app's own.")
 def worker(app: str, **options: Any) -> None:
     """Run an app's tasks. With no --queue, it serves every queue that they declare."""
-    from echomq.tasks.loading import load_app
+    from echomq.tasks.app import load_app
 
     launch(functools.partial(load_app, app), **options)
 

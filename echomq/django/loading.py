@@ -8,8 +8,7 @@ from django.apps import apps
 
 from echomq.django.backend import get_backend
 from echomq.django.database import manage_connections
-from echomq.tasks.app import App
-from echomq.tasks.loading import load_app
+from echomq.tasks.app import App, load_app
 
 
 def load(alias: str = "default", path: str | None = None) -> App:

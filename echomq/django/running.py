@@ -15,7 +15,7 @@ from echomq.django.framework import base, normalize_json, signals
 from echomq.model import NackKind
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
 from echomq.tasks.context import current
-from echomq.tasks.control import Fail
+from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import declare_parameters, is_async, parameters_of
 from echomq.worker.forking import exit_child
 from echomq.worker.run import Run

@@ -18,9 +18,9 @@ from echomq.styles import BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import MAX_DEPTH, Preview
-from echomq.tasks.plain import convert_arguments
+from echomq.tasks.codec.values import Unencodable
+from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.task import Task, tasks_named
-from echomq.tasks.values import Unencodable
 from echomq.wording import suggest
 
 OPTIONS = ("queue", *JobOptions.__annotations__)

@@ -13,7 +13,7 @@ from echomq.model.tuning import BATCH
 from echomq.queue import Bus, validation
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import BLOCKING, block
-from echomq.tasks.graph import read_links
+from echomq.tasks.flow_graph import read_links
 
 _LEAST_PAGES = 8  # Of one job's links. A page is for one queue, so it may be far from full.
 

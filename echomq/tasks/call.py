@@ -10,9 +10,9 @@ from msgspec import Struct
 from echomq.model import Options
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks.codec import Placeholder
+from echomq.tasks.handle import Handle
 
 if TYPE_CHECKING:
-    from echomq.tasks.handle import Handle
     from echomq.tasks.task import Task
 
 R = TypeVar("R", covariant=True)

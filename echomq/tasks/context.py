@@ -15,9 +15,9 @@ from echomq.queue.queue import require_lease
 from echomq.queue.validation import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
-from echomq.tasks.durable import Durable
 from echomq.tasks.handle import encoded
 from echomq.tasks.introspection import running
+from echomq.tasks.steps.durable import Durable
 
 
 class Stop(StrEnum):

@@ -17,11 +17,11 @@ from typing import Any
 
 from echomq.errors import InvalidArguments, InvalidInput
 from echomq.tasks.codec import Classless, Shown, renamed
-from echomq.tasks.hints import is_pydantic
-from echomq.tasks.instances import is_secret
+from echomq.tasks.codec.hints import is_pydantic
+from echomq.tasks.codec.instances import is_secret
+from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.naming import names_of
 from echomq.tasks.signatures import BY_KEYWORD, Parameters, parameters_of
-from echomq.tasks.values import Unencodable, from_numpy
 
 Encode = Callable[[Any], bytes]
 Deriver = Callable[[tuple[Any, ...], dict[str, Any]], Any]

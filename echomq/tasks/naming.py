@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ class Names(NamedTuple):
         return name == self.full or (
             tail.endswith(f".{self.short}") and any(path.endswith(tail) for path in self.paths)
         )
+
+
+def module_name(namespace: Mapping[str, Any]) -> str:
+    """The same whether the module is imported or run as a script."""
+    spec, file = namespace.get("__spec__"), namespace.get("__file__")
+    return str(spec.name if spec else Path(file).stem if file else namespace.get("__name__", ""))
 
 
 def names_of(item: Any) -> Names:

@@ -1,20 +1,18 @@
-"""The options of tasks and of single calls."""
+"""The options of tasks and of single enqueues. `Enqueuer` turns them into a job's `Options`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from echomq.errors import InvalidInput
 from echomq.queue import validation
 from echomq.queue.validation import Duration
-from echomq.tasks.control import Backoff, leaves
+from echomq.tasks.call import Call
+from echomq.tasks.retries import Backoff, retry_filter
 from echomq.tasks.signatures import is_async, wraps_async
-
-if TYPE_CHECKING:
-    from echomq.tasks.call import Call
 
 Executor = Literal["async", "thread", "process"]
 ExceptionFilter = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]
@@ -90,18 +88,8 @@ class Policy:
             is_pinned=given == "thread",
             retries=validation.whole("retries", options.pop("retries", 5), 0),
             backoff=backoff,
-            retry_on=_as_predicate(options.pop("retry_on", BaseException)),
+            retry_on=retry_filter(options.pop("retry_on", BaseException)),
             timeout=None
             if timeout is None
             else validation.seconds("timeout", timeout, positive=True),
         )
-
-
-def _as_predicate(given: Any) -> Callable[[BaseException], bool]:
-    """An exception group is retried if any exception in it would be."""
-    if callable(given) and not isinstance(given, type):
-        return lambda error: any(map(given, leaves(error)))
-    kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        raise InvalidInput("retry_on takes exception classes, or a function of the exception")
-    return lambda error: any(isinstance(part, kinds) for part in (error, *leaves(error)))

@@ -18,7 +18,7 @@ from inspect import BoundArguments, Parameter, Signature
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from echomq.tasks.hints import closure_of, hints_of
+from echomq.tasks.codec.hints import closure_of, hints_of
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

@@ -16,13 +16,13 @@ from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.call import Call, Inputs, Wiring
 from echomq.tasks.codec import Codec, Placeholder, pack_plain
+from echomq.tasks.codec.hints import Unresolved, unresolved_in
+from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.handle import Handle
-from echomq.tasks.hints import Unresolved, unresolved_in
 from echomq.tasks.keys import Deriver, deriver, key_of_arguments, key_text
 from echomq.tasks.naming import Names, names_of
 from echomq.tasks.options import CallOptions, Policy, TaskOptions, check_names
 from echomq.tasks.signatures import Parameters, class_of_method, hints_for, parameters_of
-from echomq.tasks.values import Unencodable, from_numpy
 
 if TYPE_CHECKING:
     from echomq.tasks.app import App

@@ -16,14 +16,14 @@ from echomq.queue.watching import by_queue
 from echomq.styles import ASYNCIO, Style
 from echomq.tasks import envelope
 from echomq.tasks.call import OUTPUT_BITS
-from echomq.tasks.children import outcomes
 from echomq.tasks.codec import NONE, PLAIN
-from echomq.tasks.control import Fail
-from echomq.tasks.graph import read_jobs, read_links
+from echomq.tasks.codec.values import Unknown
+from echomq.tasks.flow_graph import read_jobs, read_links
 from echomq.tasks.handle import encoded
 from echomq.tasks.introspection import running
-from echomq.tasks.plain import convert_arguments
-from echomq.tasks.values import Unknown
+from echomq.tasks.json_arguments import convert_arguments
+from echomq.tasks.retries import Fail
+from echomq.tasks.steps.children import outcomes
 from echomq.worker.forking import exit_child
 from echomq.worker.run import Run
 from echomq.worker.verdicts import Misfit, judge

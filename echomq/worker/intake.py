@@ -9,7 +9,7 @@ from echomq.model import Job, NackKind
 from echomq.queue import validation
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
-from echomq.tasks.identity import short_hash
+from echomq.tasks.ownership import short_hash
 from echomq.tasks.task import Task, tasks_named
 from echomq.worker.run import Line, Run
 from echomq.worker.slots import Executor, Slots

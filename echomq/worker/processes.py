@@ -19,7 +19,7 @@ from echomq.errors import EchoMQError
 from echomq.forks import keep_from_children
 from echomq.tasks.app import App
 from echomq.tasks.context import Stop
-from echomq.tasks.control import Fail
+from echomq.tasks.retries import Fail
 from echomq.worker import child, logs
 from echomq.worker.environment import Environment, require_unix
 from echomq.worker.relay import Relay

@@ -14,7 +14,8 @@ from echomq.queue import validation
 from echomq.tasks import envelope
 from echomq.tasks.codec import Classless
 from echomq.tasks.context import Stop
-from echomq.tasks.control import Backoff, Fail, Retry, Snooze, Suspend, leaves
+from echomq.tasks.retries import Backoff, Fail, Retry, Snooze, leaves
+from echomq.tasks.steps.records import Suspend
 from echomq.worker.run import Run
 
 logger = logging.getLogger("echomq.worker")

@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 from echomq import JobFailed, SignalTimeout, State, Unavailable, current, model
-from echomq.tasks import branches
+from echomq.tasks.steps import branches
 from tests.support import PATIENCE, working
 
 

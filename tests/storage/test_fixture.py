@@ -9,7 +9,7 @@ import pytest
 
 import echomq
 from echomq.backends.valkey.rows import FORMAT
-from echomq.tasks.values import FORMS
+from echomq.tasks.codec.values import FORMS
 from echomq.testing import FakeClock
 from tests.storage.sample import LARGE, QUEUES, STOWED, VALUES, WRITTEN_AT, Sample
 from tools import dump_fixture

@@ -12,10 +12,10 @@ from typing import Any
 import msgpack
 
 from echomq.interrupts import is_interrupt
-from echomq.tasks.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
-from echomq.tasks.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
+from echomq.tasks.codec.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
+from echomq.tasks.codec.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
+from echomq.tasks.codec.values import FORMS, JOINS, Unencodable, Unknown, from_numpy
 from echomq.tasks.naming import Names, names_of
-from echomq.tasks.values import FORMS, JOINS, Unencodable, Unknown, from_numpy
 
 MAX_DEPTH = 100
 NONE = b"\xc0"

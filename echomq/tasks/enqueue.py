@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import Admission, Options
@@ -17,11 +17,8 @@ from echomq.queue.watching import Key
 from echomq.styles import Style
 from echomq.tasks.call import Call
 from echomq.tasks.flows import FlowWriter, closure, payload_of
-from echomq.tasks.handle import Handle
+from echomq.tasks.handle import Client, Handle
 from echomq.tasks.task import checked_headers
-
-if TYPE_CHECKING:
-    from echomq.tasks.app import App
 
 _WINDOW = 8192
 
@@ -35,8 +32,14 @@ class Outgoing:
     handles: Sequence[Handle[Any]] = ()
 
 
+class Producer(Client, Protocol):
+    """What an enqueue needs of its app."""
+
+    enqueue_wrappers: list[Callable[[Outgoing], contextlib.AbstractContextManager[Any]]]
+
+
 @contextlib.contextmanager
-def wrapped(app: App, calls: Sequence[Call[Any]]) -> Iterator[Outgoing]:
+def wrapped(app: Producer, calls: Sequence[Call[Any]]) -> Iterator[Outgoing]:
     outgoing = Outgoing(calls)
     with contextlib.ExitStack() as stack:
         for wrapper in app.enqueue_wrappers:
@@ -45,7 +48,7 @@ def wrapped(app: App, calls: Sequence[Call[Any]]) -> Iterator[Outgoing]:
         yield outgoing
 
 
-async def submit_wrapped(style: Style, app: App, call: Call[Any]) -> Handle[Any]:
+async def submit_wrapped(style: Style, app: Producer, call: Call[Any]) -> Handle[Any]:
     """One call that has dependencies or headers, or that middleware must see."""
     with wrapped(app, [call]) as outgoing:
         if call.parents:
@@ -60,7 +63,7 @@ async def submit_wrapped(style: Style, app: App, call: Call[Any]) -> Handle[Any]
     return outgoing.handles[0]
 
 
-async def submit_many(style: Style, app: App, given: Iterable[Call[Any]]) -> list[Handle[Any]]:
+async def submit_many(style: Style, app: Producer, given: Iterable[Call[Any]]) -> list[Handle[Any]]:
     seen = list(given) if app.enqueue_wrappers else []
     batch = _Batch(app, seen or given)
     with wrapped(app, seen) as outgoing:
@@ -74,7 +77,7 @@ class _Batch:
     Plain calls are taken apart as they come: a great many would keep the garbage collector busy.
     """
 
-    def __init__(self, app: App, calls: Iterable[Call[Any]]) -> None:
+    def __init__(self, app: Producer, calls: Iterable[Call[Any]]) -> None:
         self._app = app
         self._handles: list[Handle[Any]] = []
         queues: list[Any] = []  # Or, in a queue's place, a call of the flow.

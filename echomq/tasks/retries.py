@@ -1,12 +1,13 @@
-"""What a handler raises to decide its job's fate, and how long retries wait."""
+"""Retries: the backoff between them, which errors get one, and `Retry`, `Fail` and `Snooze`."""
 
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from echomq.errors import EchoMQError, InvalidInput
-from echomq.model import NackKind
 from echomq.queue import validation
 from echomq.queue.validation import Duration
 
@@ -29,21 +30,6 @@ class Snooze(EchoMQError):
     def __init__(self, delay: Duration = 0) -> None:
         super().__init__(delay)
         self.delay = validation.micros("delay", delay)
-
-
-class Suspend(BaseException):
-    """Unwinds a handler that waits durably. It is no `Exception`, so that handlers let it by."""
-
-    def __init__(
-        self,
-        kind: NackKind,
-        delay: int = 0,
-        signal: str = "",
-        tolerant: bool = False,
-        wake_on: int = 0,
-    ) -> None:
-        self.kind, self.delay, self.signal = kind, delay, signal
-        self.tolerant, self.wake_on = tolerant, int(wake_on)
 
 
 def leaves(error: BaseException) -> list[BaseException]:
@@ -76,3 +62,13 @@ class Backoff:
         except OverflowError:
             wait = cap if base else 0
         return wait * (1 - self.jitter * random.random())
+
+
+def retry_filter(given: Any) -> Callable[[BaseException], bool]:
+    """An exception group is retried if any exception in it would be."""
+    if callable(given) and not isinstance(given, type):
+        return lambda error: any(map(given, leaves(error)))
+    kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise InvalidInput("retry_on takes exception classes, or a function of the exception")
+    return lambda error: any(isinstance(part, kinds) for part in (error, *leaves(error)))

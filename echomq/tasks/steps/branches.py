@@ -16,16 +16,12 @@ import contextvars
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import Protocol
 
 from echomq.errors import EchoMQError
-from echomq.model import NackKind, Wake
-from echomq.tasks.control import Suspend
 from echomq.tasks.introspection import Future, Task, blocked_on, shortest_timeout, tasks_of
-
-if TYPE_CHECKING:
-    from echomq.tasks.journal import Journal
+from echomq.tasks.steps.records import Records, Wait, suspension_for
 
 logger = logging.getLogger("echomq.worker")
 
@@ -39,83 +35,25 @@ _GRACE = 2.0  # For tasks that no branch awaits, and for cancelled branches to c
 _PATIENCE = 30.0  # With a branch that may yet ask for the result that is next in order.
 
 
-class Wait(NamedTuple):
-    """What a handler, or one of its branches, waits for."""
+class Operation(Protocol):
+    """One call of a step or a wait."""
 
-    has_ended: Callable[[], bool] = bool  # As far as the last look at the store shows.
-    until: int = 0
-    signal: str = ""  # The record that it will be.
-    is_gather: bool = False
-    tolerant: bool = False
-    is_doomed: bool = False  # A child has failed, and the job is to die of that.
-    error: BaseException | None = None  # The wait could not be set up, so the attempt fails.
-
-
-def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseException:
-    """What ends an attempt so that the job goes on when the first of its waits ends."""
-    for wait in waits:
-        if wait.error or wait.is_doomed:
-            return wait.error or Suspend(NackKind.JOIN)
-    delay = min((max(wait.until - now, 1) for wait in waits if wait.until), default=0)
-    signals = [wait.signal for wait in waits if wait.signal]
-    gathers = [wait.tolerant for wait in waits if wait.is_gather]
-    if gathers and not has_branches:
-        return Suspend(NackKind.JOIN, tolerant=gathers[0])
-    wake_on = Wake.SIGNAL if len(signals) > 1 else 0
-    if gathers:
-        wake_on |= Wake.GATHER if all(gathers) else Wake.GATHER | Wake.FAILURE
-    if signals or (gathers and delay):
-        return Suspend(
-            NackKind.AWAIT, delay, signals[0] if signals else "children", wake_on=wake_on
-        )
-    if gathers:
-        return Suspend(NackKind.JOIN, tolerant=True, wake_on=wake_on)
-    return Suspend(NackKind.RELEASE, delay)
-
-
-class Order:
-    """The order in which a job's steps and waits have given their results.
-
-    Each is a record's name, with those of the steps that it was inside.
-    """
-
-    def __init__(self, saved: Iterable[tuple[str, Sequence[str]]] = ()) -> None:
-        self.given: dict[str, Sequence[str]] = {}
-        self.expected = dict(saved)  # What earlier attempts gave, and this one has not.
-        self.changes = self.changes_saved = 0
-
-    def is_next(self, record: str) -> bool:
-        return next(iter(self.expected), record) == record
-
-    def add(self, operation: AsyncOperation, in_parallel: bool) -> None:
-        self.given[operation.record] = operation.outer_steps
-        if operation.record not in self.expected:
-            self.changes += in_parallel
-        while operation.record in self.expected:  # Those before it were not asked for this time.
-            del self.expected[next(iter(self.expected))]
-
-
-class Operation:
-    """One call of a step or a wait, in a blocking handler."""
-
-    def __init__(self, journal: Journal, record: str) -> None:
-        self.journal, self.record = journal, record
+    records: Records
+    record: str
 
     async def start(self) -> None:
         """Comes before a step's function is called, or children are enqueued."""
 
     async def wait(self, wait: Wait) -> None:
         """Returns when the wait may have ended."""
-        raise self.journal.unwind(wait)
 
     async def end(self, at: int) -> None:
         """Comes before the handler is given the result, which there has been since `at`."""
 
-    def close(self) -> None:
-        self.journal.blocking_operations.discard(self)
+    def close(self) -> None: ...
 
 
-class AsyncOperation(Operation):
+class AsyncOperation:
     """It is reading from the store, unless it is running its step or is parked on `future`."""
 
     is_running = False
@@ -124,15 +62,14 @@ class AsyncOperation(Operation):
     parked_at = 0.0
     ended_at: int | None = None  # While it is parked with a result.
 
-    def __init__(self, journal: Journal, record: str, branches: Branches) -> None:
-        super().__init__(journal, record)
-        self._branches = branches
+    def __init__(self, records: Records, record: str, branches: Branches) -> None:
+        self.records, self.record, self._branches = records, record, branches
         self.outer_steps = _steps.get()
         self.task: Task = asyncio.current_task()  # type: ignore[assignment]
 
     async def start(self) -> None:
         # The results that are still to be repeated may lead to this step's being cancelled.
-        if self.journal.order.expected or self._branches.is_closed:
+        if self.records.order.expected or self._branches.is_closed:
             await self._branches.park(self)
         await self._branches.save_order()
         self.is_running = True
@@ -143,12 +80,12 @@ class AsyncOperation(Operation):
         try:
             await self._branches.park(self)
         finally:
-            self.journal.note_branches()  # With no suspension, something else went on beside it.
+            self.records.note_branches()  # With no suspension, something else went on beside it.
 
     async def end(self, at: int) -> None:
         self.is_running = False
-        if self._branches.is_alone(self) and self.journal.order.is_next(self.record):
-            self.journal.order.add(self, in_parallel=False)
+        if self._branches.is_alone(self) and self.records.order.is_next(self.record):
+            self.records.order.add(self.record, self.outer_steps, in_parallel=False)
         else:
             self.ended_at = at
             await self._branches.park(self)
@@ -161,8 +98,8 @@ class AsyncOperation(Operation):
 class Branches:
     """The operations of one attempt on one event loop, and a task that looks after parked ones."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._run = journal, journal.run
+    def __init__(self, records: Records) -> None:
+        self._records, self._run = records, records.run
         self._loop = asyncio.get_running_loop()
         self._operations: dict[AsyncOperation, None] = {}
         self._driver: Task | None = None
@@ -175,11 +112,11 @@ class Branches:
         self.is_closed = False
 
     def add(self, record: str) -> AsyncOperation:
-        operation = AsyncOperation(self._journal, record, self)
+        operation = AsyncOperation(self._records, record, self)
         self._operations[operation] = None
         self._moves += 1
         if not self.is_alone(operation):
-            self._journal.note_branches()
+            self._records.note_branches()
         return operation
 
     def remove(self, operation: AsyncOperation) -> None:
@@ -193,7 +130,7 @@ class Branches:
     def is_alone(self, operation: AsyncOperation) -> bool:
         """Whether nothing can be racing it."""
         root = self._root()
-        is_root = operation.task is root if root else not self._journal.has_branches
+        is_root = operation.task is root if root else not self._records.has_branches
         return is_root and len(self._operations) == 1
 
     @property
@@ -217,12 +154,12 @@ class Branches:
 
     async def save_order(self) -> None:
         """Before anything is done that may depend on who won a race."""
-        order = self._journal.order
+        order = self._records.order
         if (needed := order.changes) > order.changes_saved:
             async with self.lock:
                 if needed > order.changes_saved:
                     changes = order.changes
-                    await self._journal.save_order()
+                    await self._records.save_order()
                     order.changes_saved = changes
 
     def _note_move(self) -> None:
@@ -277,7 +214,7 @@ class Branches:
 
     def _resume_next(self) -> bool:
         """Give the next result, or start the steps that waited for the last one to be repeated."""
-        order, ready = self._journal.order, [each for each in self._parked() if not each.waits_for]
+        order, ready = self._records.order, [each for each in self._parked() if not each.waits_for]
         if not order.expected:
             return self._resume_new(ready)
         return self._resume([each for each in ready if order.is_next(each.record)])
@@ -285,14 +222,14 @@ class Branches:
     async def _is_order_lost(self) -> bool:
         """Whether a result is held for one that cannot come first, or would come too late."""
         held = [each.parked_at for each in self._parked() if not each.waits_for]
-        if not (held and self._journal.order.expected) or self._is_reading():
+        if not (held and self._records.order.expected) or self._is_reading():
             return False
         run, moves = self._run, self._moves
         tasks = [*await tasks_of(run), *filter(None, [self._root()])]
         parked = {each.future for each in self._parked() if each.future}
         timeout = min(shortest_timeout(tasks, run.root), run.task.policy.timeout or math.inf)
         if time.monotonic() > min(held) + min(_PATIENCE, timeout / 2):
-            self._journal.order.expected.clear()
+            self._records.order.expected.clear()
             return True
         is_blocked = blocked_on(parked, tasks, run.root, tasks, or_locks=True) is not None
         return is_blocked and moves == self._moves
@@ -300,7 +237,7 @@ class Branches:
     def _resume_out_of_order(self) -> bool:
         """No branch asks for the next result, as when the code has changed."""
         ready = {each.record: each for each in self._parked() if not each.waits_for}
-        known = [ready[record] for record in self._journal.order.expected if record in ready]
+        known = [ready[record] for record in self._records.order.expected if record in ready]
         return self._resume(known[:1]) or self._resume_new([*ready.values()])
 
     def _resume_new(self, ready: list[AsyncOperation]) -> bool:
@@ -313,7 +250,7 @@ class Branches:
     def _resume(self, operations: list[AsyncOperation]) -> bool:
         for operation in operations:
             if operation.ended_at is not None:
-                self._journal.order.add(operation, in_parallel=True)
+                self._records.order.add(operation.record, operation.outer_steps, in_parallel=True)
             assert operation.future
             operation.future.set_result(None)
         return bool(operations)
@@ -354,20 +291,20 @@ class Branches:
     async def _look_at_store(self, unless_within: float) -> None:
         if waits := self.waits:
             with contextlib.suppress(EchoMQError):  # The next look may do better.
-                await self._journal.refresh(waits, unless_within)
+                await self._records.refresh(waits, unless_within)
 
     async def _suspend(self, tasks: set[Task] | None) -> None:
-        journal, moves = self._journal, self._moves
+        records, moves = self._records, self._moves
         if any(wait.until for wait in self.waits):
             await self._look_at_store(_FRESH)
-        if journal.has_branches:
+        if records.has_branches:
             with contextlib.suppress(EchoMQError):  # No step has depended on it yet.
                 await self.save_order()
             await _settle()  # A branch that has just ended may not have woken its parent yet.
             tasks = await self._blocked()
         waits = self.waits
         if tasks and waits and moves == self._moves and not any(w.has_ended() for w in waits):
-            await self._unwind(suspension_for(waits, journal.now, journal.has_branches), tasks)
+            await self._unwind(suspension_for(waits, records.now, records.has_branches), tasks)
 
     async def _unwind(self, suspension: BaseException, tasks: set[Task]) -> None:
         """From the root down, as a second cancellation would cut short a branch's clean-up."""

@@ -1,9 +1,4 @@
-"""Steps, sleeps, signals and children: work that a later attempt does not repeat.
-
-Each is a record of the job, saved under the lease's token. To wait, a handler is unwound; when
-the job runs again, the handler starts from the top and finds what it had done in the records.
-`branches` says when an async handler is unwound. A blocking one is unwound by the wait itself.
-"""
+"""`step`, `sleep`, `wait_for` and `gather`, as a handler calls them."""
 
 from __future__ import annotations
 
@@ -12,33 +7,36 @@ import contextlib
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 import msgpack
 
 from echomq import model
-from echomq.errors import EchoMQError, InvalidInput, SignalTimeout, Stale
+from echomq.errors import EchoMQError, InvalidInput, SignalTimeout
 from echomq.model import Job, State
 from echomq.model.job import FINISHED, FOREVER
-from echomq.queue import Queue, validation
+from echomq.queue import validation
 from echomq.queue.validation import Duration
 from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
-from echomq.tasks.branches import Operation, Wait
 from echomq.tasks.call import Call
-from echomq.tasks.children import Jobs, match_children, outcomes, pack_children, unpack_children
 from echomq.tasks.codec import Codec
-from echomq.tasks.control import Fail
+from echomq.tasks.enqueue import wrapped
+from echomq.tasks.flow_graph import read_jobs
 from echomq.tasks.flows import FlowWriter, closure, pages_of
-from echomq.tasks.graph import read_jobs
 from echomq.tasks.handle import encoded
-from echomq.tasks.introspection import Root
-from echomq.tasks.journal import Journal
+from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import hints_for
-from echomq.tasks.submitting import wrapped
-
-if TYPE_CHECKING:
-    from echomq.tasks.task import Task
+from echomq.tasks.steps.branches import Operation
+from echomq.tasks.steps.children import (
+    Jobs,
+    match_children,
+    outcomes,
+    pack_children,
+    unpack_children,
+)
+from echomq.tasks.steps.journal import Journal
+from echomq.tasks.steps.records import Attempt, Records, Wait
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,22 +45,9 @@ _NO_SIGNAL = b""  # Saved in a signal's place once the wait for it has timed out
 _MAX_CHILDREN = 500_000  # Their ids are one record.
 
 
-class Durable:
-    job: Job
-    task: Task[Any, Any, Any]
-    queue: Queue
-    stop: str | None = None
-    ended = False  # Its outcome is decided, though its thread may live on.
-    root: Root | None = None
+class Durable(Attempt):
     journal: Journal | None = None  # From its first step or wait until its handler ends.
     records_used = 0
-    # Once it is set, this is how the attempt ends, whatever the handler returns or raises.
-    suspension: BaseException | None = None
-
-    def lease(self) -> tuple[str, int]:
-        if self.ended:
-            raise Stale(f"this attempt at {self.job.id} has ended")
-        return self.job.id, self.job.attempts
 
     def _perform(
         self, style: Style, kind: str, name: str, body: Callable[[Operation], Awaitable[T]]
@@ -93,9 +78,9 @@ class Durable:
         codec = Codec(lambda: [*own(), *app.hints()], app.registered, own)
 
         async def body(operation: Operation) -> bytes:
-            journal, record = operation.journal, operation.record
-            if (saved := journal.saved.get(record)) is not None:
-                await operation.end(journal.time_of(record) if journal.has_branches else 0)
+            records, record = operation.records, operation.record
+            if (saved := records.saved.get(record)) is not None:
+                await operation.end(records.time_of(record) if records.has_branches else 0)
                 return saved
             await operation.start()
             pid = os.getpid()
@@ -105,11 +90,11 @@ class Durable:
             with _for_good():
                 packed = encoded(codec, f"the result of the step {name!r}", value)
             try:
-                saved = await journal.save(style, record, packed)
+                saved = await records.save(style, record, packed)
                 await operation.end(FOREVER)
             except asyncio.CancelledError:  # Its work is done, and must not be done again.
                 with contextlib.suppress(EchoMQError):
-                    journal.saved[record] = saved or await journal.save(style, record, packed)
+                    records.saved[record] = saved or await records.save(style, record, packed)
                 raise
             return saved
 
@@ -135,10 +120,10 @@ class Durable:
         length = validation.micros("duration", duration)
 
         async def body(operation: Operation) -> None:
-            journal = operation.journal
-            until = await _deadline(style, journal, operation.record, length)
-            if journal.now < until:
-                await operation.wait(Wait(lambda: journal.now >= until, until))
+            records = operation.records
+            until = await _deadline(style, records, operation.record, length)
+            if records.now < until:
+                await operation.wait(Wait(lambda: records.now >= until, until))
             await operation.end(until)
 
         await self._perform(style, "sleep", name, body)
@@ -153,19 +138,19 @@ class Durable:
         patience = None if timeout is None else validation.micros("timeout", timeout)
 
         async def body(operation: Operation) -> bytes:
-            journal, record, until = operation.journal, operation.record, 0
-            saved = journal.saved
+            records, record, until = operation.records, operation.record, 0
+            saved = records.saved
             if record not in saved and patience is not None:
-                until = await _deadline(style, journal, f"wait:{name}", patience)
+                until = await _deadline(style, records, f"wait:{name}", patience)
 
             def has_ended() -> bool:
-                return record in saved or 0 < until <= journal.now
+                return record in saved or 0 < until <= records.now
 
             if not has_ended():
                 await operation.wait(Wait(has_ended, until, record))
             if record not in saved:
-                saved[record] = await journal.save(style, record, _NO_SIGNAL)
-            await operation.end(journal.time_of(record) if saved[record] else until)
+                saved[record] = await records.save(style, record, _NO_SIGNAL)
+            await operation.end(records.time_of(record) if saved[record] else until)
             return saved[record]
 
         value = await self._perform(style, "signal", name, body)
@@ -183,17 +168,17 @@ class Durable:
         async def body(operation: Operation) -> tuple[list[Key], Jobs]:
             if not all(isinstance(call, Call) for call in calls) or len(calls) > _MAX_CHILDREN:
                 raise Fail(f"gather takes up to {_MAX_CHILDREN:,} calls made by task.prepare")
-            journal, record = operation.journal, operation.record
-            row, jobs, keys = journal.row, None, None
-            if record not in journal.saved:
+            records, record = operation.records, operation.record
+            row, jobs, keys = records.row, None, None
+            if record not in records.saved:
                 await operation.start()
-                keys = await self._adopt(style, journal, record, calls)
+                keys = await self._adopt(style, records, record, calls)
             if not keys:
-                stored = unpack_children(journal.saved[record])
+                stored = unpack_children(records.saved[record])
                 keys, jobs = await match_children(style, app.bus, name, calls, stored)
             while wait := _wait_for_children(operation, row, jobs, allow_failures):
                 await operation.wait(wait)
-                row = journal.row
+                row = records.row
                 jobs = await read_jobs(style, app.bus, dict.fromkeys(keys), results=True)
             assert jobs is not None
             await operation.end(max((job.at for job in jobs.values() if job), default=0))
@@ -203,14 +188,14 @@ class Durable:
         return outcomes(app.codec, keys, jobs, allow_failures)
 
     async def _adopt(
-        self, style: Style, journal: Journal, record: str, children: list[Call[Any]]
+        self, style: Style, records: Records, record: str, children: list[Call[Any]]
     ) -> list[Key] | None:
         """Enqueue the children. None if a call that was cancelled had already enqueued its own."""
         if not children:
-            journal.saved[record] = await journal.save(style, record, pack_children([]))
+            records.saved[record] = await records.save(style, record, pack_children([]))
             return []
         app, holder = self.task.app, (self.queue.name, self.job.id)
-        journal.adopted.add(record)
+        records.adopted.add(record)
         with wrapped(app, children) as outgoing:
             with _for_good():
                 writer = FlowWriter(app.bus, closure(children), outgoing.headers, holder, children)
@@ -220,9 +205,9 @@ class Durable:
                 parents = pages_of([*dict.fromkeys(keys)])
                 return model.Adoption(*self.lease(), parents, record, pack_children(keys))
 
-            if journal.is_written(await writer.write(style, adoption)):
+            if records.is_written(await writer.write(style, adoption)):
                 return [writer.keys[child] for child in children]
-        await journal.read_records(style)
+        await records.read_new(style)
         return None
 
     def gather(
@@ -237,12 +222,12 @@ class Durable:
         return await self._gather(ASYNCIO, name, calls, allow_failures)
 
 
-async def _deadline(style: Style, journal: Journal, record: str, duration: int) -> int:
+async def _deadline(style: Style, records: Records, record: str, duration: int) -> int:
     """Of a wait that began when the job first came here, by the store's clock."""
-    saved = journal.saved.get(record)
-    if saved is None or msgpack.unpackb(saved) > journal.now:
-        await journal.read_clock(style)
-    saved = saved or await journal.save(style, record, msgpack.packb(journal.now + duration))
+    saved = records.saved.get(record)
+    if saved is None or msgpack.unpackb(saved) > records.now:
+        await records.read_clock(style)
+    saved = saved or await records.save(style, record, msgpack.packb(records.now + duration))
     return int(msgpack.unpackb(saved))
 
 
@@ -250,17 +235,17 @@ def _wait_for_children(
     operation: Operation, row: Job, jobs: Jobs | None, tolerant: bool
 ) -> Wait | None:
     """None once a gather is over. `row` was read before `jobs`, which are None if just enqueued."""
-    journal, record = operation.journal, operation.record
-    wait = Wait(lambda: _counts(journal.row) != _counts(row), is_gather=True, tolerant=tolerant)
+    records, record = operation.records, operation.record
+    wait = Wait(lambda: _counts(records.row) != _counts(row), is_gather=True, tolerant=tolerant)
     if jobs is None:
         return wait
-    if not jobs or record in journal.order.expected:
+    if not jobs or record in records.order.expected:
         return None
     states = [job.state if job else State.CANCELLED for job in jobs.values()]
     failed = sum(state in FINISHED and state is not State.COMPLETED for state in states)
-    may_be_waiting = row.waiting or record in journal.adopted
+    may_be_waiting = row.waiting or record in records.adopted
     is_counted = may_be_waiting or row.broken
-    if journal.has_branches and failed and not tolerant:
+    if records.has_branches and failed and not tolerant:
         # If the store fails the job, replaying the child revives it. That needs every failure that
         # the store has counted to be one of these.
         return Wait(is_doomed=True) if is_counted and row.broken <= failed else None
@@ -268,8 +253,8 @@ def _wait_for_children(
         return wait
     # An attempt may adopt children, and then be lost or fail before it can wait. With no branches,
     # the job's counts are those of its newest gather, which the store has yet to judge.
-    newest = [name for name in journal.saved if name.startswith("gather:")][-1:]
-    return wait if is_counted and not journal.has_branches and newest == [record] else None
+    newest = [name for name in records.saved if name.startswith("gather:")][-1:]
+    return wait if is_counted and not records.has_branches and newest == [record] else None
 
 
 def _counts(row: Job) -> tuple[int, ...]:

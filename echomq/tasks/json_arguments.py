@@ -5,16 +5,14 @@ from __future__ import annotations
 import typing
 from inspect import BoundArguments, Parameter
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import msgspec
 
-from echomq.tasks.hints import advice_on, is_pydantic, unresolved_in
-from echomq.tasks.instances import is_secret, validated
+from echomq.tasks.codec.hints import advice_on, is_pydantic, unresolved_in
+from echomq.tasks.codec.instances import is_secret, validated
 from echomq.tasks.signatures import BY_KEYWORD
-
-if TYPE_CHECKING:
-    from echomq.tasks.task import Task
+from echomq.tasks.task import Task
 
 
 def convert_arguments(

@@ -15,10 +15,10 @@ from echomq.styles import Style
 from echomq.tasks import envelope
 from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
-from echomq.tasks.control import Fail
-from echomq.tasks.graph import read_links
+from echomq.tasks.flow_graph import read_links
 from echomq.tasks.handle import outcome_of
 from echomq.tasks.keys import fingerprint
+from echomq.tasks.retries import Fail
 
 _READABLE = 4096  # A longer list of children is compressed, to keep its script short.
 

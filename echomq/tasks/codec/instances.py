@@ -22,8 +22,8 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from echomq.tasks.hints import Unresolved, is_named_tuple, is_pydantic
-from echomq.tasks.values import Unencodable, Unknown
+from echomq.tasks.codec.hints import Unresolved, is_named_tuple, is_pydantic
+from echomq.tasks.codec.values import Unencodable, Unknown
 
 SECRET = "@secret"  # The key that a secret's value is under, so that viewers can hide it.
 
