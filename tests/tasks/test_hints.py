@@ -96,7 +96,7 @@ def test_fields_results_and_json_are_refused_likewise(app, load, drain):
     )
     module.found = Level.HIGH
     with pytest.raises(InvalidArguments, match="names Rank"):
-        module.set.enqueue(module.Alarm(Level.HIGH))
+        module.ring.enqueue(module.Alarm(Level.HIGH))
     raw = app.queue().enqueue(envelope.as_json(module.echo.name, [2], {}))
     result = module.measure.enqueue()
     drain()
