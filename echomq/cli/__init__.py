@@ -15,8 +15,8 @@ from echomq.errors import EchoMQError, InvalidInput
 # Headings, modules and their commands. A command's module is imported only when it is needed.
 _SECTIONS = {
     "Run": {"worker": "worker", "enqueue": "enqueue"},
-    "Look": {"queues": "stats workers schedules", "top": "top", "jobs": "jobs job"},
-    "Mend": {"mending": "replay cancel remove signal", "steering": "pause resume limit purge"},
+    "Inspect": {"queues": "stats workers schedules", "top": "top", "jobs": "jobs job"},
+    "Manage": {"jobs": "replay cancel remove signal", "queues": "pause resume limit purge"},
     "Monitor": {"checks": "health doctor", "metrics": "metrics", "dashboard": "dashboard"},
     "Integrate": {"script": "script"},
 }

@@ -43,20 +43,20 @@ def _parse(what: str, text: str, hint: str = "") -> Any:
     raise InvalidInput(f"{what} is not JSON: {cause}: {shown(text.strip())}")
 
 
-def json_value(what: str, word: str) -> Any:
-    if word.startswith("-") and not word[1:2].isdigit():
-        raise InvalidInput(f"there is no option {shown(word)}")
-    return _parse(what, word, """ (text needs its quotes, as in '"text"')""")
+def json_value(what: str, text: str) -> Any:
+    if text.startswith("-") and not text[1:2].isdigit():
+        raise InvalidInput(f"there is no option {shown(text)}")
+    return _parse(what, text, """ (text needs its quotes, as in '"text"')""")
 
 
-def from_words(words: Sequence[str]) -> Arguments:
-    """Each word is one argument: JSON, or NAME=JSON."""
+def from_argv(argv: Sequence[str]) -> Arguments:
+    """Each item is one argument: JSON, or NAME=JSON."""
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    for position, word in enumerate(words, 1):
-        name, equals, value = word.partition("=")
+    for position, text in enumerate(argv, 1):
+        name, equals, value = text.partition("=")
         if not (equals and name.isidentifier()):
-            args.append(json_value(f"argument {position}", word))
+            args.append(json_value(f"argument {position}", text))
         elif name in kwargs:
             raise InvalidInput(f"the argument {name!r} is given twice")
         else:

@@ -11,7 +11,7 @@ import click
 from echomq import inspection
 from echomq.cli.exits import Exit
 from echomq.cli.session import COUNT, Session, operation, queues_option, views
-from echomq.inspection.checkup import Level, checkup
+from echomq.inspection.doctor import Level, diagnose
 from echomq.inspection.staff import STALLED_AFTER
 from echomq.wording import many
 
@@ -58,7 +58,7 @@ def health(
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 def doctor(session: Session, strict: bool) -> None:
     """Check the server's set-up, and look for neglected queues."""
-    findings = checkup(session.bus, cast("Connector", session.bus.backend))
+    findings = diagnose(session.bus, cast("Connector", session.bus.backend))
     passing = {Level.OK} if strict else {Level.OK, Level.WARN}
     passed = all(finding.level in passing for finding in findings)
     session.show({"ok": passed, "findings": findings}, lambda: views.findings(findings))

@@ -16,11 +16,11 @@ from echomq.cli import arguments
 from echomq.cli.exits import Exit, Failure
 from echomq.cli.session import Session, operation, views
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
-from echomq.inspection import Order, Orders
+from echomq.inspection import JobBuilder, NewJob
 from echomq.model import Admission, Receipt
 from echomq.queue import validation
 from echomq.tasks.app import App
-from echomq.tasks.codec import Preview
+from echomq.tasks.codec import PreviewCodec
 from echomq.wording import escaped, many
 
 
@@ -32,7 +32,7 @@ def _seconds_or_time(text: str) -> float | str:
 
 @operation(ignore_unknown_options=True)  # So that -1 is an argument.
 @click.argument("task")
-@click.argument("words", metavar="[JSON | NAME=JSON]...", nargs=-1)
+@click.argument("argv", metavar="[JSON | NAME=JSON]...", nargs=-1)
 @click.option("--file", "-f", type=click.File("rb"), help="JSON Lines, or - for standard input.")
 @click.option("--app", metavar="MODULE:APP", help="Check against the task, and use its options.")
 @click.option("--queue", "-q", metavar="NAME", help="Else the task's with --app, else `default`.")
@@ -53,7 +53,7 @@ def _seconds_or_time(text: str) -> float | str:
 def enqueue(
     session: Session,
     task: str,
-    words: tuple[str, ...],
+    argv: tuple[str, ...],
     file: BinaryIO | None,
     app: str | None,
     wait: bool,
@@ -65,22 +65,22 @@ def enqueue(
     Each argument is a JSON value: `enqueue tasks.resize '"a.png"' width=200`. Each line is an array
     of positional arguments or an object of keywords.
     """
-    if file and (words or options["id"]):
+    if file and (argv or options["id"]):
         raise InvalidInput("with --file, give no other arguments and no --id")
     if app is not None:
         from echomq.tasks.app import load_app
 
         session.adopt(load_app(app))
-    maker = Orders(task, options, None if app is None else session.app)
-    orders = _read(maker, file) if file else {0: maker.make(*arguments.from_words(words))}
+    builder = JobBuilder(task, options, None if app is None else session.app)
+    new_jobs = _read(builder, file) if file else {0: builder.make(*arguments.from_argv(argv))}
     if timeout is not None:
         wait, timeout = True, validation.seconds("--timeout", timeout)
-    if wait and not all(order.options.keep for order in orders.values()):
+    if wait and not all(job.options.keep for job in new_jobs.values()):
         raise InvalidInput("with a keep of 0 there is no result to wait for: give --keep")
-    receipts = _write(session, orders, file is not None)
+    receipts = _write(session, new_jobs, file is not None)
     jobs = [
-        {"id": id, "queue": order.queue, "admission": admission}
-        for (id, admission), order in zip(receipts, orders.values(), strict=True)
+        {"id": id, "queue": job.queue, "admission": admission}
+        for (id, admission), job in zip(receipts, new_jobs.values(), strict=True)
     ]
     code = _wait(session, jobs, timeout) if wait else 0
     session.say(jobs if file else jobs[0], *(() if wait else (job["id"] for job in jobs)))
@@ -88,25 +88,25 @@ def enqueue(
         sys.exit(code)
 
 
-def _read(maker: Orders, file: BinaryIO) -> dict[int, Order]:
+def _read(builder: JobBuilder, file: BinaryIO) -> dict[int, NewJob]:
     """By line number. All are checked before any is written."""
-    orders = {}
+    new_jobs = {}
     for number, (args, kwargs) in arguments.from_lines(file.read().splitlines()):
         try:
-            orders[number] = maker.make(args, kwargs)
+            new_jobs[number] = builder.make(args, kwargs)
         except InvalidInput as error:
             raise InvalidInput(f"line {number}: {error}") from None
-    return orders
+    return new_jobs
 
 
-def _write(session: Session, orders: dict[int, Order], bulk: bool) -> list[Receipt]:
+def _write(session: Session, new_jobs: dict[int, NewJob], bulk: bool) -> list[Receipt]:
     if not bulk:
-        [receipt] = _submit(session, orders)
+        [receipt] = _submit(session, new_jobs)
         if receipt.admission is not Admission.ENQUEUED:
             click.echo(f"{receipt.admission}: the job was there already", err=True)
         return [receipt]
-    with views.progress("Enqueueing", len(orders)) as advance:
-        receipts = _submit(session, orders, advance)
+    with views.progress("Enqueueing", len(new_jobs)) as advance:
+        receipts = _submit(session, new_jobs, advance)
     counts = Counter(receipt.admission for receipt in receipts)
     enqueued = many(counts.pop(Admission.ENQUEUED, 0), "job")
     others = "".join(f", {count:,} {admission}" for admission, count in counts.items())
@@ -114,11 +114,11 @@ def _write(session: Session, orders: dict[int, Order], bulk: bool) -> list[Recei
     return receipts
 
 
-def _submit(session: Session, orders: dict[int, Order], *on_written: Any) -> list[Receipt]:
+def _submit(session: Session, new_jobs: dict[int, NewJob], *on_written: Any) -> list[Receipt]:
     try:
-        return inspection.submit(session.bus, [*orders.values()], *on_written)
+        return inspection.submit(session.bus, [*new_jobs.values()], *on_written)
     except PartialEnqueue as error:
-        lines, doubt = [*orders], error.unknown
+        lines, doubt = [*new_jobs], error.unknown
         if not lines[0]:
             raise Failure(str(error.__cause__), Exit.NO_STORE) from None
         fate = "no line from there on was written"
@@ -131,7 +131,7 @@ def _submit(session: Session, orders: dict[int, Order], *on_written: Any) -> lis
 def _wait(session: Session, jobs: list[dict[str, Any]], timeout: float | None) -> int:
     """Adds each job's outcome to it, and gives the exit code."""
     viewer = App(session.bus)
-    viewer.codec = Preview()  # The result's classes may not be here.
+    viewer.codec = PreviewCodec()  # The result's classes may not be here.
     deadline, code = None if timeout is None else time.monotonic() + timeout, 0
     for job in jobs:
         left = None if deadline is None else max(deadline - time.monotonic(), 0)

@@ -1,14 +1,23 @@
-"""`echomq stats`, `workers` and `schedules`."""
+"""The queue commands: `stats`, `workers`, `schedules`, `pause`, `resume`, `limit`, `purge`."""
 
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from typing import Any
 
 import click
 
 from echomq import inspection
-from echomq.cli.session import COUNT, Session, operation, queues_option, views
+from echomq.cli.exits import Failure
+from echomq.cli.session import COUNT, STATES, Session, operation, queues_option, views
+from echomq.errors import InvalidInput
+from echomq.model import State
 from echomq.model.tuning import BATCH
+from echomq.queue import Group, Queue
+from echomq.wording import many
+
+_group_option = click.option("--group", "-g", help="Only this group of the queue.")
+_create_option = click.option("--create", is_flag=True, help="Allow a queue that is not there yet.")
 
 
 @operation()
@@ -16,7 +25,7 @@ from echomq.model.tuning import BATCH
 @click.option("--groups", is_flag=True, help="List groups instead, the longest backlog first.")
 @click.option("--limit", "-n", type=click.IntRange(1, BATCH), default=20, help="Groups a queue.")
 def stats(session: Session, queues: tuple[str, ...], groups: bool, limit: int) -> None:
-    """Show each queue's depth, rates, limits and troubles."""
+    """Show each queue's depth, rates, limits and problems."""
     chosen = session.queues(queues)
     if groups:
         limiters = [group for queue in chosen for group in inspection.groups(queue, limit=limit)]
@@ -44,3 +53,103 @@ def schedules(session: Session, queues: tuple[str, ...], limit: int) -> None:
     session.show(found, lambda: views.schedules(found, datetime.now(UTC)))
     if any(len(page) == limit for page in pages):
         click.echo("There may be more: raise --limit.", err=True)
+
+
+def _queue(session: Session, name: str, create: bool = False) -> Queue:
+    """A misspelt name would otherwise make a new queue, and leave the real one as it was."""
+    return session.bus.queue(name) if create else session.queues([name])[0]
+
+
+def _queue_or_group(queue: Queue, group: str | None) -> Queue | Group:
+    return queue if group is None else queue.group(group)
+
+
+def _report(session: Session, queue: Queue, group: str | None) -> None:
+    if group is not None:
+        [limiter] = inspection.groups(queue, [group])
+        limits = str(limiter.limits) or "no limits"
+        text = f"{queue.name}, group {group!r} ({limiter.pending:,} pending): {limits}"
+        return session.say({"queue": queue.name, "group": group, "limits": limiter.limits}, text)
+    found = inspection.summary(queue)
+    data = {"queue": queue.name, "limits": found.limits, "group_limits": found.group_limits}
+    lines = [f"{queue.name}: {str(found.limits) or 'no limits'}"]
+    lines += [f"{queue.name}, each group: {found.group_limits}"] * bool(str(found.group_limits))
+    session.say(data, *lines)
+
+
+@operation()
+@click.argument("queue")
+@_group_option
+@click.option("--for", "seconds", type=float, metavar="SECONDS", help="Resume by itself.")
+@_create_option
+def pause(
+    session: Session, queue: str, group: str | None, seconds: float | None, create: bool
+) -> None:
+    """Start no more of a queue's jobs. Running ones go on, and enqueues still work."""
+    found = _queue(session, queue, create)
+    if seconds is None:
+        _queue_or_group(found, group).pause()
+    else:
+        _queue_or_group(found, group).hold(seconds)
+    _report(session, found, group)
+
+
+@operation()
+@click.argument("queue")
+@_group_option
+def resume(session: Session, queue: str, group: str | None) -> None:
+    """End a pause or a hold."""
+    found = _queue(session, queue)
+    _queue_or_group(found, group).resume()
+    _report(session, found, group)
+
+
+@operation()
+@click.argument("queue")
+@_group_option
+@click.option("--each-group", is_flag=True, help="Set the default for every group.")
+@click.option("--concurrency", "-c", metavar="N|none", help="Jobs at once, across all workers.")
+@click.option("--rate", "-r", metavar="RATE|none", help="Such as 100/s, 600/min or 5/10s.")
+@click.option("--ordered", metavar="yes|no|none", help="For groups: one at a time, in order.")
+@_create_option
+def limit(
+    session: Session,
+    queue: str,
+    group: str | None,
+    each_group: bool,
+    create: bool,
+    **given: str | None,
+) -> None:
+    """Show or change limits. One that is left out stays, and `none` clears one."""
+    changes = {name: _setting(name, text) for name, text in given.items() if text is not None}
+    if each_group and group is not None:
+        raise InvalidInput("give --group or --each-group, not both")
+    if "ordered" in changes and group is None and not each_group:
+        raise InvalidInput("--ordered is for groups: add --group or --each-group")
+    found = _queue(session, queue, create)
+    if changes:
+        (found.limit_groups if each_group else _queue_or_group(found, group).limit)(**changes)
+    _report(session, found, group)
+
+
+def _setting(name: str, text: str) -> Any:
+    kind = {"concurrency": COUNT, "rate": click.STRING, "ordered": click.BOOL}[name]
+    return None if text.lower() == "none" else kind.convert(text, click.Option([f"--{name}"]), None)
+
+
+@operation()
+@click.argument("queue")
+@click.option("--state", "-s", "states", type=STATES, multiple=True, help="Repeatable. Else all.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def purge(session: Session, queue: str, states: tuple[str, ...], yes: bool) -> None:
+    """Delete a queue's jobs for good, after asking."""
+    found = _queue(session, queue)
+    counts = inspection.summary(found).counts
+    to_delete = {s: counts[s] for s in State if counts[s] and (not states or s in states)}
+    if to_delete and not yes:
+        parts = ", ".join(f"{count:,} {state}" for state, count in to_delete.items())
+        question = f"Delete {many(sum(to_delete.values()), 'job')} ({parts}) from {queue}"
+        if not click.confirm(f"{question} on {session.bus.backend}?", err=True):
+            raise Failure("nothing was deleted")
+    removed = found.purge(*(states if yes else to_delete)) if to_delete else 0
+    session.say({"queue": queue, "removed": removed}, f"Deleted {many(removed, 'job')}.")

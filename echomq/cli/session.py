@@ -30,7 +30,7 @@ STATES = click.Choice([state.value for state in State], case_sensitive=False)
 queues_option = click.option(
     "--queue", "-q", "queues", multiple=True, metavar="NAME", help="Only this queue; repeatable."
 )
-home_option = click.option(
+job_queue_option = click.option(
     "--queue", "-q", metavar="NAME", help="Where the job is, if several queues have its id."
 )
 
@@ -77,10 +77,10 @@ class Session:
             raise Failure(f"there is no queue {name!r} on {self.bus.backend}{hint}")
         return queues
 
-    def home_of(self, id: str, queue: str | None) -> Queue:
-        if home := inspection.find_job(self.bus, id, queue):
-            return home
-        raise absent(id)
+    def queue_of(self, id: str, queue: str | None) -> Queue:
+        if found := inspection.find_job(self.bus, id, queue):
+            return found
+        raise no_such_job(id)
 
     def show(self, data: Any, view: Callable[[], RenderableType]) -> None:
         if self.as_json:
@@ -96,7 +96,7 @@ class Session:
             click.echo("\n".join(map(escaped, lines)))
 
 
-def absent(id: str) -> Failure:
+def no_such_job(id: str) -> Failure:
     return Failure(f"there is no job {id}: it was removed, or its outcome is no longer kept")
 
 

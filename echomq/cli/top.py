@@ -22,9 +22,13 @@ from echomq.inspection.overview import Overviews
 @operation()
 @queues_option
 @click.option(
-    "--interval", "-i", type=click.FloatRange(0.1, 3600), default=1.0, help="Seconds between looks."
+    "--interval",
+    "-i",
+    type=click.FloatRange(0.1, 3600),
+    default=1.0,
+    help="Seconds between refreshes.",
 )
-@click.option("--count", "-n", type=COUNT, help="Stop after this many looks.")
+@click.option("--count", "-n", type=COUNT, help="Stop after this many refreshes.")
 def top(session: Session, queues: tuple[str, ...], interval: float, count: int | None) -> None:
     """Watch queues, workers and failures, live. Press q to leave."""
     session.queues(queues)
@@ -39,10 +43,10 @@ def top(session: Session, queues: tuple[str, ...], interval: float, count: int |
         with _single_keys(), views.live() as draw:
             for _ in _ticks(count, lambda: _is_quit(interval)):
                 try:
-                    overview, trouble = overviews.take(), None
+                    overview, outage = overviews.take(), None
                 except StoreError as error:  # An outage is when it is most wanted.
-                    trouble = str(error)
-                draw(functools.partial(views.top, overview, server, trouble))
+                    outage = str(error)
+                draw(functools.partial(views.top, overview, server, outage))
 
 
 def _print(session: Session, overviews: Overviews, server: str) -> None:

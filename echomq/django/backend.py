@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import django
+from django import db
+from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 from django.utils import timezone
 
 from echomq import ids, model
 from echomq.django import results
+from echomq.django.database import manage_connections
 from echomq.django.framework import BaseTaskBackend, exceptions, signals, tasks
 from echomq.django.registry import registry_of
 from echomq.model import State
 from echomq.styles import BLOCKING, Style, block, twins
 from echomq.tasks import envelope
-from echomq.tasks.app import App
+from echomq.tasks.app import App, load_app
 from echomq.tasks.call import Call
 from echomq.tasks.handle import outcome_of
 
@@ -42,13 +46,13 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         result, call = self._prepare(task, args, kwargs)
 
         def write() -> None:
-            _admit(result, call.enqueue().id)
+            _mark_enqueued(result, call.enqueue().id)
             signals.task_enqueued.send(type(self), task_result=result)
 
         if self._database and transaction.get_connection(self._database).in_atomic_block:
             # The caller needs an id now, perhaps to save it in this very transaction.
             [id] = block(self.app.queue(call.queue).send(BLOCKING, model.Mint(1)))
-            results.amend(result, id=id)
+            results.set_fields(result, id=id)
             call.options = call.options._replace(id=id)
             transaction.on_commit(write, using=self._database)
         else:
@@ -59,13 +63,13 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         if self._database:  # Only the database's thread can see whether a transaction is open.
             return await super().aenqueue(task, args, kwargs)
         result, call = self._prepare(task, args, kwargs)
-        _admit(result, (await call.aenqueue()).id)
+        _mark_enqueued(result, (await call.aenqueue()).id)
         await signals.task_enqueued.asend(type(self), task_result=result)
         return result
 
     def _prepare(self, task: Any, args: Any, kwargs: Any) -> tuple[Any, Call[Any]]:
         self.validate_task(task)
-        result = results.unstarted(task, args, kwargs)
+        result = results.new_result(task, args, kwargs)
         declared, native = self.registry.declared[task.module_path]
         options: Any = {}
         if (task.queue_name, task.priority) != (declared.queue_name, declared.priority):
@@ -86,17 +90,17 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
             raise exceptions.TaskResultDoesNotExist(result_id)
         task = results.as_enqueued(self.registry.declared[name].django, queue.name, job)
         _, args, kwargs, _ = envelope.read(job.payload, self.app.codec)
-        result = results.unstarted(task, args, kwargs, job.id)
-        results.describe(result, job, *await results.read_past(style, queue, job))
+        result = results.new_result(task, args, kwargs, job.id)
+        results.update(result, job, *await results.read_history(style, queue, job))
         if job.state is State.COMPLETED:
-            results.amend(result, _return_value=outcome_of(self.app.codec, job.id, job))
+            results.set_fields(result, _return_value=outcome_of(self.app.codec, job.id, job))
         return result
 
     get_result, aget_result = twins(_get_result)
 
 
-def _admit(result: Any, id: str) -> None:
-    results.amend(result, id=id, enqueued_at=results.local(ids.time_of(id)))
+def _mark_enqueued(result: Any, id: str) -> None:
+    results.set_fields(result, id=id, enqueued_at=results.local(ids.time_of(id)))
 
 
 def get_backend(alias: str) -> Backend:
@@ -109,3 +113,21 @@ def get_backend(alias: str) -> Backend:
 def get_app(alias: str = "default") -> App:
     """The app behind an entry of TASKS: for native tasks, schedules, limits and middleware."""
     return get_backend(alias).app
+
+
+def load(alias: str = "default", path: str | None = None) -> App:
+    """The app behind an entry of TASKS or, given `MODULE:APP`, one of the project's own.
+
+    It is for a worker process, which may be a fresh interpreter.
+    """
+    if not apps.ready:
+        django.setup()
+    if path:
+        manage_connections(app := load_app(path))
+    else:
+        backend = get_backend(alias)
+        backend.registry.discover()
+        backend.registry.check_named_tasks()
+        app = backend.app
+    db.connections.close_all()  # Those that imports opened: no job runs on this thread.
+    return app

@@ -22,10 +22,10 @@ def manage_connections(app: App) -> None:
     """Treat each of the app's jobs as Django treats a request. A second call changes nothing."""
     if app not in _managed:
         _managed.add(app)
-        app.around_run(_tidy)
+        app.around_run(_close_connections)
 
 
-def _tidy(_: Context) -> Iterator[None]:
+def _close_connections(_: Context) -> Iterator[None]:
     # The async ORM works on a thread. As under ASGI, each job that uses it gets its own: on a
     # shared one, jobs would queue behind each other, and closing would cut another job's cursor.
     # Middleware cannot await, so this does what `async with ThreadSensitiveContext()` does.

@@ -42,13 +42,13 @@ def local(time: datetime) -> datetime:
     return time if settings.USE_TZ else timezone.make_naive(time)
 
 
-def amend(result: Any, **fields: Any) -> None:
+def set_fields(result: Any, **fields: Any) -> None:
     """A `TaskResult` is frozen, and its backend is expected to reach past that."""
     for name, value in fields.items():
         object.__setattr__(result, name, value)
 
 
-def unstarted(task: Any, args: Any, kwargs: Any, id: str = "") -> Any:
+def new_result(task: Any, args: Any, kwargs: Any, id: str = "") -> Any:
     return base.TaskResult(
         task=task,
         id=id,
@@ -74,12 +74,14 @@ def as_enqueued(task: Any, queue: str, job: Job) -> Any:
     return task
 
 
-async def read_past(style: Style, queue: Queue, job: Job) -> tuple[dict[str, bytes], list[Fault]]:
+async def read_history(
+    style: Style, queue: Queue, job: Job
+) -> tuple[dict[str, bytes], list[Fault]]:
     records = await queue.read_records(style, job.id) if job.records else {}
     return records, await queue.send(style, model.Faults(job.id)) if job.faults else []
 
 
-def describe(result: Any, job: Job, records: Mapping[str, bytes], faults: Sequence[Fault]) -> None:
+def update(result: Any, job: Job, records: Mapping[str, bytes], faults: Sequence[Fault]) -> None:
     """Bring a result up to date with its job, but for the return value."""
     attempts = [
         msgpack.unpackb(records[name]) if (name := f"attempt:{n}") in records else ("", 0)
@@ -95,7 +97,7 @@ def describe(result: Any, job: Job, records: Mapping[str, bytes], faults: Sequen
     if job.state is State.CANCELLED:
         why = job.last_error if job.last_error and not job.faults else "it was cancelled"
         failures.append(base.TaskError(exception_class_path="echomq.JobCancelled", traceback=why))
-    amend(
+    set_fields(
         result,
         status=_STATUSES.get(job.state, Status.READY),
         started_at=starts[0] if starts else None,
@@ -113,18 +115,20 @@ def _class_of(fault: Fault, records: Mapping[str, bytes]) -> str:
     return "echomq.JobTimeout" if fault.error.startswith("JobTimeout:") else "echomq.EchoMQError"
 
 
-async def note_start(style: Style, run: Context) -> dict[str, bytes]:
+async def record_start(style: Style, run: Context) -> dict[str, bytes]:
     worker = f"{socket.gethostname()}:{os.getpid()}"
-    return await _note(style, run, f"attempt:{run.job.faults + 1}", [worker, run.job.at])
+    return await _record(style, run, f"attempt:{run.job.faults + 1}", [worker, run.job.at])
 
 
-async def note_error(style: Style, run: Context, class_path: str) -> None:
-    await _note(style, run, f"error:{run.job.attempts}", class_path)
+async def record_error(style: Style, run: Context, class_path: str) -> None:
+    await _record(style, run, f"error:{run.job.attempts}", class_path)
 
 
-async def _note(style: Style, run: Context, name: str, value: Any) -> dict[str, bytes]:
+async def _record(style: Style, run: Context, name: str, value: Any) -> dict[str, bytes]:
     packed = msgpack.packb(value)
     if run.job.keep:
-        with contextlib.suppress(errors.StoreError):  # A job must not fail for want of a note.
+        with contextlib.suppress(
+            errors.StoreError
+        ):  # A job must not fail because this could not be saved.
             await run.queue.send(style, model.Record(run.id, run.job.attempts, name, packed))
     return {name: packed}

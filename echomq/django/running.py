@@ -42,10 +42,10 @@ def handler_for(task: Any, sender: type) -> Callable[..., Any]:
 async def _run(style: Style, task: Any, sender: type, args: Any, kwargs: Any) -> Any:
     run = cast(Run, current())
     task = results.as_enqueued(task, run.queue.name, run.job)
-    result = results.unstarted(task, args, kwargs, run.id)
-    records, faults = await results.read_past(style, run.queue, run.job)
-    results.describe(result, run.job, await results.note_start(style, run) | records, faults)
-    await _announce(style, signals.task_started, sender, result)
+    result = results.new_result(task, args, kwargs, run.id)
+    records, faults = await results.read_history(style, run.queue, run.job)
+    results.update(result, run.job, await results.record_start(style, run) | records, faults)
+    await _send_signal(style, signals.task_started, sender, result)
     context = [base.TaskContext(task_result=result)] if task.takes_context else []
     call = functools.partial(task.func, *context, *result.args, **result.kwargs)
     return await _call(style, run, sender, result, call)
@@ -61,7 +61,7 @@ async def _call(style: Style, run: Run, sender: type, result: Any, call: Callabl
     except BaseException as error:
         await _finish(style, run, sender, result, error)  # Receivers may read `sys.exc_info()`.
         raise
-    results.amend(result, _return_value=value)
+    results.set_fields(result, _return_value=value)
     await _finish(style, run, sender, result, None)
     return value
 
@@ -81,16 +81,16 @@ async def _finish(
     kind, error = foresee(run, raised)
     if error is not None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"
-        await results.note_error(style, run, path)
+        await results.record_error(style, run, path)
         text = "".join(traceback.format_exception(error))
         result.errors.append(base.TaskError(exception_class_path=path, traceback=text))
     if kind in (None, NackKind.DIE):
         status = results.Status.FAILED if kind else results.Status.SUCCESSFUL
-        results.amend(result, status=status, finished_at=timezone.now())
-        await _announce(style, signals.task_finished, sender, result)
+        results.set_fields(result, status=status, finished_at=timezone.now())
+        await _send_signal(style, signals.task_finished, sender, result)
 
 
-async def _announce(style: Style, signal: Any, sender: type, result: Any) -> None:
+async def _send_signal(style: Style, signal: Any, sender: type, result: Any) -> None:
     """Django logs a receiver's error, which then changes nothing for the job."""
     if style.blocking:
         signal.send_robust(sender, task_result=result)

@@ -5,42 +5,50 @@ are zoned datetimes by the store's clock, and durations are seconds. Text is as 
 escaping it is the job of whatever shows it.
 """
 
-from echomq.inspection.deaths import Deaths, ErrorGroup, dead_by_error, replay
 from echomq.inspection.detail import Attempt, JobDetail, Step, find_job, job_detail, result_of
-from echomq.inspection.enqueuing import Order, Orders, submit
-from echomq.inspection.excerpts import Excerpt
-from echomq.inspection.filters import Filter, error_kind
+from echomq.inspection.enqueue import JobBuilder, NewJob, submit
 from echomq.inspection.flows import FlowGraph, FlowNode, flow_graph
-from echomq.inspection.jsonable import to_json
-from echomq.inspection.listing import JobPage, JobRow, jobs
+from echomq.inspection.listing import (
+    DeadJobs,
+    ErrorGroup,
+    Filter,
+    JobPage,
+    JobRow,
+    dead_by_error,
+    error_kind,
+    jobs,
+    replay,
+)
+from echomq.inspection.previews import Preview, to_json
 from echomq.inspection.queues import (
     GroupSummary,
     Limits,
     QueueSummary,
+    Rates,
     groups,
+    history,
     schedules,
     summaries,
     summary,
 )
-from echomq.inspection.rates import Rates, history
 from echomq.inspection.staff import WorkerInfo, workers
 from echomq.tasks.schedules import ScheduleInfo
 
 __all__ = [
     "Attempt",
-    "Deaths",
+    "DeadJobs",
     "ErrorGroup",
-    "Excerpt",
     "Filter",
     "FlowGraph",
     "FlowNode",
     "GroupSummary",
+    "JobBuilder",
     "JobDetail",
     "JobPage",
     "JobRow",
     "Limits",
-    "Order",
-    "Orders",
+    "NewJob",
+    "Preview",
     "QueueSummary",
     "Rates",
     "ScheduleInfo",

@@ -8,15 +8,13 @@ from typing import Any
 
 from echomq import ids, model
 from echomq.errors import InvalidInput
-from echomq.inspection import excerpts
-from echomq.inspection.excerpts import Excerpt
-from echomq.inspection.jsonable import to_json
-from echomq.inspection.listing import JobRow
-from echomq.inspection.scanning import SCAN_BYTES
+from echomq.inspection import previews
+from echomq.inspection.listing import SCAN_BYTES, JobRow
+from echomq.inspection.previews import Preview, to_json
 from echomq.model import Job, State
 from echomq.model.job import moment
 from echomq.queue import Bus, Queue, Reason
-from echomq.tasks.codec import Preview
+from echomq.tasks.codec import PreviewCodec
 from echomq.wording import stamp
 
 _STEP = 500
@@ -44,10 +42,10 @@ class Step:
 class JobDetail:
     job: JobRow
     why: Reason
-    arguments: Excerpt
+    arguments: Preview
     headers: dict[str, str]
-    result: Excerpt | None  # None until it has completed.
-    progress: Excerpt | None
+    result: Preview | None  # None until it has completed.
+    progress: Preview | None
     attempts: int  # Every claim, also those that only snoozed or waited.
     errors: list[Attempt]  # The last ten, oldest first.
     steps: list[Step]  # Oldest first.
@@ -80,8 +78,8 @@ def job_detail(queue: Queue, id: str) -> JobDetail | None:
     job = queue.get(id)
     if job is None:
         return None
-    task, arguments, headers = excerpts.of_payload(job.payload)
-    result = excerpts.of_value if task else excerpts.of_bytes
+    task, arguments, headers = previews.of_payload(job.payload)
+    result = previews.of_value if task else previews.of_bytes
     shown = [pair for pair in headers.items() if not str(pair[0]).startswith("@")][:_MAX_HEADERS]
     return JobDetail(
         job=JobRow.of(queue.name, job),
@@ -89,7 +87,7 @@ def job_detail(queue: Queue, id: str) -> JobDetail | None:
         arguments=arguments,
         headers={str(name)[:_STEP]: str(value)[:_STEP] for name, value in shown},
         result=result(job.result) if job.state is State.COMPLETED else None,
-        progress=excerpts.of_value(job.progress) if job.progress else None,
+        progress=previews.of_value(job.progress) if job.progress else None,
         attempts=job.attempts,
         errors=[Attempt(moment(at), *rest) for at, *rest in queue.errors(id)],  # type: ignore[arg-type]
         steps=_steps(queue, job),
@@ -105,7 +103,7 @@ def job_detail(queue: Queue, id: str) -> JobDetail | None:
 
 def result_of(job: Job) -> Any:
     """A completed task's whole result, as plain JSON."""
-    return to_json(Preview().decode(job.result)) if job.result else None
+    return to_json(PreviewCodec().decode(job.result)) if job.result else None
 
 
 def _steps(queue: Queue, job: Job) -> list[Step]:
@@ -120,7 +118,7 @@ def _steps(queue: Queue, job: Job) -> list[Step]:
 
 def _step(record: str, packed: bytes) -> Step:
     kind, _, name = record.partition(":")
-    value = excerpts.of_value(packed, _STEP)
+    value = previews.of_value(packed, _STEP)
     if kind in ("sleep", "wait") and isinstance(value.data, int):
         return Step(kind, name, f"until {stamp(moment(value.data))}")
     return Step(kind, name, "timed out" if kind == "signal" and not packed else value.text)

@@ -6,8 +6,8 @@ import graphlib
 from dataclasses import dataclass
 
 from echomq import ids
-from echomq.inspection.excerpts import task_of
-from echomq.inspection.scanning import SCAN_BYTES, with_payloads
+from echomq.inspection.listing import SCAN_BYTES, with_payloads
+from echomq.inspection.previews import task_of
 from echomq.model import Job, Side, State
 from echomq.model.tuning import BATCH
 from echomq.queue import Bus, validation
@@ -36,15 +36,17 @@ class FlowGraph:
 
 def flow_graph(bus: Bus, queue: str, id: str, limit: int = 60) -> FlowGraph:
     """Up to `limit` jobs, found by following links in both directions."""
-    walk = _Walk(bus, validation.whole("limit", limit, 1))
+    traversal = _Traversal(bus, validation.whole("limit", limit, 1))
     level = [(queue, ids.validate(id))]
     while level:
-        linked = [key for name, ids in by_queue(level).items() for key in walk.visit(name, ids)]
-        level = [key for key in dict.fromkeys(linked) if key not in walk.seen]
-    return walk.graph()
+        linked = [
+            key for name, ids in by_queue(level).items() for key in traversal.visit(name, ids)
+        ]
+        level = [key for key in dict.fromkeys(linked) if key not in traversal.seen]
+    return traversal.graph()
 
 
-class _Walk:
+class _Traversal:
     def __init__(self, bus: Bus, limit: int) -> None:
         self._bus, self._limit = bus, limit
         self._pages = _LEAST_PAGES + limit // BATCH

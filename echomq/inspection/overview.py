@@ -1,4 +1,4 @@
-"""One screenful about everything, for something that looks again and again."""
+"""What `echomq top` shows, refreshed again and again."""
 
 from __future__ import annotations
 
@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from echomq.inspection.deaths import ErrorGroup, dead_by_error
-from echomq.inspection.listing import JobRow, jobs
-from echomq.inspection.queues import QueueSummary, summaries
-from echomq.inspection.rates import Rates, history
+from echomq.inspection.listing import ErrorGroup, JobRow, dead_by_error, jobs
+from echomq.inspection.queues import QueueSummary, Rates, history, summaries
 from echomq.inspection.staff import WorkerInfo, workers
 from echomq.model import Sample, State, Totals
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import Bus
 
-_SMOOTHING = 5  # Looks.
+_SMOOTHING = 5  # Refreshes.
 _DETAILED = 12  # Queues whose jobs and history are read.
 _TREND = 160  # Seconds.
 _RUNNING = 32
@@ -25,7 +23,7 @@ _RUNNING = 32
 
 @dataclass(frozen=True)
 class Overview:
-    queues: list[QueueSummary]  # Those in use first. `recent` covers only the last few looks.
+    queues: list[QueueSummary]  # Those in use first. `recent` covers only the last few refreshes.
     trends: dict[str, list[float]]  # Jobs completed a second, in the last minutes.
     workers: list[WorkerInfo]
     running: list[JobRow]  # Of some from each queue, the longest-running first.

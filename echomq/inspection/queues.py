@@ -1,22 +1,72 @@
-"""Queues, their groups and their schedules."""
+"""Queues: their counts, rates, limits, groups and schedules."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 
 from echomq import model
-from echomq.inspection import rates
-from echomq.inspection.rates import Rates
-from echomq.model import LimiterState, State
+from echomq.model import LimiterState, Sample, State, Summary
 from echomq.model.job import SECOND, moment
 from echomq.model.limits import rules_of
-from echomq.model.tuning import BATCH
+from echomq.model.tuning import BATCH, MAX_SAMPLES, SAMPLE_EVERY
 from echomq.queue import Bus, Queue, validation
 from echomq.queue.reasons import rate_text
 from echomq.tasks.app import App
 from echomq.tasks.schedules import ScheduleInfo
+
+_RECENT = 60 * SECOND
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Over the `seconds` that end `at`, from totals that heartbeats sample every ten seconds."""
+
+    at: datetime
+    seconds: float
+    pending: int  # At the end.
+    completed: float  # This and the next two: a second.
+    failed: float  # Attempts, whether retried or not.
+    cancelled: float
+    wait: float | None  # The mean seconds that the jobs claimed had been pending.
+
+    @classmethod
+    def between(cls, before: Sample, after: Sample) -> Rates:
+        seconds = (after.at - before.at) / SECOND
+        gain = model.Totals(*(b - a for a, b in zip(before.totals, after.totals, strict=True)))
+        return cls(
+            at=moment(after.at),
+            seconds=seconds,
+            pending=after.pending,
+            completed=gain.completed / seconds,
+            failed=gain.failed / seconds,
+            cancelled=gain.cancelled / seconds,
+            wait=gain.waited / 1000 / gain.claimed if gain.claimed else None,
+        )
+
+
+def _samples(queue: Queue, summary: Summary, span: int) -> list[Sample]:
+    """Those of the last `span`, and one of this moment if it is far enough from the rest."""
+    command = model.History(min(span // SAMPLE_EVERY + 1, MAX_SAMPLES))
+    samples = [s for s in queue.backend.run(queue.name, command) if s.at >= summary.now - span]
+    if samples and samples[-1].at + SECOND <= summary.now:
+        samples.append(Sample(summary.now, summary.sizes[model.State.PENDING], summary.totals))
+    return samples
+
+
+def history(queue: Queue, seconds: float = 3600, points: int = 120) -> list[Rates]:
+    """Up to `points` intervals of the last `seconds`, oldest first. Six hours are kept."""
+    summary = queue.backend.run(queue.name, model.Stats())
+    samples = _samples(queue, summary, validation.micros("seconds", seconds, positive=True))
+    step = max(-(-(len(samples) - 1) // validation.whole("points", points, 1)), 1)
+    return [Rates.between(*pair) for pair in pairwise(samples[::-step][::-1])]
+
+
+def _recent_rates(queue: Queue, summary: Summary) -> Rates | None:
+    samples = _samples(queue, summary, _RECENT)
+    return Rates.between(samples[0], samples[-1]) if len(samples) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -47,13 +97,13 @@ class Limits:
 @dataclass(frozen=True)
 class QueueSummary:
     name: str
-    counts: dict[State, int]  # Stored now. Completed and cancelled jobs lapse; see the totals.
+    counts: dict[State, int]  # Stored now. Completed and cancelled jobs expire; see the totals.
     completed_total: int
     cancelled_total: int
     failed_total: int  # Attempts, whether retried or not.
     claimed_total: int
     waited_total: float  # Seconds that the claimed jobs had been pending.
-    oldest_age: float | None  # The longest wait at the head of a line.
+    oldest_age: float | None  # The longest wait among the jobs that are next to run.
     recent: Rates | None  # Over the last minute. None if no worker was there to sample it.
     limits: Limits
     group_limits: Limits  # The default for each group.
@@ -72,7 +122,7 @@ class GroupSummary:
     pending: int
     active: int
     limits: Limits  # Those in force: its own, else the queue's default.
-    holder: str | None  # The job that has an ordered group's line.
+    holder: str | None  # The job that holds an ordered group's order.
 
 
 def summary(queue: Queue) -> QueueSummary:
@@ -87,7 +137,7 @@ def summary(queue: Queue) -> QueueSummary:
         claimed_total=totals.claimed,
         waited_total=totals.waited / 1000,
         oldest_age=max(now - stats.oldest, 0) / SECOND if stats.oldest else None,
-        recent=rates.recent(queue, stats),
+        recent=_recent_rates(queue, stats),
         limits=Limits.of(stats.own, stats.own, now),
         group_limits=Limits.of(stats.defaults, stats.defaults, now),
         groups=stats.groups,

@@ -14,13 +14,12 @@ from starlette.routing import Route
 
 from echomq import inspection
 from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
-from echomq.inspection import excerpts
+from echomq.inspection import previews
 from echomq.model import Admission, Job, Receipt, State
-from echomq.queue import validation
+from echomq.queue import Bus, validation
 from echomq.tasks.app import App
 from echomq.web import access
-from echomq.web.guarded import Guarded
-from echomq.web.target import Target, app_of
+from echomq.web.access import SecuredApp
 
 _CODES = {
     400: "invalid",
@@ -32,13 +31,19 @@ _CODES = {
     503: "not_written",
     504: "outcome_unknown",
 }
+AppSource = App | Bus | str
 
 
-class JobsAPI(Guarded):
+def app_of(target: AppSource) -> App:
+    """Its `bus` is read for each request, so that it follows `App.use`."""
+    return target if isinstance(target, App) else App(target)
+
+
+class JobsAPI(SecuredApp):
     """Every request needs the `token`. Given an `App`, it takes only calls that fit its tasks."""
 
     def __init__(
-        self, target: Target, *, token: str, read_only: bool = False, max_body: int = 1 << 20
+        self, target: AppSource, *, token: str, read_only: bool = False, max_body: int = 1 << 20
     ) -> None:
         self._source = app_of(target)
         self._declared = target if isinstance(target, App) else None
@@ -71,9 +76,9 @@ class JobsAPI(Guarded):
     def _submit(self, body: bytearray) -> tuple[str, Receipt]:
         options = _object_in(body)
         task, args, kwargs = (options.pop(name, None) for name in ("task", "args", "kwargs"))
-        order = inspection.Orders(task, options, self._declared).make(args, kwargs)
+        job = inspection.JobBuilder(task, options, self._declared).make(args, kwargs)
         try:
-            return order.queue, inspection.submit(self._source.bus, [order])[0]
+            return job.queue, inspection.submit(self._source.bus, [job])[0]
         except PartialEnqueue as error:
             raise HTTPException(504 if error.unknown else 503, str(error.__cause__)) from None
 
@@ -88,7 +93,7 @@ class JobsAPI(Guarded):
         view = {
             **{name: getattr(row, name) for name in shown},
             "why": {"code": why.code, "text": why.text},
-            "progress": excerpts.of_value(job.progress).data if job.progress else None,
+            "progress": previews.of_value(job.progress).data if job.progress else None,
             "error": None if job.state is State.COMPLETED else job.last_error,
             "result": _result(job) if row.task else job.result or None,
         }

@@ -92,7 +92,7 @@ def chart(
 
 
 def _means(measure: Measure, history: list[Rates], starts: range) -> dict[int, float]:
-    """Each queue is sampled at its own moments: share its stretches out among the steps."""
+    """Each queue is sampled at its own moments: share its intervals out among the steps."""
     sums: dict[int, tuple[float, float]] = {}
     for rates in history:
         value, end = measure.read(rates), rates.at.timestamp()

@@ -1,21 +1,25 @@
-"""The dashboard: its settings, and its routes."""
+"""The dashboard: as an ASGI app to mount, and as a server of its own."""
 
 from __future__ import annotations
 
+import socket
+import threading
 from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
 
+import uvicorn
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import Receive, Scope, Send
 
-from echomq.errors import InvalidInput
+from echomq.backends.valkey.urls import is_loopback
+from echomq.errors import EchoMQError, InvalidInput
 from echomq.tasks.app import App
-from echomq.web import access, actions, assets, pages
-from echomq.web.api import JobsAPI
-from echomq.web.guarded import Guarded
-from echomq.web.target import Target, app_of
-from echomq.web.visit import Visit
+from echomq.web import access, assets, pages
+from echomq.web.access import SecuredApp
+from echomq.web.api import AppSource, JobsAPI, app_of
+from echomq.web.request import PageRequest
 
 
 class Dashboard:
@@ -27,7 +31,7 @@ class Dashboard:
 
     def __init__(
         self,
-        target: Target,
+        target: AppSource,
         *,
         password: str | None = None,
         authorize: access.Authorize | None = None,
@@ -55,25 +59,87 @@ class Dashboard:
         await self._router(scope, receive, send)
 
 
-class _Pages(Guarded):
+class _Pages(SecuredApp):
     def __init__(self, source: App, read_only: bool, checks: Sequence[access.Check]) -> None:
         self._source, self._read_only = source, read_only
         routes = [
-            *(self._route("GET", *entry) for entry in pages.ROUTES.items()),
-            *(self._route("POST", *entry) for entry in actions.ROUTES.items()),
+            *(self._route("GET", *entry) for entry in pages.PAGES.items()),
+            *(self._route("POST", *entry) for entry in pages.ACTIONS.items()),
             Route("/static/{name}", assets.serve),
         ]
         super().__init__(routes, checks)
 
-    def _visit(self, request: Request) -> Visit:
-        return Visit(request, self._source.bus, self._read_only)
+    def _page_request(self, request: Request) -> PageRequest:
+        return PageRequest(request, self._source.bus, self._read_only)
 
-    def _route(self, method: str, path: str, handle: Callable[[Visit], Response]) -> Route:
+    def _route(self, method: str, path: str, handle: Callable[[PageRequest], Response]) -> Route:
         # Starlette runs a plain function on a thread, so the host's loop is never blocked.
-        return Route(path, lambda request: handle(self._visit(request)), methods=[method])
+        return Route(path, lambda request: handle(self._page_request(request)), methods=[method])
 
     def problem(self, request: Request, status: int, message: str) -> Response:
-        return self._visit(request).render("problem", status, message=message)
+        return self._page_request(request).render("problem", status, message=message)
 
     def refusal(self, request: Request, status: int, message: str) -> Response:
         return PlainTextResponse(message, status)  # A page would name the server.
+
+
+class Site:
+    """A dashboard that listens at `url`. Call `run`, or use `with` to serve it from a thread.
+
+    Only on loopback may it go without a password. The other options are `Dashboard`'s.
+    """
+
+    def __init__(
+        self,
+        target: AppSource,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        root_path: str = "",
+        password: str | None = None,
+        **options: Any,
+    ) -> None:
+        if password is None:
+            if not is_loopback(host):
+                raise InvalidInput(
+                    f"on {host!r} others could reach the dashboard, and read or remove any job: "
+                    "set ECHOMQ_DASHBOARD_PASSWORD, or leave the host at 127.0.0.1"
+                )
+            options["authorize"] = access.is_local
+        config = uvicorn.Config(
+            Dashboard(target, password=password, **options),
+            root_path=f"/{root_path.strip('/')}".rstrip("/"),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=3,
+        )
+        self._server = uvicorn.Server(config)
+        self._socket = _listen(host.strip("[]"), port)
+        address, port, *_ = self._socket.getsockname()
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self._thread = threading.Thread(target=self.run, name="echomq-dashboard", daemon=True)
+
+    def run(self) -> None:
+        """Serve until SIGINT or SIGTERM."""
+        self._server.run([self._socket])
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.should_exit = True
+        self._thread.join()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise EchoMQError(f"cannot listen on {host!r}, port {port}: {error.strerror}") from None
+    # asyncio sets this only on sockets of its own making. Without it, each response waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -7,9 +7,9 @@ import echomq
 from echomq.testing import FakeClock
 from echomq.web import Site
 from tests.browser import shop
-from tests.inspection.staging import beat, bury
+from tests.inspection.support import beat, bury
 from tests.support import working
-from tests.web.visiting import SECRET, SECTIONS
+from tests.web.client import SECRET, SECTIONS
 from tools.servers import Server
 
 

@@ -9,8 +9,8 @@ from importlib import resources
 import pytest
 
 from echomq import App, Worker, connect
-from echomq.inspection.checkup import NEEDED
-from tests.inspection.staging import beat, kill_next
+from echomq.inspection.doctor import NEEDED
+from tests.inspection.support import beat, kill_next
 from tests.support import working
 from tools.servers import Server
 from tools.topologies.cluster import Cluster

@@ -7,8 +7,8 @@ from decimal import Decimal
 import pytest
 
 from echomq import InvalidInput, State, Worker, current, inspection
-from echomq.inspection import excerpts
-from tests.inspection.staging import kill_next
+from echomq.inspection import previews
+from tests.inspection.support import kill_next
 
 OWN_ID = "JOB0Nc1aZxKq9P"
 
@@ -76,7 +76,7 @@ def test_any_bytes_can_be_shown():
     payloads = [b"", b"[]", b'["a",1]', b"[" * 5000, b"\x93\xa1a\xdd\xff\xff\xff\xff"]
     payloads += (b"\x93\xa1a\x91" + chance.randbytes(chance.randrange(9)) for _ in range(500))
     for payload in payloads:
-        assert len(excerpts.of_payload(payload, 100)[1].text) <= 101
+        assert len(previews.of_payload(payload, 100)[1].text) <= 101
 
 
 def test_a_job_is_found_by_its_id_alone_whoever_chose_it(app):

@@ -1,8 +1,8 @@
 import pytest
 
 from echomq import inspection
-from echomq.inspection import Filter, error_kind, scanning
-from tests.inspection.staging import kill_next
+from echomq.inspection import Filter, error_kind, listing
+from tests.inspection.support import kill_next
 
 
 def pages(queue, state, *where, **options):
@@ -43,7 +43,7 @@ def test_a_scan_stops_at_its_budget_and_goes_on_from_its_cursor(queue, echo):
 
 
 def test_large_payloads_end_a_scan_early_and_lose_no_job(queue, monkeypatch):
-    monkeypatch.setattr(scanning, "SCAN_BYTES", 1 << 20)
+    monkeypatch.setattr(listing, "SCAN_BYTES", 1 << 20)
     ids = [receipt.id for receipt in queue.enqueue_many([b"x" * 400_000] * 7)]
     found = pages(queue, "pending")
     assert [len(page.jobs) for page in found] == [3, 3, 1]

@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from echomq import Worker, connect
 from echomq.prometheus import QueueCollector, instrument
-from tests.inspection.staging import beat, complete_next, kill_next
+from tests.inspection.support import beat, complete_next, kill_next
 from tools.servers import Server
 
 

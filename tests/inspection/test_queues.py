@@ -2,7 +2,7 @@ import pytest
 
 from echomq import Recurring, State, inspection
 from echomq.inspection.overview import Overviews
-from tests.inspection.staging import beat, complete_next, kill_next
+from tests.inspection.support import beat, complete_next, kill_next
 
 
 def test_a_summary_has_depths_limits_and_the_oldest_wait(app, queue, clock):

@@ -28,7 +28,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from echomq import App, InvalidArguments, InvalidInput, JobFailed, gather
-from echomq.inspection.excerpts import of_payload
+from echomq.inspection.previews import of_payload
 from echomq.tasks import envelope
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Box(Generic[T]):
     item: T
 
 
-class Order(pydantic.BaseModel, extra="allow"):
+class NewJob(pydantic.BaseModel, extra="allow"):
     id: UUID = pydantic.Field(alias="orderId")
     placed: datetime
     level: Level = Level.HIGH
@@ -201,7 +201,7 @@ HINTED = [
     (Annotated[Price, "net"], Price(2)),
     (Box[Point], Box(Point(1))),
     (dict[Colour, list[Row]], {Colour.RED: [{"price": Price(1)}]}),
-    (Order, Order(orderId=UUID(int=1), placed="2030-01-02T03:04:05+02:00", note=(1, 2))),
+    (NewJob, NewJob(orderId=UUID(int=1), placed="2030-01-02T03:04:05+02:00", note=(1, 2))),
     (Link, Link(url="https://example.com/a")),
     (pydantic.RootModel[list[Point]], pydantic.RootModel[list[Point]]([Point(1)])),
     (Login, Login(password="hunter2")),

@@ -2,7 +2,7 @@ import pytest
 
 import echomq
 from echomq.web import Dashboard
-from tests.web.visiting import Visitor
+from tests.web.client import Visitor
 
 
 @pytest.fixture

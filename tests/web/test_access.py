@@ -4,9 +4,9 @@ from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 
 import echomq
-from echomq.web import Dashboard, Site, access, actions
-from tests.inspection.staging import bury
-from tests.web.visiting import OWN, SECRET, SECTIONS, Page, Visitor
+from echomq.web import Dashboard, Site, access, pages
+from tests.inspection.support import bury
+from tests.web.client import OWN, SECRET, SECTIONS, Page, Visitor
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_it_answers_only_under_the_host_names_given(app):
 
 
 def changes(id):
-    return [f"{path.format(id=id)}?queue=default" for path in actions.ROUTES]
+    return [f"{path.format(id=id)}?queue=default" for path in pages.ACTIONS]
 
 
 @pytest.mark.parametrize(

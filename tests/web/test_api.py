@@ -6,8 +6,8 @@ from starlette.routing import Mount, Router
 
 import echomq
 from echomq.web import Dashboard, JobsAPI
-from tests.inspection.staging import bury
-from tests.web.visiting import SECRET, Visitor
+from tests.inspection.support import bury
+from tests.web.client import SECRET, Visitor
 from tools.proxy import Proxy
 from tools.servers import Server
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from echomq.cli import main
 from echomq.web import Site
-from tests.web.visiting import SECRET
+from tests.web.client import SECRET
 
 WORDCOUNT = Path(__file__).parents[2] / "examples" / "wordcount.py"
 
@@ -73,7 +73,7 @@ def test_a_port_in_use_is_named(url, server):
 
 def test_without_the_extra_it_says_what_to_install(url, monkeypatch):
     monkeypatch.delitem(sys.modules, "echomq.web")
-    monkeypatch.delitem(sys.modules, "echomq.web.serving")
+    monkeypatch.delitem(sys.modules, "echomq.web.dashboard")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     result = CliRunner().invoke(main, ["dashboard", "--url", url, "--port", "0"])
     assert result.exit_code == 1

@@ -6,10 +6,10 @@ import pytest
 
 import echomq
 from echomq import model
-from echomq.inspection.scanning import SCAN_JOBS
+from echomq.inspection.listing import SCAN_JOBS
 from echomq.web import Dashboard, pages
-from tests.inspection.staging import beat, bury
-from tests.web.visiting import OWN, SECTIONS, Page, Visitor
+from tests.inspection.support import beat, bury
+from tests.web.client import OWN, SECTIONS, Page, Visitor
 from tools.servers import Server
 
 

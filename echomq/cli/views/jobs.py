@@ -10,9 +10,8 @@ from datetime import datetime
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from echomq.cli import words
-from echomq.cli.views.parts import Cell, Table, number, stack, state, text
-from echomq.inspection import ErrorGroup, Excerpt, FlowGraph, JobDetail, JobRow
+from echomq.cli.views.formats import Cell, Table, ago, number, size, stack, stamp, state, text
+from echomq.inspection import ErrorGroup, FlowGraph, JobDetail, JobRow, Preview
 from echomq.model import State
 
 _SHOWN_STEPS = 30
@@ -30,7 +29,7 @@ def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
         (
             row.id,
             state(row.state),
-            words.ago(row.since, now),
+            ago(row.since, now),
             call(row),
             text(row.last_error or "", "dim" if row.state is State.COMPLETED else "red"),
             row.queue if len(queues) > 1 else None,
@@ -43,12 +42,12 @@ def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
     return table if rows else text("No jobs found.")
 
 
-def death_table(groups: Sequence[ErrorGroup], now: datetime) -> Table:
+def error_table(groups: Sequence[ErrorGroup], now: datetime) -> Table:
     rows = [
         (
             number(group.count, "red"),
             group.kind,
-            words.ago(group.last, now),
+            ago(group.last, now),
             group.example,
             group.queue,
             ", ".join(group.tasks),
@@ -58,12 +57,12 @@ def death_table(groups: Sequence[ErrorGroup], now: datetime) -> Table:
     return Table("dead>|error~|latest>|example|queue?|tasks~?", rows)
 
 
-def deaths(groups: Sequence[ErrorGroup], now: datetime) -> RenderableType:
+def dead_jobs(groups: Sequence[ErrorGroup], now: datetime) -> RenderableType:
     if not groups:
         return text("No dead jobs found.")
     start = "".join(itertools.takewhile(str.isprintable, groups[0].kind))
     command = f"echomq replay --queue {groups[0].queue} --error {shlex.quote(start)}"
-    return stack(death_table(groups, now), text(f"→ {command}", "dim"))
+    return stack(error_table(groups, now), text(f"→ {command}", "dim"))
 
 
 def job(detail: JobDetail, flow: FlowGraph | None, tracebacks: bool) -> RenderableType:
@@ -84,10 +83,10 @@ def job(detail: JobDetail, flow: FlowGraph | None, tracebacks: bool) -> Renderab
     )
 
 
-def _excerpt(excerpt: Excerpt | None) -> str | None:
-    if excerpt is None:
+def _preview(preview: Preview | None) -> str | None:
+    if preview is None:
         return None
-    return excerpt.text + f" ({words.size(excerpt.size)})" * (not excerpt.whole)
+    return preview.text + f" ({size(preview.size)})" * (not preview.whole)
 
 
 def _fields(detail: JobDetail) -> Iterator[tuple[str, Cell]]:
@@ -96,13 +95,13 @@ def _fields(detail: JobDetail) -> Iterator[tuple[str, Cell]]:
         yield "why", text(detail.why.text, "bold")
     yield "queue", row.queue
     yield "group", row.group
-    yield "arguments" if row.task else "payload", _excerpt(detail.arguments)
-    yield "result", _excerpt(detail.result)
-    yield "progress", _excerpt(detail.progress)
+    yield "arguments" if row.task else "payload", _preview(detail.arguments)
+    yield "result", _preview(detail.result)
+    yield "progress", _preview(detail.progress)
     yield "attempts", f"{detail.attempts:,} ({row.failures:,} failed, {row.lost:,} lost)"
-    yield "created", words.stamp(row.created, now)
-    yield "due" if row.state is State.SCHEDULED else "since", words.stamp(row.since, now)
-    yield "expires", words.stamp(detail.expires, now) if detail.expires else None
+    yield "created", stamp(row.created, now)
+    yield "due" if row.state is State.SCHEDULED else "since", stamp(row.since, now)
+    yield "expires", stamp(detail.expires, now) if detail.expires else None
     yield "priority", str(row.priority) if row.priority else None
     yield "cost", str(detail.cost) if detail.cost != 1 else None
     yield "unique", detail.unique
@@ -130,7 +129,7 @@ def _flow(flow: FlowGraph, id: str) -> RenderableType:
 
 def _errors(detail: JobDetail, tracebacks: bool) -> Iterator[Text]:
     for attempt in detail.errors:
-        when = text(f"attempt {attempt.token}, {words.ago(attempt.at, detail.now)}: ", "bold")
+        when = text(f"attempt {attempt.token}, {ago(attempt.at, detail.now)}: ", "bold")
         yield Text.assemble(when, text(attempt.error, "red"))
         if tracebacks or attempt is detail.errors[-1]:
             lines = attempt.traceback.rstrip().split("\n") if attempt.traceback else []

@@ -8,10 +8,20 @@ from datetime import datetime
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from echomq.cli import words
-from echomq.cli.views.parts import Cell, Table, number, stack, text
+from echomq.cli.views.formats import (
+    Cell,
+    Table,
+    ago,
+    duration,
+    number,
+    rate,
+    size,
+    sparkline,
+    stack,
+    text,
+)
 from echomq.inspection import GroupSummary, QueueSummary, ScheduleInfo, WorkerInfo
-from echomq.inspection.checkup import Finding, Level, queue_concerns, worker_concerns
+from echomq.inspection.doctor import Finding, Level, queue_findings, worker_findings
 from echomq.model import State
 from echomq.model.job import FOREVER, moment
 
@@ -28,7 +38,7 @@ def stats(queues: Sequence[QueueSummary]) -> RenderableType:
         return text("There are no queues here yet.")
     limited = [text(f"{q.name}: {_limits(q)}", "dim") for q in queues if _limits(q)]
     rows = Table(_QUEUES, ([*_queue(queue, ()), None] for queue in queues))
-    return stack(rows, Group(*limited) if limited else None, _notes(concerns(queues, ())))
+    return stack(rows, Group(*limited) if limited else None, _notes(problems(queues, ())))
 
 
 def queue_table(queues: Sequence[QueueSummary], trends: Mapping[str, list[float]]) -> Table:
@@ -49,20 +59,20 @@ def _queue(queue: QueueSummary, trend: Sequence[float]) -> list[Cell]:
         number(counts[State.ACTIVE], "cyan"),
         number(counts[State.SCHEDULED] + counts[State.BLOCKED]),
         number(counts[State.DEAD], "red"),
-        none if age is None else text(words.span(age), "yellow" if age >= _LONG_WAIT else ""),
-        text(words.rate(rates.completed), "green" if rates.completed else "dim") if rates else none,
-        text(words.rate(rates.failed), "red" if rates.failed else "dim") if rates else none,
+        none if age is None else text(duration(age), "yellow" if age >= _LONG_WAIT else ""),
+        text(rate(rates.completed), "green" if rates.completed else "dim") if rates else none,
+        text(rate(rates.failed), "red" if rates.failed else "dim") if rates else none,
         number(queue.workers) if queue.workers or not counts[State.PENDING] else text("0", "red"),
-        text(words.sparkline(trend), "green"),
-        words.span(rates.wait) if rates and rates.wait is not None else none,
+        text(sparkline(trend), "green"),
+        duration(rates.wait) if rates and rates.wait is not None else none,
         number(queue.completed_total),
     ]
 
 
-def concerns(queues: Iterable[QueueSummary], staff: Iterable[WorkerInfo]) -> list[Finding]:
+def problems(queues: Iterable[QueueSummary], workers: Iterable[WorkerInfo]) -> list[Finding]:
     """The worst first."""
-    found = [finding for queue in queues for finding in queue_concerns(queue, pile=1)]
-    found += (finding for worker in staff for finding in worker_concerns(worker))
+    found = [finding for queue in queues for finding in queue_findings(queue, many_dead=1)]
+    found += (finding for worker in workers for finding in worker_findings(worker))
     return [f for level in (Level.FAIL, Level.WARN) for f in found if f.level is level]
 
 
@@ -93,8 +103,8 @@ def worker_table(found: Sequence[WorkerInfo], now: datetime) -> Table:
             ",".join(w.queues),
             f"{w.running:,}/{w.concurrency:,}",
             number(w.finished),
-            words.size(w.memory),
-            words.span(max((now - w.started).total_seconds(), 0)) if w.started else None,
+            size(w.memory),
+            duration(max((now - w.started).total_seconds(), 0)) if w.started else None,
         )
         for w in found
     ]
@@ -104,14 +114,14 @@ def worker_table(found: Sequence[WorkerInfo], now: datetime) -> Table:
 def workers(found: Sequence[WorkerInfo], now: datetime) -> RenderableType:
     if not found:
         return text("There are no live workers.")
-    return stack(worker_table(found, now), _notes(concerns((), found)))
+    return stack(worker_table(found, now), _notes(problems((), found)))
 
 
 def schedules(found: Sequence[ScheduleInfo], now: datetime) -> RenderableType:
     rows = [
         (
             s.name,
-            f"{s.cron} ({s.tz})" if s.cron else f"every {words.span(s.every or 0)}",
+            f"{s.cron} ({s.tz})" if s.cron else f"every {duration(s.every or 0)}",
             _next_tick(s.next, now),
             s.queue,
             s.task if s.task != s.name else None,
@@ -127,7 +137,7 @@ def _next_tick(time: datetime, now: datetime) -> Cell:
     if time >= moment(FOREVER):
         return "never"
     late = (now - time).total_seconds()
-    return text(f"{words.span(late)} overdue", "red") if late > 5 else words.ago(time, now)
+    return text(f"{duration(late)} overdue", "red") if late > 5 else ago(time, now)
 
 
 def findings(found: Sequence[Finding]) -> RenderableType:

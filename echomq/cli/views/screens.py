@@ -10,10 +10,9 @@ from typing import Any
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from echomq.cli import words
-from echomq.cli.views.jobs import call, death_table
-from echomq.cli.views.parts import Table, stack, text
-from echomq.cli.views.queues import concerns, note, queue_table, worker_table
+from echomq.cli.views.formats import Table, duration, rate, stack, text
+from echomq.cli.views.jobs import call, error_table
+from echomq.cli.views.queues import note, problems, queue_table, worker_table
 from echomq.inspection.overview import Overview
 from echomq.model import State
 
@@ -21,13 +20,13 @@ _PROGRESS_STEP = 500
 
 
 def top(
-    overview: Overview, server: str, trouble: str | None = None, height: int | None = None
+    overview: Overview, server: str, outage: str | None = None, height: int | None = None
 ) -> RenderableType:
     now = overview.now
 
     def running(jobs: Any) -> Table:
         rows = [
-            (job.id, words.span((now - job.since).total_seconds()), call(job), job.progress)
+            (job.id, duration((now - job.since).total_seconds()), call(job), job.progress)
             for job in jobs
         ]
         return Table("running|for>|job~|progress~?", rows)
@@ -37,17 +36,17 @@ def top(
 
     sections: list[tuple[list[Any], Callable[[Any], RenderableType]]] = [
         (overview.queues, lambda queues: queue_table(queues, overview.trends)),
-        (concerns(overview.queues, overview.workers), notes),
+        (problems(overview.queues, overview.workers), notes),
         (overview.workers, lambda found: worker_table(found, now)),
         (overview.running, running),
-        (overview.deaths, lambda groups: death_table(groups, now)),
+        (overview.deaths, lambda groups: error_table(groups, now)),
     ]
     sections = [section for section in sections if section[0]]
     shares = _share([len(items) for items, _ in sections], height)
     blocks = [
         _cut(items, view, share) for (items, view), share in zip(sections, shares, strict=True)
     ]
-    return stack(_one_line(_headline(overview, server, trouble, height is not None)), *blocks)
+    return stack(_one_line(_headline(overview, server, outage, height is not None)), *blocks)
 
 
 def _one_line(line: Text) -> Text:
@@ -55,14 +54,14 @@ def _one_line(line: Text) -> Text:
     return line
 
 
-def _headline(overview: Overview, server: str, trouble: str | None, is_live: bool) -> Text:
-    if trouble:
-        return text(f"Stale since {overview.now:%H:%M:%S} UTC: {trouble}", "bold white on red")
+def _headline(overview: Overview, server: str, outage: str | None, is_live: bool) -> Text:
+    if outage:
+        return text(f"Stale since {overview.now:%H:%M:%S} UTC: {outage}", "bold white on red")
     pending = sum(queue.counts[State.PENDING] for queue in overview.queues)
     pace = sum(queue.recent.completed for queue in overview.queues if queue.recent)
     busy = sum(worker.running for worker in overview.workers)
     slots = sum(worker.concurrency for worker in overview.workers)
-    totals = f"{pending:,} pending, {words.rate(pace)} done/s, {busy:,}/{slots:,} slots"
+    totals = f"{pending:,} pending, {rate(pace)} done/s, {busy:,}/{slots:,} slots"
     where = f"{server}  {overview.now:%H:%M:%S} UTC" + "  q quits" * is_live
     return Text("  ").join([text(totals, "bold"), text(where, "dim")])
 

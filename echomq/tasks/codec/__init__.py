@@ -310,7 +310,7 @@ class Classless(Codec):
         return Shown(name.rpartition(".")[2], parts)
 
 
-class Preview(Classless):
+class PreviewCodec(Classless):
     """Decodes for showing to people, with secrets hidden."""
 
     def _instance(self, name: str, parts: Any) -> Any:

@@ -15,7 +15,7 @@ from django.test import override_settings
 
 from echomq import Worker
 from echomq.django import framework, get_app
-from echomq.django.loading import load
+from echomq.django.backend import load
 
 PROJECT = Path(__file__).parent / "project"
 
@@ -57,7 +57,7 @@ def configure(project, url):
 @pytest.fixture
 def shop(configure):
     configure()
-    import_module("shop.models").Order.objects.all().delete()
+    import_module("shop.models").NewJob.objects.all().delete()
     tasks = import_module("shop.tasks")
     tasks.used_connections.clear()
     return tasks

@@ -12,8 +12,8 @@ from django.utils.safestring import mark_safe
 
 import echomq
 from echomq.django import get_app
+from echomq.django.backend import load
 from echomq.django.framework import InvalidTask, exceptions, signals, tasks
-from echomq.django.loading import load
 from echomq.testing import FakeClock
 
 

@@ -15,7 +15,7 @@ def refreshed(result):
 
 def test_the_worker_finds_every_task_and_serves_every_queue(shop, manage):
     reports = import_module("shop.reports")
-    shop.Order.objects.create(item="tea")
+    shop.NewJob.objects.create(item="tea")
     results = [
         shop.greet.enqueue("you"),
         reports.report.using(queue_name="spare").enqueue(),
@@ -45,7 +45,7 @@ def test_it_serves_an_app_of_the_projects_own(shop, manage, url):
     id = get_app().queue().enqueue(b'["shop.native.place", ["tea"]]', keep=60).id
     run = manage("--app", "shop.native:app", "--url", url)
     assert run.returncode == 0, run.stderr
-    assert shop.Order.objects.get(pk=get_app().handle(id).result(0)).item == "tea"
+    assert shop.NewJob.objects.get(pk=get_app().handle(id).result(0)).item == "tea"
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
 
 from echomq.cli.worker import launch, worker
-from echomq.django.backend import get_backend
-from echomq.django.loading import load
+from echomq.django.backend import get_backend, load
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.worker.environment import require_unix
 

@@ -1,5 +1,5 @@
 from django.db import models
 
 
-class Order(models.Model):
+class NewJob(models.Model):
     item = models.TextField()

@@ -1,9 +1,9 @@
 from echomq import App
-from shop.models import Order
+from shop.models import NewJob
 
 app = App("memory://")
 
 
 @app.task
 def place(item: str) -> int:
-    return Order.objects.create(item=item).pk
+    return NewJob.objects.create(item=item).pk

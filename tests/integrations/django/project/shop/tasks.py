@@ -9,7 +9,7 @@ from django.db import connections
 from echomq import Snooze, current
 from echomq.django import get_app
 from echomq.django.framework import tasks
-from shop.models import Order
+from shop.models import NewJob
 
 task = tasks.task
 used_connections = []
@@ -64,7 +64,7 @@ def return_a_set():
 
 
 def use_database(fail=False):
-    Order.objects.count()
+    NewJob.objects.count()
     used_connections.append(connections["default"])
     if fail:
         raise OutOfStock
@@ -83,7 +83,7 @@ async def meet():
 
 @task
 def count_apart():
-    return os.getpid(), Order.objects.count()
+    return os.getpid(), NewJob.objects.count()
 
 
 @task

@@ -1,21 +1,26 @@
-"""Showing the start of a payload or a value, without the code that made it."""
+"""Showing payloads and values without the code that made them: as short text, or as JSON."""
 
 from __future__ import annotations
 
+import base64
+import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from enum import Enum
 from typing import Any
 
-from echomq.inspection.jsonable import MAX_DECIMAL_BITS, to_json
 from echomq.tasks import envelope
-from echomq.tasks.codec import Preview, Shown
+from echomq.tasks.codec import PreviewCodec, Shown
 
 LONG = 4000
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
+MAX_DECIMAL_BITS = 2000  # Python may refuse to write a longer integer in decimal.
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Preview:
     text: str  # As Python would write it; raw bytes as their text, if they are UTF-8.
     size: int  # Bytes stored.
     whole: bool
@@ -25,27 +30,27 @@ class Excerpt:
         return self.text
 
 
-def of_bytes(body: bytes, limit: int = LONG) -> Excerpt:
+def of_bytes(body: bytes, limit: int = LONG) -> Preview:
     text = body[:limit].decode(errors="backslashreplace")
     whole = max(len(body), len(text)) <= limit
-    return Excerpt(text if whole else text[:limit] + "…", len(body), whole)
+    return Preview(text if whole else text[:limit] + "…", len(body), whole)
 
 
-def of_value(packed: bytes, limit: int = LONG) -> Excerpt:
+def of_value(packed: bytes, limit: int = LONG) -> Preview:
     """Of a value that a task's codec packed."""
     try:
-        value = Preview().decode(packed)
-        return _excerpt(_pieces(value, limit), value, len(packed), limit)
+        value = PreviewCodec().decode(packed)
+        return _preview(_pieces(value, limit), value, len(packed), limit)
     except Exception:  # Anyone may store any bytes, and they must still be shown.
         return of_bytes(packed, limit)
 
 
-def of_payload(payload: bytes, limit: int = LONG) -> tuple[str | None, Excerpt, dict[str, Any]]:
+def of_payload(payload: bytes, limit: int = LONG) -> tuple[str | None, Preview, dict[str, Any]]:
     """The task, arguments and headers; for a raw payload None, its bytes, and no headers."""
     try:
-        task, args, kwargs, headers = envelope.read(payload, Preview())
+        task, args, kwargs, headers = envelope.read(payload, PreviewCodec())
         pieces = _joined([*(("", arg) for arg in args[:limit]), *_keywords(kwargs)], limit)
-        arguments = _excerpt(pieces, {"args": args, "kwargs": kwargs}, len(payload), limit)
+        arguments = _preview(pieces, {"args": args, "kwargs": kwargs}, len(payload), limit)
         return task[:limit], arguments, headers
     except Exception:  # As above.
         return task_of(payload, limit), of_bytes(payload, limit), {}
@@ -56,13 +61,13 @@ def task_of(payload: bytes, limit: int = LONG) -> str | None:
     return name and name[:limit]
 
 
-def _excerpt(pieces: Iterable[str], value: Any, size: int, limit: int) -> Excerpt:
+def _preview(pieces: Iterable[str], value: Any, size: int, limit: int) -> Preview:
     text = ""
     for piece in pieces:
         text += piece
         if len(text) > limit:
-            return Excerpt(text[:limit] + "…", size, False)
-    return Excerpt(text, size, True, to_json(value))
+            return Preview(text[:limit] + "…", size, False)
+    return Preview(text, size, True, to_json(value))
 
 
 def _keywords(kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -96,3 +101,32 @@ def _pieces(value: Any, limit: int) -> Iterator[str]:
         yield hex(value)
     else:
         yield repr(value)
+
+
+def to_json(value: Any) -> Any:
+    """Times become ISO 8601, durations seconds, bytes Base64, and other types their text."""
+    if isinstance(value, Enum):
+        return value.value
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, int):
+        return value if value.bit_length() <= MAX_DECIMAL_BITS else hex(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {str(to_json(key)): to_json(item) for key, item in value.items()}
+    if hasattr(value, "_asdict"):
+        return to_json(value._asdict())
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_json(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Shown) and value.parts:
+        return to_json(value.parts[0])
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    return str(value)

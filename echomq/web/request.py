@@ -45,9 +45,10 @@ _templates.filters.update(formats.FILTERS)
 _templates.globals.update(State=State, HTTPStatus=HTTPStatus)
 
 
-class Visit:
+class PageRequest:
     def __init__(self, request: Request, bus: Bus, read_only: bool) -> None:
-        self.request, self.bus, self.read_only = request, bus, read_only
+        self.bus, self.read_only = bus, read_only
+        self.method, self.path_params = request.method, request.path_params
         self.query = {name: value for name, value in request.query_params.items() if value}
         root = request.scope.get("root_path", "")
         self.path = request.scope["path"].removeprefix(root)
@@ -97,7 +98,7 @@ class Visit:
             action=self.action,
             asset=lambda name: self._root + assets.path_of(name),
             read_only=self.read_only,
-            live=self.request.method == "GET" and (status == 200 or status >= 500),
+            live=self.method == "GET" and (status == 200 or status >= 500),
             notice=self._notice() if status == 200 else None,
             store=str(getattr(self.bus.backend, "target", "In memory")),
         )

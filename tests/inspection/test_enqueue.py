@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 
 from echomq import Admission, InvalidInput, Worker
-from echomq.inspection import Orders, submit
+from echomq.inspection import JobBuilder, submit
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def weekday(app):
 
 
 def test_plain_values_reach_the_task_as_its_hinted_types(app, weekday):
-    orders = Orders("cal.weekday", {"queue": "dates"})
+    orders = JobBuilder("cal.weekday", {"queue": "dates"})
     receipts = submit(
         app.bus, [orders.make(["2030-01-01"]), orders.make([], {"day": "2030-01-02"})]
     )
@@ -27,14 +27,14 @@ def test_plain_values_reach_the_task_as_its_hinted_types(app, weekday):
 
 
 def test_with_the_app_the_tasks_own_options_apply_unless_overridden(app, weekday):
-    order = Orders("cal.weekday", {"priority": 9, "queue": None}, app).make(["2030-01-01"])
+    order = JobBuilder("cal.weekday", {"priority": 9, "queue": None}, app).make(["2030-01-01"])
     options = order.options
     assert (order.queue, options.group, options.priority, options.keep) == ("dates", "2030", 9, 60)
 
 
 def test_a_unique_key_is_the_same_one_that_python_uses(app, echo):
     first = echo.using(unique="k").enqueue()
-    [second] = submit(app.bus, [Orders("shop.echo", {"unique": "k"}).make()])
+    [second] = submit(app.bus, [JobBuilder("shop.echo", {"unique": "k"}).make()])
     assert second == (first.id, Admission.DUPLICATE)
 
 
@@ -55,4 +55,4 @@ def test_a_unique_key_is_the_same_one_that_python_uses(app, echo):
 )
 def test_what_does_not_fit_is_refused_by_name(app, weekday, task, options, args, message):
     with pytest.raises(InvalidInput, match=message):
-        Orders(task, options, app).make(args)
+        JobBuilder(task, options, app).make(args)

@@ -1,4 +1,4 @@
-"""What would worry someone on call, in the server and in the queues."""
+"""The checks of `echomq doctor`: the server's set-up, the queues and the workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from echomq.wording import many
 if TYPE_CHECKING:
     from echomq.backends.valkey.connector import Connector
 
-DEAD_PILE = 100
+MANY_DEAD = 100
 _NEARLY_FULL = 0.9
 
 # Each with as many arguments as the server needs to judge it. "K" stands for a key.
@@ -35,7 +35,7 @@ NEEDED = (
     *("ZCARD K", "ZRANGE K 0 0", "ZRANGEBYLEX K - +", "ZRANGEBYSCORE K 0 0"),
     *("ZREMRANGEBYLEX K - +", "ZREMRANGEBYRANK K 0 0", "ZCOUNT K 0 0"),
 )
-_MAY = "#!lua flags=no-writes\nreturn redis.acl_check_cmd(unpack(ARGV)) and 1 or 0"
+_ACL_CHECK = "#!lua flags=no-writes\nreturn redis.acl_check_cmd(unpack(ARGV)) and 1 or 0"
 
 
 class Level(StrEnum):
@@ -53,7 +53,7 @@ class Finding:
     advice: str = ""
 
 
-def checkup(bus: Bus, connector: Connector) -> list[Finding]:
+def diagnose(bus: Bus, connector: Connector) -> list[Finding]:
     """`connector` is the bus's own. An unreachable server raises `Unavailable`."""
     findings: list[Finding] = []
     try:
@@ -64,30 +64,32 @@ def checkup(bus: Bus, connector: Connector) -> list[Finding]:
             findings += (finding for node in nodes.values() for finding in node.findings())
         for queue in summaries(bus):
             fine = Finding(Level.OK, "queue", queue.name, many(queue.workers, "worker"))
-            findings += [*queue_concerns(queue), *app_concerns(bus.queue(queue.name))] or [fine]
-        findings += (finding for worker in workers(bus) for finding in worker_concerns(worker))
+            findings += [*queue_findings(queue), *app_findings(bus.queue(queue.name))] or [fine]
+        findings += (finding for worker in workers(bus) for finding in worker_findings(worker))
     except Misconfigured as error:
         findings.append(Finding(Level.FAIL, "access", str(connector.target), str(error)))
     return findings
 
 
-def queue_concerns(queue: QueueSummary, pile: int = DEAD_PILE) -> Iterator[Finding]:
+def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[Finding]:
     name, dead = queue.name, queue.counts[State.DEAD]
     left = sum(queue.counts[state] for state in (State.PENDING, State.SCHEDULED, State.ACTIVE))
     if not queue.workers:
         level = Level.FAIL if left or queue.schedules else Level.OK
-        stake = f" for its {many(left, 'job')}" if left else ""
-        stake = stake or (f" for its {many(queue.schedules, 'schedule')}" * bool(queue.schedules))
-        advice = f"echomq worker MODULE:APP --queue {name}" if stake else ""
-        yield Finding(level, "workers", name, f"no worker{stake}", advice)
+        affected = f" for its {many(left, 'job')}" if left else ""
+        affected = affected or (
+            f" for its {many(queue.schedules, 'schedule')}" * bool(queue.schedules)
+        )
+        advice = f"echomq worker MODULE:APP --queue {name}" if affected else ""
+        yield Finding(level, "workers", name, f"no worker{affected}", advice)
     if queue.limits.paused:
         yield Finding(Level.WARN, "paused", name, "paused", f"echomq resume {name}")
-    if dead >= pile:
+    if dead >= many_dead:
         advice = f"echomq jobs --by-error --queue {name}"
         yield Finding(Level.WARN, "dead", name, many(dead, "dead job"), advice)
 
 
-def app_concerns(queue: Queue) -> Iterator[Finding]:
+def app_findings(queue: Queue) -> Iterator[Finding]:
     """Conflicts between the queue's apps, and what is in force only for an app that is gone."""
     known = queue.backend.run(queue.name, Apps())
     for conflict in ownership.conflicts(known):
@@ -120,7 +122,7 @@ def _removal(queue: str, item: str) -> str:
     return f"app.queue({queue!r}).limit{'_groups' * (scope == Scope.GROUPS)}({field}=None)"
 
 
-def worker_concerns(worker: WorkerInfo) -> Iterator[Finding]:
+def worker_findings(worker: WorkerInfo) -> Iterator[Finding]:
     if problem := worker.problem():
         yield Finding(Level.FAIL, "worker", worker.id, problem)
     if worker.stuck:
@@ -178,7 +180,7 @@ class _Server:
 
     def _acl(self) -> tuple[Level, str, str]:
         user = f"the user {self._target.username or 'default'!r}"
-        if denied := [command.split()[0] for command in NEEDED if not self._may(command)]:
+        if denied := [command.split()[0] for command in NEEDED if not self._is_allowed(command)]:
             advice = f"grant those, the keys ~{self._target.prefix}:* and the channels alike"
             return Level.FAIL, f"{user} may not use {', '.join(denied)}", advice
         is_local = all(is_loopback(host) or not port for host, port in self._target.addresses)
@@ -186,7 +188,9 @@ class _Server:
             return Level.OK, f"{user} may do all that EchoMQ needs", ""
         return Level.WARN, f"{user} needs no password", "whoever reaches it can run your tasks"
 
-    def _may(self, command: str) -> bool:
+    def _is_allowed(self, command: str) -> bool:
         key = self._target.key(self._queue, "meta")
         names = {"K": key, "C": self._target.channel}
-        return bool(self._call("EVAL", _MAY, 1, key, *(names.get(w, w) for w in command.split())))
+        return bool(
+            self._call("EVAL", _ACL_CHECK, 1, key, *(names.get(w, w) for w in command.split()))
+        )

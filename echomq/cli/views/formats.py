@@ -1,14 +1,16 @@
-"""Text and tables. Every string passes through `text`, so none is read as markup or an escape."""
+"""Text, times and tables. Every string passes through `text`, so none is read as markup."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
+from echomq import wording
 from echomq.model import State
 from echomq.wording import escaped
 
@@ -26,10 +28,11 @@ _COLOURS = {
 _GAP = "  "
 _NARROWEST = 12
 _UNLIMITED = 100_000
+_BARS = "▁▂▃▄▅▆▇█"
 
 
-def text(words: str, style: str = "") -> Text:
-    return Text(escaped(words), style)
+def text(plain: str, style: str = "") -> Text:
+    return Text(escaped(plain), style)
 
 
 def state(value: State | None) -> Text:
@@ -97,3 +100,36 @@ class _Column:
             cell.truncate(width, overflow="ellipsis")
             cell.align("right" if ">" in self.marks else "left", width)
         return cells
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f}ms"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def ago(time: datetime, now: datetime) -> str:
+    seconds = (now - time).total_seconds()
+    return f"{duration(seconds)} ago" if seconds >= 0 else f"in {duration(-seconds)}"
+
+
+def stamp(time: datetime, now: datetime) -> str:
+    return f"{wording.stamp(time)} ({ago(time, now)})"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB" if count >= 2**20 else f"{count:,} B"
+
+
+def sparkline(values: Sequence[float]) -> str:
+    top = max(values, default=0) or 1
+    return "".join(_BARS[round(value / top * (len(_BARS) - 1))] for value in values)

@@ -25,7 +25,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Layout:
     width: float
     height: float
     boxes: list[Box]
@@ -34,7 +34,7 @@ class Drawing:
     box_size = WIDTH, HEIGHT
 
 
-def draw(graph: FlowGraph) -> Drawing:
+def lay_out(graph: FlowGraph) -> Layout:
     columns = _columns(graph)
     tallest = max(map(len, columns))
     boxes: dict[str, Box] = {}
@@ -48,7 +48,7 @@ def draw(graph: FlowGraph) -> Drawing:
         for row, node in enumerate(sorted(column, key=level_of_parents)):
             y = _MARGIN + (row + (tallest - len(column)) / 2) * _DOWN
             boxes[node.id] = Box(node, _MARGIN + depth * _ACROSS, y)
-    return Drawing(
+    return Layout(
         width=(len(columns) - 1) * _ACROSS + WIDTH + 2 * _MARGIN,
         height=(tallest - 1) * _DOWN + HEIGHT + 2 * _MARGIN,
         boxes=[*boxes.values()],

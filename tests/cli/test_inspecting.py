@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from echomq import Recurring
-from tests.inspection.staging import beat, kill_next
+from tests.inspection.support import beat, kill_next
 from tools.servers import Server
 
 NASTY = "\x1b]0;t\x07\x9b2J\u202e\r[bold]x[/red]:smile:"

@@ -17,7 +17,7 @@ from echomq.queue.validation import JobOptions
 from echomq.styles import BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.app import App
-from echomq.tasks.codec import MAX_DEPTH, Preview
+from echomq.tasks.codec import MAX_DEPTH, PreviewCodec
 from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.task import Task, tasks_named
@@ -27,7 +27,7 @@ OPTIONS = ("queue", *JobOptions.__annotations__)
 KEEP = 3600
 
 
-class Order(NamedTuple):
+class NewJob(NamedTuple):
     """A job that has been checked, but not written."""
 
     queue: str
@@ -35,8 +35,8 @@ class Order(NamedTuple):
     payload: bytes
 
 
-class Orders:
-    """Makes the orders for one task. Whatever is wrong raises `InvalidInput`.
+class JobBuilder:
+    """Makes the jobs of one task. Whatever is wrong raises `InvalidInput`.
 
     `options` are a job's own and `queue`. Durations are seconds, times are ISO 8601 with a zone,
     and None is the same as leaving one out. With an `app`, the task must be one of its own, the
@@ -58,33 +58,33 @@ class Orders:
         # A key is the task's own, as it is when Python enqueues.
         self._options = checked._replace(unique=checked.unique and f"{task} {checked.unique}")
 
-    def make(self, args: Any = None, kwargs: Any = None) -> Order:
+    def make(self, args: Any = None, kwargs: Any = None) -> NewJob:
         """`args` is a JSON array and `kwargs` an object."""
         args, kwargs = [] if args is None else args, {} if kwargs is None else kwargs
         if not isinstance(args, list) or not isinstance(kwargs, dict):
             raise InvalidArguments("args must be a JSON array, and kwargs a JSON object")
         payload = _payload(self._name, args, kwargs)
         if self._task is None:
-            return Order(self._queue, self._options, payload)
+            return NewJob(self._queue, self._options, payload)
         try:
             args, kwargs = convert_arguments(self._task, args, kwargs)
         except (TypeError, ValueError) as error:
             raise InvalidArguments(f"{self._name}: {error}") from None
         call = self._enqueuer.prepare(*args, **kwargs)
-        return Order(call.queue, call.options, payload)
+        return NewJob(call.queue, call.options, payload)
 
 
 def submit(
-    bus: Bus, orders: Sequence[Order], on_written: Callable[[], object] = lambda: None
+    bus: Bus, jobs: Sequence[NewJob], on_written: Callable[[], object] = lambda: None
 ) -> list[Receipt]:
-    """Write orders in turn, calling `on_written` for each. It may raise `PartialEnqueue`."""
+    """Write jobs in turn, calling `on_written` for each. It may raise `PartialEnqueue`."""
 
     def receipt(id: str, admission: Admission) -> Receipt:
         on_written()
         return Receipt(id, admission)
 
     receipts: list[Receipt] = []
-    for queue, run in groupby(orders, attrgetter("queue")):
+    for queue, run in groupby(jobs, attrgetter("queue")):
         _, options, payloads = zip(*run, strict=True)
         block(bus.queue(queue).admit(BLOCKING, options, payloads, receipts, partial(map, receipt)))
     return receipts
@@ -126,7 +126,7 @@ def _payload(task: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
         payload = envelope.as_json(task, args, kwargs)
         if payload.count(b"[") + payload.count(b"{") > MAX_DEPTH:
             for value in (*args, *kwargs.values()):
-                Preview().encode(value)  # Which refuses what nests too deeply.
+                PreviewCodec().encode(value)  # Which refuses what nests too deeply.
     except (Unencodable, RecursionError):
         raise InvalidArguments(f"the arguments nest deeper than {MAX_DEPTH} levels") from None
     except (TypeError, ValueError) as error:

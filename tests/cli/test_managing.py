@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from echomq import State, Worker, current
-from tests.inspection.staging import kill_next
+from tests.inspection.support import kill_next
 
 
 @pytest.fixture
