@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from echomq import ids, model
+from echomq import ids
 from echomq.errors import EchoMQError, OutcomeUnknown, StoreFull
 from echomq.model import Command, Exchange, Exchanged, Job
 from echomq.model.state import Draft
@@ -15,9 +15,11 @@ from echomq.styles import ASYNCIO, BLOCKING, Style, block
 
 R = TypeVar("R")
 
+REGISTRY = ""  # Used as a queue's name, for the key that numbers the queues.
+
 
 class Queues(NamedTuple):
-    """The number of every queue, by name. Whichever queue it is sent to, all answer."""
+    """The number of every queue, by name. Send it to the queue `REGISTRY`."""
 
     def apply(self, q: Draft) -> dict[str, int]:
         return {q.name: q.number}
@@ -56,7 +58,7 @@ class Backend(ABC):
     def send(
         self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
     ) -> Coroutine[Any, Any, R]:
-        """Run a command once. In a `hurry`, a failure that wrote nothing is not retried."""
+        """Run a command once. With `fail_fast`, a failure that wrote nothing is not retried."""
 
     @abstractmethod
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
@@ -102,42 +104,8 @@ class Backend(ABC):
         return await self.send(ASYNCIO, queue, command)
 
 
-READING: frozenset[type] = frozenset(
-    {
-        model.Apps,
-        model.Faults,
-        model.Get,
-        model.Groups,
-        model.History,
-        model.Links,
-        model.List,
-        model.Records,
-        model.Schedules,
-        model.Stats,
-        model.Workers,
-    }
-)
-
-# These give a new queue its number. To any other command, it is an empty queue.
-CREATING: frozenset[type] = frozenset(
-    {
-        model.Cap,
-        model.Enqueue,
-        model.Gate,
-        model.Heartbeat,
-        model.Limit,
-        model.Mint,
-        model.SaveSchedules,
-    }
-    | {model.Stage}
-)
-
-# Losing one of these in a failover does no harm, so they do not wait for a replica.
-FLEETING: frozenset[type] = READING | {model.Extend, model.Heartbeat, model.Progress, model.Watch}
-
-
 def no_number_left(queue: str) -> StoreFull:
     return StoreFull(
         f"cannot add the queue {queue!r}: ids can number only {ids.MAX_NODE:,} queues. "
-        "For a line per tenant or key, use groups within one queue"
+        "To keep tenants apart, use groups within one queue"
     )

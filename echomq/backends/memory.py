@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, cast
 
 from echomq import ids, model
-from echomq.backends.base import CREATING, READING, Backend, Listener, Queues, no_number_left
+from echomq.backends.base import Backend, Listener, Queues, no_number_left
+from echomq.backends.valkey.commands import COMMANDS, Entry
 from echomq.errors import InvalidInput
 from echomq.forks import ProcessLocal
 from echomq.model import Command, QueueState
@@ -18,13 +19,15 @@ from echomq.styles import Event, Style
 
 R = TypeVar("R")
 
+_WRITE = Entry(script="")  # The traits of a command that only the model has.
+
 
 class _Threads:
     """What the threads of one process share. A child keeps the queues, and none of this."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.sleepers: dict[Event, Sequence[str]] = {}
+        self.waiters: dict[Event, Sequence[str]] = {}
         self.listeners: dict[Listener, None] = {}
 
 
@@ -59,11 +62,12 @@ class Broker(Backend):
         kind: type = type(command)
         if kind is Queues:
             return cast(R, {name: state.number for name, state in self._states.copy().items()})
-        if kind in READING or kind is model.Watch:
+        entry = COMMANDS.get(kind, _WRITE)
+        if entry.reads_only or kind is model.Watch:  # Here every job is watched already.
             return transact(self.snapshot(queue), command, self._now())[1]
         threads = self._threads.get()
         with threads.lock:
-            state = self._states.get(queue) or self._blank(queue, kind in CREATING)
+            state = self._states.get(queue) or self._blank(queue, entry.creates_queue)
             q, reply = transact(state, command, self._now())
             if state.number:
                 self._states[queue] = q.freeze()
@@ -72,7 +76,7 @@ class Broker(Backend):
                     listener.on_change(queue, id, q.rows.get(id))
             if q.wake:
                 self._markers.add(queue)
-                for event, queues in threads.sleepers.copy().items():
+                for event, queues in threads.waiters.copy().items():
                     if queue in queues:
                         event.set()
         return reply
@@ -98,12 +102,12 @@ class Broker(Backend):
                         if queue in self._markers:
                             self._markers.remove(queue)
                             return queue
-                    threads.sleepers[event] = queues
+                    threads.waiters[event] = queues
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
                 await event.wait(left)
         finally:
-            threads.sleepers.pop(event, None)
+            threads.waiters.pop(event, None)
 
     def listen(self, listener: Listener) -> None:
         self._threads.get().listeners[listener] = None

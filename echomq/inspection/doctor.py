@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from echomq.backends.valkey.replies import read_info
+from echomq.backends.valkey.rows import read_info
 from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.queues import QueueSummary, summaries

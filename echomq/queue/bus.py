@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from echomq import ids
-from echomq.backends.base import Backend, Queues
+from echomq.backends.base import REGISTRY, Backend, Queues
 from echomq.backends.memory import Broker
 from echomq.errors import InvalidInput
 from echomq.queue import validation
@@ -36,7 +36,7 @@ class Bus(Closing):
 
     async def _queue_names(self, style: Style) -> list[str]:
         """The queues that have ever been written to."""
-        return sorted(await self.backend.send(style, "", Queues()))
+        return sorted(await self.backend.send(style, REGISTRY, Queues()))
 
     queue_names, aqueue_names = twins(_queue_names)
 
@@ -47,7 +47,7 @@ class Bus(Closing):
     async def find_queue(self, style: Style, id: str, deadline: float = math.inf) -> Queue | None:
         """`queue_of`, for a caller that waits for the job only until `deadline`."""
         node = ids.node_of(ids.validate(id))
-        numbers = await self.watcher.read(style, "", Queues(), deadline)
+        numbers = await self.watcher.read(style, REGISTRY, Queues(), deadline)
         return next((self.queue(name) for name, n in numbers.items() if n == node), None)
 
     queue_of, aqueue_of = twins(_queue_of)

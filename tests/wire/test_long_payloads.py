@@ -8,8 +8,8 @@ import redis
 from redis.connection import DefaultParser
 
 import echomq
+from echomq.backends.valkey.evaluator import reply_in
 from echomq.backends.valkey.rows import LONG
-from echomq.backends.valkey.upload import reply_in
 from tests.contract.moves import payloads
 from tools.proxy import Proxy
 

@@ -8,7 +8,7 @@ import pytest
 
 import echomq
 from echomq import Admission, State
-from echomq.backends.valkey import replies
+from echomq.backends.valkey import commands
 from tests.contract.moves import LEASE, ids_of, nonzero_counts, numbered, payloads, started
 
 
@@ -157,12 +157,12 @@ def test_a_bulk_that_was_never_sent_has_nothing_in_doubt(open_queue, proxy):
 def test_a_job_removed_before_its_long_payload_is_read_is_not_claimed(url, monkeypatch):
     with echomq.connect(url) as bus, echomq.connect(url) as operator:
         doomed, other = bus.queue().enqueue_many([b"d" * 20_000, b"o" * 20_000])
-        unread = replies.unread_bodies
+        unread = commands.unread_bodies
 
         def remove_first(*arguments):
             operator.queue().remove(doomed.id)
             return unread(*arguments)
 
-        monkeypatch.setattr(replies, "unread_bodies", remove_first)
+        monkeypatch.setattr(commands, "unread_bodies", remove_first)
         claimed = [(job.id, job.attempts, job.payload) for job in bus.queue().claim_many(2)]
     assert claimed == [(other.id, 1, b"o" * 20_000)]

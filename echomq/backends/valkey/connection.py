@@ -1,10 +1,10 @@
-"""One connection to one server, and what it has learnt of that server."""
+"""One connection to one server: packing commands, and what it has learnt of that server."""
 
 from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import hiredis
@@ -12,15 +12,53 @@ import redis
 from redis.connection import DefaultParser
 
 from echomq.backends.valkey.failures import Unconfirmed
-from echomq.backends.valkey.packing import pack
-from echomq.backends.valkey.replies import read_info
+from echomq.backends.valkey.rows import read_info
 from echomq.backends.valkey.urls import Address, Target
 from echomq.errors import Misconfigured
 from echomq.model.tuning import KEPT_CAP
 
+Start = tuple[int, bytes]  # How many arguments begin a command, and those arguments packed.
+
 _RECHECK = 2.0  # How often a connection looks at whether the server has replicas.
+_WAIT_MS = 1500  # For a write to reach a replica or the disk.
 _LAST_TRY = 0.1  # A server has this long to answer, though the caller's time is up.
 _LEEWAY = 0.05  # A wait may pass its deadline by this much, which spares most a timer of their own.
+
+_pack_bytes: Callable[[Any], bytes] = hiredis.pack_command
+
+
+def pack(arguments: Sequence[Any]) -> bytes:
+    """hiredis is given only bytes: it crashes if a signal raises while it formats a number."""
+    words = tuple(word if type(word) is bytes else str(word).encode() for word in arguments)
+    return _pack_bytes(words)
+
+
+def start_of(arguments: tuple[Any, ...]) -> Start:
+    return len(arguments), pack(arguments).partition(b"\n")[2]
+
+
+def pack_after(start: Start, arguments: tuple[bytes, ...]) -> bytes:
+    """A script's keys outnumber its other arguments, and are the same on every call."""
+    rest = _pack_bytes(arguments).partition(b"\n")[2]
+    return b"*%d\r\n%b%b" % (start[0] + len(arguments), start[1], rest)
+
+
+def parts_of(arguments: list[bytes]) -> list[bytes]:
+    """What `pack` gives, in parts to join later, as it would copy each argument twice."""
+    parts = [b"*%d\r\n" % len(arguments)]
+    for argument in arguments:
+        parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
+    return parts
+
+
+# The commands that wait for a write, by durability and whether a replica is online. They follow
+# the script on its own connection, whose writes are all that they count.
+_WAITS: dict[tuple[str, bool], list[bytes]] = {
+    ("replica", True): [pack(("WAIT", 1, _WAIT_MS))],
+    ("fsync", False): [pack(("WAITAOF", 1, 0, _WAIT_MS))],
+    # A replica answers the first request before its fsync, and unasked only once a second.
+    ("fsync", True): [pack(("WAIT", 1, 500)), pack(("WAITAOF", 1, 1, _WAIT_MS))],
+}
 
 
 class Connection(ABC):
@@ -69,6 +107,14 @@ class Connection(ABC):
             raise reply
         return reply
 
+    def confirm(self, reply: Any) -> None:
+        """Raise unless `reply`, that of the last of `waits`, says that the write is safe."""
+        if isinstance(reply, Exception):
+            raise reply
+        on_disk, reached = reply if isinstance(reply, list) else (1, reply)
+        if not on_disk or reached < min(self.replicas, 1):
+            raise Unconfirmed(f"no {'replica' if on_disk else 'fsync'} confirmed it in time")
+
     async def check(self) -> None:
         """Learn what the server is like, and refuse one that could lose jobs."""
         if self.check_at:
@@ -88,7 +134,7 @@ class Connection(ABC):
             )
         self.kept_cap = min(KEPT_CAP, limit // 10) if limit else KEPT_CAP
         self.replicas = sum("state=online" in v for k, v in info.items() if k.startswith("slave"))
-        self.waits = commands_for(self._target.durability, self.replicas)
+        self.waits = _WAITS.get((self._target.durability, self.replicas > 0), [])
         self.check_at = time.monotonic() + _RECHECK
 
     def _check_kind(self, info: dict[str, str]) -> None:
@@ -106,26 +152,3 @@ class Connection(ABC):
             problem = "cannot give durability=fsync, which needs version 7.2 and appendonly yes"
         if problem:
             raise Misconfigured(f"{target} {problem}")
-
-
-_PATIENCE_MS = 1500
-
-_COMMANDS: dict[tuple[str, bool], list[bytes]] = {
-    ("replica", True): [pack(("WAIT", 1, _PATIENCE_MS))],
-    ("fsync", False): [pack(("WAITAOF", 1, 0, _PATIENCE_MS))],
-    # A replica answers the first request before its fsync, and unasked only once a second.
-    ("fsync", True): [pack(("WAIT", 1, 500)), pack(("WAITAOF", 1, 1, _PATIENCE_MS))],
-}
-
-
-def commands_for(durability: str, replicas: int) -> list[bytes]:
-    return _COMMANDS.get((durability, replicas > 0), [])
-
-
-def check_confirmed(reply: Any, replicas: int) -> None:
-    """`reply` is that of the last of the commands."""
-    if isinstance(reply, Exception):
-        raise reply
-    on_disk, reached = reply if isinstance(reply, list) else (1, reply)
-    if not on_disk or reached < min(replicas, 1):
-        raise Unconfirmed(f"no {'replica' if on_disk else 'fsync'} confirmed it in time")

@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 
 from redis import exceptions
 
-from echomq.backends.base import Backend, Listener, Queues, Request
+from echomq.backends.base import Backend, Listener, Request
 from echomq.backends.valkey import failures, urls
 from echomq.backends.valkey.connection import Connection
-from echomq.backends.valkey.evaluator import REGISTRY, Evaluator
+from echomq.backends.valkey.evaluator import Evaluator
 from echomq.backends.valkey.pool import Pool, Pools, Sender
 from echomq.backends.valkey.pubsub import Subscriber
 from echomq.backends.valkey.sockets import BlockingConnection, new_connection
@@ -66,17 +66,12 @@ class Connector(Backend):
     def send(
         self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
     ) -> Coroutine[Any, Any, R]:
-        if type(command) is Queues:  # type: ignore[comparison-overlap]
-            return self._persist(style, fail_fast, self._list_queues, REGISTRY, None)
         return self._persist(style, fail_fast, self._evaluator.evaluate, queue, command)
 
-    async def send_request(
+    def send_request(
         self, style: Style, queue: str, command: Command[R], request: Request
-    ) -> R:
-        is_listing = type(command) is Queues  # type: ignore[comparison-overlap]
-        action = self._list_queues if is_listing else self._evaluator.evaluate
-        reply: R = await self._persist(style, False, action, queue, command, request)
-        return reply
+    ) -> Coroutine[Any, Any, R]:
+        return self._persist(style, False, self._evaluator.evaluate, queue, command, request)
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
         markers = {self.target.key(queue, "marker"): queue for queue in queues}
@@ -233,10 +228,6 @@ class Connector(Backend):
         self._reached = True
         sender.routes[queue] = connection
         return connection
-
-    async def _list_queues(self, sender: Sender, connection: Connection, *_: Any) -> Any:
-        flat = await connection.call("HGETALL", self.target.key(REGISTRY, "queues"))
-        return {name.decode(): int(n) for name, n in zip(flat[::2], flat[1::2], strict=True)}
 
     async def _pop(self, sender: Sender, connection: Connection, queue: str, argument: Any) -> Any:
         markers, timeout = argument

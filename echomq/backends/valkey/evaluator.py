@@ -8,19 +8,25 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from redis import exceptions
+from redis.connection import DefaultParser
 
-from echomq.backends.base import FLEETING, READING, no_number_left
-from echomq.backends.valkey import replies, requests, upload
-from echomq.backends.valkey.connection import Connection, check_confirmed
-from echomq.backends.valkey.packing import Start, pack, pack_after, start_of
+from echomq.backends.base import REGISTRY, Queues, no_number_left
+from echomq.backends.valkey import commands
+from echomq.backends.valkey.connection import (
+    Connection,
+    Start,
+    pack,
+    pack_after,
+    parts_of,
+    start_of,
+)
 from echomq.backends.valkey.pool import Sender
 from echomq.backends.valkey.scripts import script
 from echomq.backends.valkey.urls import Target
 from echomq.model.job import SECOND
 
-REGISTRY = ""  # Stands where a queue's name would, for the key that numbers the queues.
-
 _TRIES = 6
+_MULTI, _EXEC = pack(("MULTI",)), pack(("EXEC",))
 _TOKEN_SIZE = 16
 _NO_TOKEN = bytes(_TOKEN_SIZE)
 # `urandom` lets go of the GIL, and a worker's next claim would then wait for its running jobs.
@@ -48,8 +54,11 @@ class Evaluator:
         tries: int = _TRIES,
     ) -> Any:
         """With `blocks`, the server first waits so long for the queue's marker."""
-        kind = type(command)
-        name, arguments, stowage = requests.encode(command, self._channel, connection.kept_cap)
+        if type(command) is Queues:
+            flat = await connection.call("HGETALL", self._target.key(REGISTRY, "queues"))
+            return {name.decode(): int(n) for name, n in zip(flat[::2], flat[1::2], strict=True)}
+        entry = commands.COMMANDS[type(command)]
+        name, arguments, upload = entry.encode(command, self._channel, connection.kept_cap)
         start, writes = sender.starts.get((name, queue)) or self._start(sender, name, queue)
         tokens = b""
         if writes:
@@ -58,16 +67,16 @@ class Evaluator:
             tokens = sender.last_tokens.get(queue, _NO_TOKEN) + token
         now = b"%d" % round(self._clock() * SECOND) if self._clock else b""
         parts, own = [pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1
-        if stowage:
-            parts, own = stowage.around(parts[0], self._target.key(queue, "data")), upload.REPLIES
+        if upload:
+            parts, own = _with_upload(parts[0], upload, self._target.key(queue, "data")), 5
         elif blocks:
             parts, own = [pack(("BZPOPMIN", self._target.key(queue, "marker"), blocks)), *parts], 2
-        waits = () if kind in FLEETING else connection.waits
+        waits = connection.waits if entry.durable and not entry.reads_only else ()
         parts += waits
 
-        was_in_doubt, sender.in_doubt = sender.in_doubt, kind not in READING
+        was_in_doubt, sender.in_doubt = sender.in_doubt, not entry.reads_only
         answers = await connection.exchange(b"".join(parts), own + len(waits), blocks)
-        reply = upload.reply_in(*answers[:own]) if stowage else answers[own - 1]
+        reply = reply_in(*answers[:own]) if upload else answers[own - 1]
         if blocks and isinstance(answers[0], Exception):
             time.sleep(0.2)  # The wait was refused, and whoever asked will ask again at once.
 
@@ -78,13 +87,13 @@ class Evaluator:
                 raise exceptions.TryAgainError("its scripts or keys keep being flushed")
         else:
             if waits:
-                check_confirmed(answers[-1], connection.replicas)
+                connection.confirm(answers[-1])
             # A body that has gone went with its job, which the next answer will leave out.
-            unread = type(reply) is list and replies.unread_bodies(command, reply)
+            unread = type(reply) is list and commands.unread_bodies(command, reply)
             if not unread or await self._read(connection, queue, reply, unread) or tries == 1:
                 if writes:
                     sender.last_tokens[queue] = token
-                return replies.decode(name, command, reply)
+                return entry.decode(name, command, reply)
         return await self.evaluate(sender, connection, queue, command, tries=tries - 1)
 
     def _start(self, sender: Sender, name: str, queue: str) -> tuple[Start, bool]:
@@ -124,5 +133,30 @@ class Evaluator:
             raise no_number_left(queue)
         if waits := registry.waits:
             confirmed = await registry.exchange(b"".join(waits), len(waits))
-            check_confirmed(confirmed[-1], registry.replicas)
+            registry.confirm(confirmed[-1])
         return number
+
+
+def _with_upload(call: bytes, upload: commands.Upload, data_key: bytes) -> list[bytes]:
+    """A transaction that writes long payloads with `HSET`, as Lua hashes every string it is given.
+
+    The script removes the upload's id if it takes them, and they are deleted if the id is still
+    there. So no failure leaves a payload with no job.
+    """
+    write = parts_of([b"HSET", data_key, *(part for pair in upload.items() for part in pair)])
+    # Sent whole, as it must run though the server has forgotten its scripts.
+    clean_up = pack(("EVAL", script("unstow").source, 1, data_key, *upload))
+    return [_MULTI, *write, call, clean_up, _EXEC]
+
+
+def reply_in(opened: Any, *answers: Any) -> Any:
+    """The script's reply among the transaction's, or why it did not run."""
+    if isinstance(opened, Exception):
+        raise opened  # The commands ran singly, so the request stays in doubt.
+    for answer in answers:
+        if isinstance(answer, exceptions.ExecAbortError):  # It wraps the real error.
+            cause = str(answer).rpartition("because of: ")[2]
+            return DefaultParser.parse_error(cause)  # type: ignore[no-untyped-call]
+        if isinstance(answer, Exception):
+            return answer
+    return answers[-1][1]

@@ -17,8 +17,7 @@ from collections.abc import AsyncGenerator
 
 import redis
 
-from echomq.backends.valkey.connection import Connection
-from echomq.backends.valkey.packing import Start
+from echomq.backends.valkey.connection import Connection, Start
 from echomq.backends.valkey.urls import Address
 from echomq.interrupts import is_interrupt
 from echomq.styles import ASYNCIO, BLOCKING, Style

@@ -13,8 +13,8 @@ import redis
 
 from echomq.backends.base import Listener
 from echomq.backends.valkey import failures
-from echomq.backends.valkey.packing import pack
-from echomq.backends.valkey.replies import decode_changes
+from echomq.backends.valkey.connection import pack
+from echomq.backends.valkey.rows import read_changes
 from echomq.backends.valkey.sockets import BlockingConnection
 from echomq.backends.valkey.topology import Topology
 from echomq.backends.valkey.urls import Target
@@ -95,7 +95,7 @@ class Subscriber:
         if isinstance(message, Exception):
             raise message
         if message[0] == b"message":
-            for change in decode_changes(message[2]):
+            for change in read_changes(message[2]):
                 for listener in [*self._listeners]:
                     listener.on_change(*change)
 

@@ -1,10 +1,10 @@
-"""Reading what the scripts store: rows, lanes and pages. `lua/lib/rows.lua` has the format."""
+"""Reading rows, limiter states, pages and `INFO`. `lua/lib/rows.lua` has the stored format."""
 
 from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -43,9 +43,9 @@ def read_jobs(
         if not extras_size:
             jobs.append(Job(id, state, attempts, at, keep, payload, result))
             continue
-        rest, is_split, stowed_as = _read_extras(row[size:start])
+        rest, is_split, upload = _read_extras(row[size:start])
         if is_split:
-            payload = bodies.get((stowed_as or f"{id}p").encode(), payload)
+            payload = bodies.get((upload or f"{id}p").encode(), payload)
             result = bodies.get(f"{id}r".encode(), result)
         jobs.append(Job(id, state, attempts, at, keep, payload, result, *rest))
     return jobs
@@ -53,7 +53,7 @@ def read_jobs(
 
 @functools.lru_cache(maxsize=2048)
 def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
-    """A job's fields after its result, whether a body is outside the row, and its `stowed`."""
+    """A job's later fields, whether a body is outside the row, and an uploaded payload's field."""
     # Lua has one kind of string, and progress is the only extra that may not be text.
     extras = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     if "progress" in extras:
@@ -92,3 +92,16 @@ def write_pages(pages: Sequence[Page]) -> list[str]:
 def without_payload(row: bytes) -> bytes:
     *_, extras_size, result_size = _HEAD.unpack_from(row)
     return row[: _HEAD.size + extras_size + result_size]
+
+
+def read_changes(message: bytes) -> Iterator[tuple[str, str, Job | None]]:
+    """The queue, id and job of each change in a published message."""
+    queue, ids, rows = msgpack.unpackb(message, raw=True)
+    for id, row in zip(ids.decode().split(), rows, strict=True):
+        job = read_jobs([id], [row], {})[0] if row and is_whole(row) else None
+        yield queue.decode(), id, job
+
+
+def read_info(reply: bytes) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)

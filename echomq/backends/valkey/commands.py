@@ -1,0 +1,328 @@
+"""The table of store commands, at the end, and the functions that its entries name.
+
+The memory backend reads the traits from it too, so it imports neither redis-py nor hiredis.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from echomq import ids, model
+from echomq.backends.valkey.rows import (
+    INLINE,
+    LETTERS,
+    LONG,
+    STATES,
+    read_jobs,
+    read_limiter,
+    read_page,
+    without_payload,
+    write_pages,
+)
+from echomq.model import Job, Verdict
+
+Bodies = list[bytes]  # A request's long values, which follow its fields as arguments of their own.
+ReadBodies = dict[bytes, Any]  # A reply's, by name.
+Upload = dict[bytes, bytes]  # Fields for the data hash: the upload's id, then its payloads.
+
+_FIRST_BODY = 5  # Its position in ARGV.
+_DEFAULTS = model.Options()
+_NO_BODIES: ReadBodies = {}
+
+
+@dataclass(slots=True)
+class Entry:
+    """How one command is sent. With no `request` or `reply`, the value is passed as it is."""
+
+    script: str  # In `lua/`. Its header lists the fields that it takes.
+    reply: Callable[[Any, Any, ReadBodies], Any] | None = None
+    request: Callable[[Any, Bodies], Any] | None = None
+    reads_only: bool = False
+    creates_queue: bool = False  # To any other command, a queue that was never used is empty.
+    durable: bool = True  # If not, a failover may lose the write, so it waits for no replica.
+
+    def encode(
+        self, command: Any, channel: bytes, cap: int
+    ) -> tuple[str, Sequence[bytes], Upload | None]:
+        """The script to call, its arguments from ARGV[4] on, and any payloads to upload."""
+        is_enqueue, upload = type(command) is model.Enqueue, None
+        if is_enqueue and len(command.runs) == 1:
+            options, payloads = command.runs[0]
+            if options.is_plain and max(map(len, payloads)) <= LONG:
+                return "push", (b"%d" % options.keep, *payloads), None
+        bodies: Bodies = []
+        fields = self.request(command, bodies) if self.request else command
+        if is_enqueue and max(map(len, bodies), default=0) > LONG:
+            # Each send has fields of its own, so a resend's copies are never those of a job.
+            id = b"~" + secrets.token_urlsafe(12).encode()
+            upload, sizes = {id: b""}, {n: len(b) for n, b in enumerate(bodies) if len(b) > LONG}
+            for count, n in enumerate(sizes):
+                field = b"%b%d" % (id, count)
+                upload[field], bodies[n] = bodies[n], field
+            fields = (*fields, id, sizes)
+        # The server's msgpack has no binary type.
+        packed = msgpack.packb((channel, cap, *fields), use_bin_type=False)
+        return self.script, (packed, *bodies), upload
+
+    def decode(self, script: str, command: Any, reply: Any) -> Any:
+        """The script's reply, as the value that the model gives."""
+        if script == "push":
+            return model.Admitted(reply.decode().split(), {})
+        bodies = _NO_BODIES
+        if type(reply) is list:
+            reply, bodies = reply[0], dict(_pairs(reply[1:]))
+        value = msgpack.unpackb(reply, raw=True)
+        return self.reply(value, command, bodies) if self.reply else value
+
+
+def unread_bodies(command: Any, reply: list[Any]) -> list[int]:
+    """Where a reply leaves out a body that was too long to pass through Lua."""
+    if type(command) is model.Records:  # Whose values may be empty.
+        return []
+    return [n for n in range(2, len(reply), 2) if reply[n] == b""]
+
+
+# Requests: a command's fields, as its script takes them.
+
+
+def _body(value: bytes, bodies: Bodies) -> bytes | int:
+    if len(value) <= INLINE:
+        return value
+    bodies.append(value)
+    return len(bodies) + _FIRST_BODY - 1
+
+
+def _options(options: model.Options) -> dict[str, Any]:
+    changed = {
+        name: value
+        for name, value, default in zip(options._fields, options, _DEFAULTS, strict=True)
+        if value != default
+    }
+    if options.id:
+        parsed = ids.parse(options.id)
+        changed.update(id_ms=parsed.snowflake >> 22, id_node=parsed.node)
+    return changed
+
+
+def _enqueue(command: model.Enqueue, bodies: Bodies) -> Any:
+    for _, payloads in command.runs:
+        bodies += payloads
+    return ([(_options(options), len(payloads)) for options, payloads in command.runs],)
+
+
+def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
+    ids, tokens, results = zip(*command.completions, strict=True) if command[0] else ((), (), ())
+    longest = max(map(len, results), default=0)
+    sent = [_body(r, bodies) for r in results] if longest > INLINE else results if longest else ()
+    return (ids, tokens, sent, *command[1:])
+
+
+def _with_body(command: model.Record | model.Signal, bodies: Bodies) -> Any:
+    return command._replace(value=_body(command.value, bodies))  # type: ignore[arg-type]
+
+
+def _with_state(command: model.List | model.Purge, bodies: Bodies) -> Any:
+    return (LETTERS[command.state], *command[1:])
+
+
+def _limit(command: model.Limit, bodies: Bodies) -> Any:
+    # A limiter stores nothing for a field at its default.
+    blank = model.LimiterState._field_defaults
+    changes = [(k, None if v == blank[k] else v) for k, v in command.changes.items()]
+    return (command.scope, changes, command.group, command.hold)
+
+
+def _stage(command: model.Stage, bodies: Bodies) -> Any:
+    members, last, options = [], None, {}
+    for id, given, payload, parents, dependants, tolerant in command.members:
+        if given is not last:
+            last, options = given, _options(given)
+        links = write_pages(parents), write_pages(dependants)
+        members.append((id, options, payload and _body(payload, bodies), *links, tolerant))
+    return (command.home, command.deadline, members)
+
+
+def _commit(command: model.Commit, bodies: Bodies) -> Any:
+    adoption = command.adoption
+    fields = adoption and (*adoption[:2], write_pages(adoption.parents), *adoption[3:])
+    return (command.gate, command.abort, fields)
+
+
+def _deliver(command: model.Deliver, bodies: Bodies) -> Any:
+    messages = [(n, event, " ".join(ids), *rest) for _, n, event, ids, *rest in command.messages]
+    return (command.source, messages)
+
+
+def _fire(command: model.Fire, bodies: Bodies) -> Any:
+    return ([(*t[:4], _options(t.job[0]), t.job[1]) if t.job else t[:4] for t in command.ticks],)
+
+
+def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
+    limits = [dict(zip(limiter._fields[:3], limiter, strict=False)) for limiter in command.limits]
+    return (*command[:5], limits, *command[6:])
+
+
+def _gate(command: model.Gate, bodies: Bodies) -> Any:
+    return (command.id, write_pages(command.members), command.timeout)
+
+
+# Replies: each function is given the unpacked value, the command and the bodies.
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def _verdict(value: bytes, *_: Any) -> Verdict:
+    return Verdict(value.decode())
+
+
+def _verdicts(value: Any, *_: Any) -> model.Verdicts:
+    return model.Verdicts([_verdict(verdict) for verdict in value[0]], value[1])
+
+
+def _admitted(value: Any, *_: Any) -> model.Admitted:
+    unusual = {position: model.Admission(word.decode()) for position, word in _pairs(value[1])}
+    return model.Admitted(value[0].decode().split(), unusual)
+
+
+def _exchanged(value: Any, command: model.Exchange, bodies: ReadBodies) -> model.Exchanged:
+    (now, refused, *event, missing), ids, waits = value
+    refused = {position: _verdict(word) for position, word in _pairs(refused)} if refused else {}
+    jobs = read_jobs(ids.decode().split(), bodies[b"rows"], bodies)
+    if waits:
+        jobs = [job._replace(waited=wait) for job, wait in zip(jobs, waits, strict=True)]
+    return model.Exchanged._make((now, refused, jobs, *event, [id.decode() for id in missing]))
+
+
+def _jobs(value: Any, command: Any, bodies: ReadBodies) -> list[Job | None]:
+    payloads, results = (False, True) if type(command) is model.Watch else command[-2:]
+    ids, rows = value[0].decode().split(), value[1]
+    if not payloads:
+        rows = [row and without_payload(row) for row in rows]
+    found = read_jobs(
+        [id for id, r in zip(ids, rows, strict=True) if r], [*filter(None, rows)], bodies
+    )
+    jobs = iter(found if results else [job._replace(result=b"") for job in found])
+    return [next(jobs) if row else None for row in rows]
+
+
+def _message_batch(value: Any, *_: Any) -> model.MessageBatch:
+    messages = []
+    for member in value[0]:
+        queue, tail = member.split(b" ", 1)
+        event, ids, *rest = msgpack.unpackb(tail[16:])
+        number = int(tail[:16])
+        messages.append(
+            model.Message(queue.decode(), number, model.LinkEvent(event), tuple(ids.split()), *rest)
+        )
+    return model.MessageBatch(messages, value[1])
+
+
+def _summary(value: Any, *_: Any) -> model.Summary:
+    now, sizes, totals, own, defaults, *rest = value
+    by_state = {state: sizes[letter] for letter, state in STATES.items()}
+    limiters = read_limiter(own), read_limiter(defaults)
+    return model.Summary(now, by_state, model.Totals(*totals), *limiters, *rest)
+
+
+def _schedules(value: Any, *_: Any) -> tuple[int, list[model.Schedule]]:
+    return value[0], [
+        model.Schedule(name.decode(), digest.decode(), spec, due, fresh, declared)
+        for name, (digest, due, fresh, declared, spec) in value[1]
+    ]
+
+
+def _workers(value: Any, *_: Any) -> list[model.Presence]:
+    return sorted(model.Presence(id.decode(), t, e.decode(), info) for id, t, e, info in value)
+
+
+def _listed(value: Any, *_: Any) -> model.Listed | None:
+    return model.Listed(sorted(peer.decode() for peer in value[0]), value[1]) if value else None
+
+
+def _declared(record: dict[bytes, Any]) -> model.Declared:
+    def texts(field: bytes) -> tuple[str, ...]:
+        return tuple(text.decode() for text in record[field])
+
+    own, groups = (read_limiter(msgpack.packb(r, use_bin_type=False)) for r in record[b"limits"])
+    return model.Declared(
+        id=record[b"id"].decode(),
+        identity=record[b"identity"],
+        version=record[b"edition"].decode(),
+        schedules=tuple(zip(texts(b"names"), texts(b"digests"), strict=True)),
+        limits=(own, groups),
+        versions=texts(b"editions"),
+        waiting=frozenset(texts(b"waiting")),
+    )
+
+
+def _apps(value: Any, *_: Any) -> model.KnownApps:
+    now, revision, apps = value
+    return model.KnownApps(
+        now, revision, [model.KnownApp(_declared(a), *rest) for a, *rest in apps]
+    )
+
+
+def _history(value: Any, *_: Any) -> list[model.Sample]:
+    samples = map(msgpack.unpackb, value)
+    return [model.Sample(at, pending, model.Totals(*totals)) for at, pending, totals in samples]
+
+
+def _groups(value: Any, *_: Any) -> list[tuple[str, model.LimiterState]]:
+    return [(name.decode(), read_limiter(packed)) for name, packed in zip(*value, strict=True)]
+
+
+def _faults(value: Any, *_: Any) -> list[model.Fault]:
+    return [model.Fault(*msgpack.unpackb(fault)) for fault in value]
+
+
+def _records(value: Any, _: Any, bodies: ReadBodies) -> list[tuple[str, bytes]]:
+    return [(name.decode(), bodies[name]) for name in value]
+
+
+def _links(value: Any, *_: Any) -> list[model.Page | None]:
+    return [read_page(page) if page else None for page in value]
+
+
+COMMANDS: dict[type, Entry] = {
+    model.Apps: Entry("apps", _apps, reads_only=True),
+    model.Cancel: Entry("cancel", _verdicts),
+    model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
+    model.Commit: Entry("commit", _verdicts, _commit),
+    model.Deliver: Entry("deliver", request=_deliver),
+    model.Enqueue: Entry("enqueue", _admitted, _enqueue, creates_queue=True),
+    model.Exchange: Entry("exchange", _exchanged, _exchange),
+    model.Extend: Entry("extend", lambda value, *_: [*map(_verdict, value)], durable=False),
+    model.Faults: Entry("faults", _faults, reads_only=True),
+    model.Fire: Entry("fire", request=_fire),
+    model.Gate: Entry("gate", request=_gate, creates_queue=True),
+    model.Get: Entry("get", _jobs, reads_only=True),
+    model.Groups: Entry("groups", _groups, reads_only=True),
+    model.Heartbeat: Entry("heartbeat", _listed, _heartbeat, creates_queue=True, durable=False),
+    model.History: Entry("history", _history, reads_only=True),
+    model.Limit: Entry("limit", lambda *_: None, _limit, creates_queue=True),
+    model.Links: Entry("links", _links, reads_only=True),
+    model.List: Entry("list", _jobs, _with_state, reads_only=True),
+    model.Mint: Entry("mint", lambda value, *_: value.decode().split(), creates_queue=True),
+    model.Progress: Entry("progress", _verdict, durable=False),
+    model.Purge: Entry("purge", _verdicts, _with_state),
+    model.Record: Entry("record", _verdict, _with_body),
+    model.Records: Entry("records", _records, reads_only=True),
+    model.Relay: Entry("relay", _message_batch),
+    model.Remove: Entry("remove", _verdicts),
+    model.Replay: Entry("replay", _verdicts),
+    model.Reschedule: Entry("reschedule", _verdict),
+    model.SaveSchedules: Entry("save_schedules", creates_queue=True),
+    model.Schedules: Entry("schedules", _schedules, reads_only=True),
+    model.Signal: Entry("signal", _verdict, _with_body),
+    model.Stage: Entry("stage", _verdict, _stage, creates_queue=True),
+    model.Stats: Entry("stats", _summary, reads_only=True),
+    model.Watch: Entry("watch", _jobs, durable=False),
+    model.Workers: Entry("workers", _workers, reads_only=True),
+}
