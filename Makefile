@@ -13,7 +13,7 @@ CHECK_PYTHON = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	echo "EchoMQ needs Python 3.11 or later, and $(PYTHON) gives: $$($(PYTHON) --version 2>&1)." \
 	"Install a newer one and name it: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; }
 
-.PHONY: help demo test test-browser test-hosts test-python314 test-django6 chaos lint bench valkey
+.PHONY: help demo test test-browser test-hosts test-python314 test-django6 lua-coverage chaos lint bench valkey
 
 help:
 	@echo 'make demo [URL=...] [DIR=...]      count the words in a folder, in memory or on a server'
@@ -21,6 +21,7 @@ help:
 	@echo 'make test-browser                  test the dashboard in headless Chromium'
 	@echo 'make test-hosts                    test the client under uWSGI, gunicorn, uvicorn and gevent'
 	@echo 'make test-python314                test tasks and workers on Python 3.14'
+	@echo 'make lua-coverage                  run the contract suite, and list the Lua that it misses'
 	@echo 'make chaos [ARGS=...]              check the guarantees under a storm of faults'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
 	@echo 'make bench [ARGS=...]              run the benchmarks'
@@ -50,6 +51,10 @@ test-django6:
 	.cache/django6/bin/python -m pip install --quiet --disable-pip-version-check \
 		--editable . 'django>=6' pytest pytest-timeout
 	.cache/django6/bin/python -m pytest tests/integrations/django
+
+lua-coverage: .venv/dev-installed
+	ECHOMQ_TEST_SERVER=$(SERVER) $(BIN)/python -m pytest -n 2 -p tools.lua_coverage \
+		$(or $(ARGS),tests/contract)
 
 chaos: .venv/dev-installed
 	$(BIN)/python -m tools.chaos $(ARGS)

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
 -- Cancel jobs; an active one is only marked. Fields: ids. Reply: verdicts, and whether mail waits.
+-- Uses: lifecycle, links, request, rows
 
 return writing(function(ids)
   return change_each(ids, function(job)

@@ -2,6 +2,7 @@
 -- Decide a flow. Reply: a list of one verdict, and whether mail waits.
 -- Fields: the gate; whether to abort; nil, or the id, token, new pages of parents, record name and
 --   record value of a running job that adopts the flow.
+-- Uses: lifecycle, links, request, rows
 
 local function adopt(gate, id, token, parents, name, value)
   local job = load_job(id)

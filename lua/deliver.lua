@@ -2,6 +2,7 @@
 -- Take another queue's letters, each once.
 -- Fields: that queue; a list of number, news, joined ids, cause, gate.
 -- Reply: whether mail waits here.
+-- Uses: links, request, store
 
 return writing(function(source, letters)
   local taken = tonumber(call('HGET', K.peers, source)) or 0

@@ -3,6 +3,7 @@
 -- Fields: runs of options and a count; if payloads were stowed, their ticket and their sizes by
 --   position from 0. The payloads are the bodies, in order; a stowed one is its field instead.
 -- Reply: the joined ids, and a flat list of position and admission for those not enqueued.
+-- Uses: admission, minting, request, store
 
 return unregistered() or writing(function(runs, ticket, sizes)
   local ids, unusual = {}, {}

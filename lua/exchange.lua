@@ -4,6 +4,7 @@
 --   to reap by; want; ahead; lease; lag; whether to give waits.
 -- Reply: the news (now, refused, costly, promoted, reaped, lapsed, trimming, more, wake, mail,
 --   ticking, missing), and the claimed jobs' joined ids and waits. Their rows are attached.
+-- Uses: claiming, lanes, lifecycle, links, request, settling, store, upkeep
 
 -- Whether there is work now, and the next time that brings some.
 local function look_ahead(opens, tick)

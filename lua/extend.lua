@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
 -- Renew leases. Fields: a list of id and token; the lease. Reply: a verdict for each.
+-- Uses: lifecycle, request, rows, store
 
 return writing(function(leases, lease)
   local ids, verdicts, deadline = {}, {}, digits(now + lease)

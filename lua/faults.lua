@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- Read a job's last failures. Fields: id. Reply: each as msgpack, oldest first.
+-- Uses: lifecycle, request, rows, store
 
 return reading(function(id)
   local job, names = load_job(id), {}

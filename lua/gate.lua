@@ -1,5 +1,6 @@
 #!lua
 -- List more members of a flow behind its gate. Fields: id, pages, patience. Reply: the time.
+-- Uses: links, request, store
 
 return unregistered() or writing(function(gate, members, patience)
   local pages = add_pages(gate, MEMBERS, gate_pages(gate) or 0, members)

@@ -1,4 +1,5 @@
 #!lua flags=no-writes
 -- Read jobs. Fields: ids, whether to give payloads, whether to give results. Reply: a page of jobs.
+-- Uses: reading, request
 
 return reading(page_of_jobs)

@@ -3,6 +3,7 @@
 -- Fields: worker, ttl, info, edition, schedules, the limits of the queue and of each group, the
 -- app's id and identity, and the revision of the apps that the worker has read.
 -- Reply: the queues that this one has links to, and the revision; or false if it is not listed.
+-- Uses: declarations, reading, request, store
 
 local SAMPLE_EVERY, MAX_SAMPLES = 10 * SECOND, 2160
 

@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- Read pages of links. Fields: a list of id, side, number. Reply: each page, or false.
+-- Uses: links, request, store
 
 return reading(function(pages)
   local names = {}

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
 -- Report progress. Fields: id, token, value. Reply: a verdict.
+-- Uses: lifecycle, request, rows
 
 return writing(function(id, token, value)
   local job = load_job(id)

@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Remove a batch of the jobs in one state. Fields: the state's letter.
 -- Reply: verdicts, and whether mail waits.
+-- Uses: lifecycle, links, reading, request, rows, store
 
 return writing(function(state)
   local ids = deletable(ids_in(state, 0, BATCH))

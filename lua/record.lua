@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Save a value for later attempts. Reply: a verdict.
 -- Fields: id, token, name, value, and whether it replaces an earlier value.
+-- Uses: lifecycle, request, rows
 
 return writing(function(id, token, name, value, replace)
   local job = load_job(id)

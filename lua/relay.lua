@@ -2,6 +2,7 @@
 -- Forget delivered letters, pass on more news, and give the next letters for one queue.
 -- Fields: a map of queue to the last number that it took; queues to pass over.
 -- Reply: members of the outbox, and whether walks are left.
+-- Uses: lanes, links, request, store, upkeep
 
 local delivered, skip = fields()
 

@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
 -- Bring a scheduled job forward. Fields: id, token, delay. Reply: a verdict.
+-- Uses: lifecycle, request, rows, store
 
 return writing(function(id, token, delay)
   local job = load_job(id)

@@ -1,6 +1,7 @@
 #!lua
 -- Save a record for a job, and wake the job if it waits for that one.
 -- Fields: id, name, value. Reply: a verdict.
+-- Uses: lifecycle, request, rows, store
 
 return writing(function(id, name, value)
   local job = load_job(id)

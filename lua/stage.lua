@@ -2,6 +2,7 @@
 -- Add blocked members of a flow. Reply: a verdict.
 -- Fields: the gate's queue; a deadline; a list of id, options, payload, pages of parents, pages
 --   of dependants, tolerant. One with no payload only adds links.
+-- Uses: admission, lifecycle, links, request, rows, store
 
 return unregistered() or writing(function(home, deadline, members)
   if now > deadline then return 'gone' end

@@ -1,6 +1,7 @@
 #!lua flags=no-writes
 -- Sum up the queue. Reply: now, the size of each state, totals, the packed limits of the queue and
 -- of each group, kept, cap, oldest, groups, schedules.
+-- Uses: lanes, reading, request, rows, store
 
 -- The first jobs of the top and bottom priorities, the longest group and the next one.
 local function heads()

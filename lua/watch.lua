@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Read jobs' results, and have the unfinished ones published when they change.
 -- Fields: ids. Reply: a page of jobs.
+-- Uses: reading, request, rows, store
 
 return reading(function(ids)
   local page = page_of_jobs(ids, false, true)

@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- Read the live workers. Reply: a list of id, until, edition, info.
+-- Uses: request, store
 
 return reading(function()
   local all, live = call('HGETALL', K.workers), {}

@@ -1,4 +1,5 @@
 -- Admitting jobs. Options are a map that leaves out whatever is at its default.
+-- Uses: lifecycle, minting, reading, request, rows, store
 
 function create(id, options, payload)
   local expires = options.expires_in and now + options.expires_in or options.expires_at

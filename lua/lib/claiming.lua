@@ -1,6 +1,7 @@
 -- Choosing the next jobs: the highest priority first, and lanes in turn within it.
 --
 -- `haul` is one claim: what was asked for, and the ids, tokens, rows and bytes taken so far.
+-- Uses: lanes, lifecycle, request, rows, store
 
 SPARE_VISITS = 16
 CROWD = 64
@@ -77,7 +78,7 @@ function save_haul(haul)
 end
 
 -- For a job that `start_many` stopped at. Says whether it has left the pending jobs.
-function pass_unusual(haul, id)  -- Seldom
+function pass_unusual(haul, id)  -- Lazy
   local job = load_job(id)
   if job and haul.count >= haul.want then return false end
   if job then start(haul, job) else write_off(id, PENDING) end
@@ -224,7 +225,7 @@ function serve(haul, lane, rank, ungrouped, cursor)
 end
 
 -- No more lanes are visited than were read, so one that went to the back passes no unread one.
-function take_in_turns(haul, turns, visits)  -- Seldom
+function take_in_turns(haul, turns, visits)  -- Lazy
   local ungrouped = read('ZRANGE', K.pending, '0', digits(visits), 'WITHSCORES')
   local line, cursor = form_line(haul, turns, ungrouped), 1
   for _ = 1, visits do
@@ -281,7 +282,7 @@ function reply_with(news, ids, found, bodies, waits)
 end
 
 -- A resend gets those of its jobs that it still holds.
-function recall_haul(memo)  -- Seldom
+function recall_haul(memo)  -- Lazy
   local news, joined_ids, tokens = cmsgpack.unpack(memo)
   local ids, held, found, bodies = split_ids(joined_ids), {}, {}, {}
   prefetch(ids)

@@ -2,6 +2,7 @@
 --
 -- An app's fields in `meta` end in a colon and its id. Those of the app whose id is empty have no
 -- suffix: workers of 0.1.0 write them too, and know nothing of other apps.
+-- Uses: lanes, request, schedules, store
 
 MAX_EDITIONS = 32
 MAX_APPS = 32

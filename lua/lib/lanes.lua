@@ -7,6 +7,7 @@
 --   grouped  the group's key, the rank, the id
 --   lines    the group's key, the id, the rank; only jobs with a priority, for ordered groups
 --   turns    the turn and the group, scored by rank
+-- Uses: request, store
 
 RATE_BUCKETS = 100
 RANK_BIAS = 2147483648
@@ -42,7 +43,7 @@ function rules_of(r)
 end
 
 -- `spent` is flat: a time, a cost, a time, a cost.
-function fits_at(r, rate, cost)  -- Seldom
+function fits_at(r, rate, cost)  -- Lazy
   local log, time = r.spent, 0
   if not rate or not log then return 0 end
   local excess = cost - rate[1]
@@ -195,7 +196,7 @@ function review(lane, served)
   r.turn, r.rank, r.timer = turn, rank, timer
 end
 
-function review_touched()  -- Seldom
+function review_touched()  -- Lazy
   for _, lane in ipairs(touched) do
     if lane.touched then review(lane) end
   end
@@ -226,7 +227,7 @@ function place_lanes()
   end
 end
 
-function save_lanes()  -- Seldom
+function save_lanes()  -- Lazy
   for _, lane in ipairs(lane_list) do
     local r = lane.r
     local packed = next(r) and cmsgpack.pack(r)
@@ -245,7 +246,7 @@ function group_in(member)
   return string.sub(member, 3, -19)
 end
 
-function sweep()  -- Seldom
+function sweep()  -- Lazy
   for _ = 1, BATCH do
     if not Q.sweep then return end
     local from = Q.sweep == '' and '-' or '(' .. Q.sweep .. '\255'

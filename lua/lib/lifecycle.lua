@@ -1,4 +1,5 @@
 -- The moves that every transition is made of: leave a state, enter one, end, be deleted.
+-- Uses: lanes, links, request, rows, store
 
 MAX_FAULTS = 10
 MAX_RECORDS = 1000

@@ -4,6 +4,7 @@
 -- spaces between. The gate is '-' but on a child's link to the job that adopted it.
 -- A walk is an entry of a list: the news, the page's field and the cause, with spaces between.
 -- A letter is a member of the outbox: its queue, a space, its number in 16 digits, and msgpack.
+-- Uses: admission, lifecycle, request, rows, store
 
 PARENTS = '<'
 DEPENDANTS = '>'
@@ -71,7 +72,7 @@ function take_walk(news, name, cause, page)
   return (#ids + 1) / 15
 end
 
-function walk()  -- Seldom
+function walk()  -- Lazy
   local told, chunk = 0, 4  -- Pages may be long or short, so the reads start small.
   while told < BATCH do
     local walks = read('LRANGE', K.walks, '0', digits(math.min(chunk, BATCH - told) - 1))

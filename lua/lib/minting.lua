@@ -1,5 +1,6 @@
 -- Ids. A Snowflake has 63 bits and a Lua number 53, so it is divided in two halves once, and
 -- later ids count up its last digit.
+-- Uses: request, rows, store
 
 EPOCH_MS = 1704067200000
 BASE62 = '0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz'

@@ -1,4 +1,5 @@
 -- Pages of jobs.
+-- Uses: request, rows, store
 
 function range_of(key, offset, limit)
   if limit <= 0 then return {} end

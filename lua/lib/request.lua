@@ -6,6 +6,7 @@
 -- ARGV[3]  the time in microseconds, or '' for the server's
 -- ARGV[4]  msgpack: the events channel, the default cap on outcomes, and the command's fields
 -- ARGV[5+] bodies, which the fields name by position to spare a copy
+-- Uses: lanes, rows, store
 
 head = call('HMGET', K.meta, 'format', 'number', 'name', 'minted')
 queue_number = tonumber(head[2])
@@ -59,7 +60,7 @@ end
 request = cmsgpack.unpack(ARGV[4])
 
 function fields()
-  return unpack(request, 3, 14)
+  return unpack(request, 3, table.maxn(request))  -- `#` may stop at a nil.
 end
 
 function body(field)

@@ -4,6 +4,7 @@
 -- attempts, at, keep, and the lengths of the extras and the result. The extras are a msgpack map
 -- of the fields that are not at their defaults; a plain job has none, and is never decoded.
 -- A body longer than INLINE is in the data hash instead, so that rows stay small.
+-- Uses: request, store
 
 HEAD = '>c1I4I8I4HH'
 HEAD_SIZE = 21
@@ -60,13 +61,13 @@ function load_job(id)
   if job then return job end
   local row = stored_row(id)
   if not row then return nil end
-  local state, attempts, at, keep, extras_size, result_size = struct.unpack(HEAD, row)
+  local state, attempts, at, keep, extras_size, inline_size = struct.unpack(HEAD, row)
   local result_at = HEAD_SIZE + extras_size
   job = {
     id = id, state = state, attempts = attempts, at = at, keep = keep,
     x = extras_size > 0 and cmsgpack.unpack(string.sub(row, HEAD_SIZE + 1, result_at)) or {},
-    result = result_size > 0 and string.sub(row, result_at + 1, result_at + result_size) or '',
-    payload = string.sub(row, result_at + result_size + 1),
+    result = inline_size > 0 and string.sub(row, result_at + 1, result_at + inline_size) or '',
+    payload = string.sub(row, result_at + inline_size + 1),
   }
   decoded[id] = job
   return job
@@ -150,7 +151,7 @@ end
 
 -- `bodies` is flat: a field, its size, a field, its size. Lua hashes every string that it is given,
 -- so a long body is attached as empty, and the client reads it with a plain command.
-function attach_bodies(bodies)  -- Seldom
+function attach_bodies(bodies)  -- Lazy
   local names = {}
   for n = 1, #bodies, 2 do
     if bodies[n + 1] > LONG then attach(bodies[n], '') else names[#names + 1] = bodies[n] end

@@ -1,4 +1,5 @@
 -- Recurring jobs. A record is msgpack: digest, due, fresh, declared, spec.
+-- Uses: request, store
 
 function load_schedule(name)
   local packed = read('HGET', K.schedules, name)

@@ -1,4 +1,5 @@
 -- How a lease ends: by its holder's word, or by running out.
+-- Uses: lanes, lifecycle, links, request, rows, store
 
 MAX_LOST = 10
 
@@ -113,7 +114,7 @@ function set_back(id, token, ...)
 end
 
 -- `others` are the positions of the completions that are not plain.
-function settle_others(others, ids, tokens, results, setbacks)  -- Seldom
+function settle_others(others, ids, tokens, results, setbacks)  -- Lazy
   local refused, setback_ids = {}, {}
   local function note(position, verdict)
     if verdict ~= 'ok' then refused[#refused + 1], refused[#refused + 2] = position - 1, verdict end
@@ -131,7 +132,7 @@ function settle(ids, tokens, results, setbacks)
   return (others[1] or setbacks[1]) and settle_others(others, ids, tokens, results, setbacks) or {}
 end
 
-function reap(time)  -- Seldom
+function reap(time)  -- Lazy
   local lapsed = due_in(K.active, time)
   each_indexed(ACTIVE, lapsed, function(job)
     local x = job.x

@@ -1,10 +1,5 @@
 -- The clock, the shared bounds, and batched access to keys.
---
--- Files in lib/ are not run as they stand. Each script is given the top-level definitions that it
--- uses, as locals or, for constants, in place; and `K.name` becomes an entry of KEYS.
---
--- A script defines its functions anew on every call, which can cost more than running it. So a
--- function marked "Seldom", and whatever only such functions use, is defined when first called.
+-- Files in lib/ are not run as they stand: docs/development.md says how scripts are linked.
 
 SECOND = 1000000
 FOREVER = 9e15

@@ -1,6 +1,7 @@
 -- What time alone calls for.
+-- Uses: lanes, lifecycle, links, request, rows, store
 
-function promote()  -- Seldom
+function promote()  -- Lazy
   local due = due_in(K.scheduled, now)
   each_indexed(SCHEDULED, due, function(job)
     leave(job)
@@ -32,14 +33,14 @@ function fire_timer(kind, name)
 end
 
 -- A timer's first letter says what it is for, and the rest which one.
-function fire_timers()  -- Seldom
+function fire_timers()  -- Lazy
   for _, timer in ipairs(due_in(K.timers, now)) do
     set_timer(timer, nil)
     fire_timer(string.sub(timer, 1, 1), string.sub(timer, 2))
   end
 end
 
-function trim_state(state)  -- Seldom
+function trim_state(state)  -- Lazy
   local cap = kept_cap()
   local due = due_in(INDEX[state], Q.kept > cap and FOREVER - 1 or now)
   local ids = deletable(due)

@@ -4,14 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.lua.planting import plant
+
 ROOT = Path(__file__).parents[2]
 
-# A later definition in a library file replaces the earlier one.
-PLANTED = [
-    "function fence(job) return job and job.state == ACTIVE and 'ok' or 'stale' end",
-    "function rules_of() return nil, nil, nil end",
-    "function free_key() end",
-]
+# Each function gives a wrong answer before it does anything else.
+PLANTED = {
+    "function fence(job, token)": "job and job.state == ACTIVE and 'ok' or 'stale'",
+    "function rules_of(r)": "nil, nil, nil",
+    "function free_key(job)": "nil",
+}
 
 
 def chaos(folder, *options):
@@ -34,10 +36,8 @@ def test_faults_planted_in_the_lua_are_found(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     for source, copy in (("echomq", "echomq"), ("lua", "echomq/lua"), ("tools", "tools")):
         shutil.copytree(ROOT / source, tmp_path / copy)
-    for definition in PLANTED:
-        head = definition[: definition.index("(") + 1]
-        [file] = (f for f in (tmp_path / "echomq/lua/lib").iterdir() if head in f.read_text())
-        file.write_text(f"{file.read_text()}\n{definition}\n")
+    for head, answer in PLANTED.items():
+        plant(tmp_path / "echomq/lua", head, f"{head} do return {answer} end")
     run = chaos(tmp_path, "--jobs=200", "--faults=1")
     assert run.returncode == 1
     assert re.search(r"fencing: \w+ took the result of token 1 under 2", run.stdout)

@@ -6,6 +6,7 @@ import redis
 from redis import exceptions
 
 from echomq.backends.valkey.rows import FORMAT
+from echomq.backends.valkey.scripts import with_source_lines
 from echomq.backends.valkey.urls import Target
 from echomq.errors import (
     Misconfigured,
@@ -56,5 +57,5 @@ def explain(error: Exception, target: Target, unanswered: bool) -> StoreError:
             f"to version {FORMAT}: upgrade EchoMQ"
         )
     if "user_script" in cause:
-        return OutcomeUnknown(f"a script failed on {target}: {cause}")
+        return OutcomeUnknown(f"a script failed on {target}: {with_source_lines(cause)}")
     return Misconfigured(f"{target} refused: {cause}")
