@@ -69,8 +69,8 @@ class Report:
         self.linker = CoverageLinker(LUA)
         self.entered: set[tuple[str, int]] = set()
 
-    @pytest.fixture(scope="session", autouse=True)
-    def instrumented_scripts(self):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self):
         close = Server.close
 
         def read_log_and_close(server):
@@ -82,7 +82,7 @@ class Report:
             patch.setattr(scripts, "linker", lambda: self.linker)
             patch.setattr(Server, "close", read_log_and_close)
             scripts.script.cache_clear()
-            yield
+            return (yield)
 
     def pytest_runtest_setup(self, item):
         suite = "differential" if item.path.name == DIFFERENTIAL_TEST else "contract"

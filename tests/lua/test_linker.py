@@ -163,7 +163,7 @@ def linker():
     [
         ("local last_keep, ", "local _ = {} + 1"),  # In a fast path.
         ("local function note(", "error('planted')"),  # In a lazy function.
-        ("local refused = settle(", "call('INCR', K.meta)"),  # A command, in the script's own file.
+        ("local refused = settle(", "call('HGET', K.meta)"),  # A command, in the script's own file.
     ],
 )
 def test_a_script_that_fails_names_its_file_and_line(monkeypatch, tmp_path, flavor, right, fault):
@@ -172,10 +172,9 @@ def test_a_script_that_fails_names_its_file_and_line(monkeypatch, tmp_path, flav
         Server() as server,
         planted(tmp_path, right, f"{fault} {right}") as place,
         echomq.connect(server.url) as bus,
+        pytest.raises(echomq.OutcomeUnknown) as caught,
     ):
-        id = bus.queue("jobs").enqueue(b"x")
-        with pytest.raises(echomq.OutcomeUnknown) as caught:
-            bus.backend.run("jobs", model.Exchange([(id, 9, b"")]))
+        bus.backend.run("jobs", model.Exchange([("JOB00000000000", 1, b"")]))
     assert re.search(rf"{place}\b", str(caught.value))
     assert "user_script" not in str(caught.value)
 
