@@ -13,7 +13,7 @@ CHECK_PYTHON = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	echo "EchoMQ needs Python 3.11 or later, and $(PYTHON) gives: $$($(PYTHON) --version 2>&1)." \
 	"Install a newer one and name it: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; }
 
-.PHONY: help demo test test-browser test-hosts test-python314 test-django6 lua-coverage chaos lint bench valkey
+.PHONY: help demo test test-browser test-hosts test-python314 test-django6 lua-coverage chaos differential lint bench valkey
 
 help:
 	@echo 'make demo [URL=...] [DIR=...]      count the words in a folder, in memory or on a server'
@@ -23,6 +23,7 @@ help:
 	@echo 'make test-python314                test tasks and workers on Python 3.14'
 	@echo 'make lua-coverage                  run the contract suite, and list the Lua that it misses'
 	@echo 'make chaos [ARGS=...]              check the guarantees under a storm of faults'
+	@echo 'make differential [ARGS=...]       compare the model with the Lua on fresh seeds'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
 	@echo 'make bench [ARGS=...]              run the benchmarks'
 	@echo 'make valkey [PORT=6379]            run a local Valkey until Ctrl-C'
@@ -58,6 +59,9 @@ lua-coverage: .venv/dev-installed
 
 chaos: .venv/dev-installed
 	$(BIN)/python -m tools.chaos $(ARGS)
+
+differential: .venv/dev-installed
+	ECHOMQ_TEST_SERVER=$(SERVER) $(BIN)/python -m tests.contract.differential $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

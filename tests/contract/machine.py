@@ -1,12 +1,19 @@
-"""A state machine that sends the same commands to the model and to a server, and compares."""
+"""A state machine that sends the same commands to the model and to a server, and compares.
+
+Rules read the model's state to aim at the jobs that matter, and do several things in a row where
+chance alone would seldom line them up. `situations.py` lists what a run has to meet.
+"""
 
 import secrets
+from collections import Counter
 
+import hypothesis
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -14,12 +21,17 @@ from hypothesis.stateful import (
 from echomq import ids, model
 from echomq.backends.memory import Broker
 from echomq.backends.valkey.connector import Connector
-from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State
+from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State, Wake
 from echomq.model.job import FOREVER, SECOND
+from echomq.model.tuning import MAX_LOST
 from echomq.styles import BLOCKING, block
+from tests.contract.situations import Step, situations_in
+from tests.model.invariants import check_invariants
 
 START = 1_800_000_000 * SECOND
 QUEUES = ("a", "b")
+GROUPS = ("g", "h", "gg", "é\0")
+NO_LIMITS = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
 # What a queue may still hold once it has no jobs, schedules or workers.
 LASTING_KEYS = {"meta", "marker", "peers", "history", "sender", "queues"}
 
@@ -31,7 +43,7 @@ def some(kind, **fields):
 
 queues = st.sampled_from(["a", "a", "a", "b"])
 picks = st.integers(0, 30)
-groups = st.sampled_from(["g", "h", "gg", "é\0"])
+groups = st.sampled_from(GROUPS)
 bodies = st.sampled_from([b"", b"x", b"\xff\x00y", b"L" * 600, b"H" * 17_000])
 spans = st.sampled_from([0, 0, 1, SECOND, 3 * SECOND])
 rates = st.sampled_from([None, (2, SECOND), (5, 3 * SECOND)])
@@ -48,6 +60,12 @@ shared_options = {
     "expires_in": st.sampled_from([0, 0, 0, 2 * SECOND]),
 }
 keys = st.sampled_from(["k", "l"])
+names = st.sampled_from(["né", "n"])
+wakes = st.sampled_from([0, Wake.SIGNAL, Wake.GATHER, Wake.GATHER | Wake.FAILURE, ~Wake(0)]).map(
+    int
+)
+# None completes the job.
+endings = st.sampled_from([None, None, None, NackKind.DIE, NackKind.DIE, NackKind.RETRY])
 options = st.one_of(
     some(Options, keep=shared_options["keep"]),
     some(Options, group=groups, priority=shared_options["priority"]),
@@ -70,27 +88,83 @@ schedules = st.lists(
 )
 
 
-class ModelAgainstServer(RuleBasedStateMachine):
-    server = None
+def exists(test):
+    """Offer a rule only while some job passes the test."""
+    return precondition(lambda machine: machine.jobs(test))
 
-    def __init__(self):
+
+def is_runnable_dependency(job):
+    return job.dependants and job.state in (State.SCHEDULED, State.PENDING, State.ACTIVE)
+
+
+def is_dead_dependency(job):
+    return job.dependants and job.state is State.DEAD and not job.stranded
+
+
+class ModelAgainstServer(RuleBasedStateMachine):
+    def __init__(self, server, met=None):
         super().__init__()
+        self.server = server
+        self.met = Counter() if met is None else met
         self.now = START
         self.prefix = f"m{secrets.token_hex(6)}"
         self.broker = Broker(clock=lambda: self.now / SECOND)
         self.wire = Connector(self.server.url, prefix=self.prefix, clock=lambda: self.now / SECOND)
         self.ids = {queue: [] for queue in QUEUES}
         self.leases = {queue: [] for queue in QUEUES}
-        self.gates = []
+        self.unchecked = set(QUEUES)  # The queues that may have changed since `states_agree`.
         self.versions = {}
         for queue in QUEUES:
             self.both(queue, model.Cap(None))
 
     def both(self, queue, command):
+        before = self.broker.snapshot(queue)
         expected = self.broker.run(queue, command)
         reply = self.wire.run(queue, command)
         assert reply == expected, f"{command}\n model: {expected}\nserver: {reply}"
+        self.met["commands"] += 1
+        after = self.broker.snapshot(queue)
+        if after is not before:
+            self.unchecked.add(queue)
+            check_invariants(before, expected, after, self.now)
+            self.met.update(situations_in(Step(before, command, after, self.now)))
         return expected
+
+    def jobs(self, test):
+        """The jobs that pass the test, each with its queue, oldest first."""
+        rows = ((q, job) for q in QUEUES for job in self.broker.snapshot(q).rows.values())
+        return sorted((row for row in rows if test(row[1])), key=lambda row: (row[1].id, row[0]))
+
+    def job(self, test, pick):
+        found = self.jobs(test)
+        return found[pick % len(found)]
+
+    def start(self, queue, id):
+        """Claim until a job is active, lifting any limit in its way. Gives its lease, if any."""
+        for attempt in range(3):
+            job = self.broker.snapshot(queue).rows.get(id)
+            if job is None or job.state not in (State.SCHEDULED, State.PENDING):
+                break
+            if job.state is State.SCHEDULED:
+                self.both(queue, model.Reschedule(id, job.attempts, 0))
+            if attempt:
+                self.both(queue, model.Limit(Scope.QUEUE, NO_LIMITS))
+            if attempt and job.group:
+                self.both(queue, model.Limit(Scope.GROUP, NO_LIMITS, job.group))
+            self.exchange(queue, model.Exchange(promote=True, want=4**attempt, lease=5 * SECOND))
+        job = self.broker.snapshot(queue).rows.get(id)
+        return (id, job.attempts) if job and job.state is State.ACTIVE else None
+
+    def start_new(self, queue, group=None):
+        [id] = self.both(queue, model.Enqueue([(Options(100, 10**9, group), [b"new"])])).ids
+        self.ids[queue].append(id)
+        return self.start(queue, id)
+
+    def run_to_end(self, queue, id, ending):
+        if lease := self.start(queue, id):
+            done, nacks = ([], [model.Nack(*lease, ending)]) if ending else ([(*lease, b"r")], [])
+            self.exchange(queue, model.Exchange(done, nacks))
+            self.relay(queue, True, [])
 
     def id(self, queue, pick):
         known = self.ids[queue]
@@ -106,6 +180,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(span=st.sampled_from([1, 1000, SECOND, SECOND, 2 * SECOND, 10 * SECOND, -SECOND]))
     def pass_time(self, span):
         self.now += span
+        self.unchecked.update(QUEUES)
 
     @rule(
         queue=queues,
@@ -119,12 +194,12 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(
         queue=queues,
         want=st.integers(0, 6),
-        ahead=st.sampled_from([0, 0, 3]),
+        prefetch=st.sampled_from([0, 0, 3]),
         reap=st.sampled_from([0, START + 3 * SECOND, FOREVER]),
     )
-    def claim(self, queue, want, ahead, reap):
+    def claim(self, queue, want, prefetch, reap):
         self.exchange(
-            queue, model.Exchange((), (), True, reap, want, ahead, 2 * SECOND, 500, want > 3)
+            queue, model.Exchange((), (), True, reap, want, prefetch, 2 * SECOND, 500, want > 3)
         )
 
     def exchange(self, queue, command):
@@ -137,7 +212,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
             st.tuples(picks, st.sampled_from(NackKind), spans, st.booleans()), max_size=2
         ),
         want=st.integers(0, 3),
-        wake_on=st.sampled_from([0, 0, 1, 2, 7]),
+        wake_on=wakes,
     )
     def settle_and_claim(self, queue, done, nacks, want, wake_on):
         leases = [(*self.lease(queue, pick), result) for pick, result in done]
@@ -148,7 +223,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         ]
         self.exchange(queue, model.Exchange(completions, nacks, want > 0, 0, want, 0, SECOND))
 
-    @rule(queue=queues, pick=picks, value=bodies, name=st.sampled_from(["né", "n"]))
+    @rule(queue=queues, pick=picks, value=bodies, name=names)
     def write_as_holder(self, queue, pick, value, name):
         self.both(queue, model.Extend([self.lease(queue, pick)], 3 * SECOND))
         self.both(queue, model.Progress(*self.lease(queue, pick + 1), value))
@@ -156,10 +231,30 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(
         queue=queues,
+        writes=st.lists(st.tuples(names, bodies, st.booleans()), min_size=3, max_size=5),
+    )
+    def write_records(self, queue, writes):
+        if lease := self.start_new(queue):
+            for write in writes:
+                self.both(queue, model.Record(*lease, *write))
+            self.both(queue, model.Records(lease[0]))
+
+    @rule(queue=queues, group=st.none() | groups, times=st.sampled_from([1, MAX_LOST]))
+    def lose_leases(self, queue, group, times):
+        lease = self.start_new(queue, group)
+        for _ in range(times):
+            if lease:
+                self.both(queue, model.Extend([lease], 1))
+                self.pass_time(1)
+                self.exchange(queue, model.Exchange(reap=FOREVER))
+                lease = self.start(queue, lease[0])
+
+    @rule(
+        queue=queues,
         kind=st.sampled_from([model.Cancel, model.Remove, model.Replay]),
         chosen=st.lists(picks, max_size=3),
     )
-    def control(self, queue, kind, chosen):
+    def cancel_remove_or_replay(self, queue, kind, chosen):
         self.both(queue, kind([self.id(queue, pick) for pick in chosen]))
 
     @rule(queue=queues)
@@ -167,9 +262,37 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.both(queue, model.Replay([id for _, id in self.broker.snapshot(queue).dead.order]))
 
     @rule(queue=queues, pick=picks, value=bodies, delay=spans)
-    def nudge(self, queue, pick, value, delay):
+    def signal_and_reschedule(self, queue, pick, value, delay):
         self.both(queue, model.Signal(self.lease(queue, pick * 5)[0], "né" * (pick % 2 + 1), value))
         self.both(queue, model.Reschedule(*self.lease(queue, pick * 5), delay))
+
+    @rule(
+        queue=queues,
+        awaited=names,
+        timeout=spans,
+        wake_on=st.sampled_from([0, int(Wake.SIGNAL)]),
+        early=st.lists(names, max_size=1),
+        late=st.lists(names, max_size=2),
+    )
+    def wait_for_a_signal(self, queue, awaited, timeout, wake_on, early, late):
+        if lease := self.start_new(queue):
+            for name in early:
+                self.both(queue, model.Signal(lease[0], name, b"early"))
+            nack = model.Nack(*lease, NackKind.AWAIT, timeout, awaited, wake_on=wake_on)
+            self.exchange(queue, model.Exchange(nacks=[nack]))
+            for name in late:
+                self.both(queue, model.Signal(lease[0], name, b"late"))
+
+    @rule(
+        queue=queues,
+        group=st.none() | groups,
+        costs=st.lists(st.sampled_from([2, 3, 1, 6]), min_size=2, max_size=4),
+    )
+    def use_up_a_rate(self, queue, group, costs):
+        scope = Scope.GROUP if group else Scope.QUEUE
+        self.both(queue, model.Limit(scope, {"rate": (4, SECOND)}, group or ""))
+        self.enqueue(queue, [(Options(0, 2, group, cost), [b"x"]) for cost in costs])
+        self.claim(queue, 6, 0, 0)
 
     @rule(queue=queues, scope=st.sampled_from(Scope), changes=limits, group=groups)
     def limit(self, queue, scope, changes, group):
@@ -185,7 +308,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         hold=spans,
         cap=st.sampled_from([None, 700]),
     )
-    def stop_or_go(self, queue, scope, paused, group, hold, cap):
+    def pause_hold_and_cap(self, queue, scope, paused, group, hold, cap):
         self.both(queue, model.Limit(scope, {"paused": paused}, group, hold))
         self.both(queue, model.Cap(cap))
 
@@ -219,6 +342,86 @@ class ModelAgainstServer(RuleBasedStateMachine):
             adoption = holder and model.Adoption(*holder, pages[-1:], gate, b"children")
             self.both(home, model.Commit(gate, ending == "abort", adoption))
 
+    def admit(self, home, members, adopter=None):
+        """Admit (queue, member) pairs as one flow, or as the children of a lease's job."""
+        [gate] = self.both(home, model.Mint(1))
+        pages = [Page(queue, (member.id,)) for queue, member in members]
+        self.both(home, model.Gate(gate, pages, SECOND))
+        for queue, member in members:
+            if adopter:
+                member = member._replace(dependants=[Page(home, adopter[:1], gate)])
+            self.both(queue, model.Stage(home, self.now, [member]))
+            self.ids[queue].append(member.id)
+        adoption = adopter and model.Adoption(*adopter, pages, gate, b"children")
+        self.both(home, model.Commit(gate, False, adoption))
+        self.relay(home, True, [])
+
+    def new_member(self, queue):
+        return model.Member(self.both(queue, model.Mint(1))[0], Options(2, 10**9), b"m")
+
+    @rule(
+        chain=st.lists(st.tuples(queues, st.booleans()), min_size=2, max_size=3),
+        first=endings,
+        replay=st.booleans(),
+    )
+    def run_a_chain(self, chain, first, replay):
+        members = [(q, self.new_member(q)._replace(tolerant=tolerant)) for q, tolerant in chain]
+        pages = [Page(queue, (member.id,)) for queue, member in members]
+        linked = [
+            (queue, member._replace(parents=pages[:n][-1:], dependants=pages[n + 1 : n + 2]))
+            for n, (queue, member) in enumerate(members)
+        ]
+        self.admit(pages[-1].queue, linked)
+        queue, [id], _ = pages[0]
+        self.run_to_end(queue, id, first)
+        if replay:
+            self.both(queue, model.Replay([id]))
+            self.relay(queue, True, [])
+
+    @rule(
+        queue=queues,
+        group=st.none() | groups,
+        gathers=st.lists(st.lists(queues, min_size=1, max_size=2), min_size=1, max_size=3),
+        early=st.lists(endings, max_size=1),
+        kind=st.sampled_from([NackKind.JOIN, NackKind.AWAIT]),
+        tolerant=st.booleans(),
+        wake_on=wakes,
+        late=st.lists(endings, min_size=1, max_size=3),
+    )
+    def gather(self, queue, group, gathers, early, kind, tolerant, wake_on, late):
+        """A job adopts children and waits for them. Some end before it blocks, and some after."""
+        if not (lease := self.start_new(queue, group)):
+            return
+        children = []
+        for child_queues in gathers:
+            members = [(each, self.new_member(each)) for each in child_queues]
+            self.admit(queue, members, lease)
+            children += [(each, member.id) for each, member in members]
+        for child, ending in zip(children, early, strict=False):
+            self.run_to_end(*child, ending)
+        nack = model.Nack(*lease, kind, 0, "n", tolerant=tolerant, wake_on=wake_on)
+        self.exchange(queue, model.Exchange(nacks=[nack]))
+        for child, ending in zip(children[len(early) :], late, strict=False):
+            self.run_to_end(*child, ending)
+
+    @exists(is_runnable_dependency)
+    @rule(pick=picks, ending=endings)
+    def end_a_dependency(self, pick, ending):
+        queue, job = self.job(is_runnable_dependency, pick)
+        self.run_to_end(queue, job.id, ending)
+
+    @exists(is_dead_dependency)
+    @rule(pick=picks)
+    def replay_a_dependency(self, pick):
+        queue, job = self.job(is_dead_dependency, pick)
+        self.both(queue, model.Replay([job.id]))
+
+    @exists(lambda job: job.state is State.BLOCKED)
+    @rule(pick=picks, kind=st.sampled_from([model.Cancel, model.Remove, model.Signal]), name=names)
+    def disturb_a_blocked_job(self, pick, kind, name):
+        queue, job = self.job(lambda job: job.state is State.BLOCKED, pick)
+        self.both(queue, kind(job.id, name, b"s") if kind is model.Signal else kind([job.id]))
+
     @rule(queue=queues, acknowledged=st.booleans(), skip=st.sampled_from([[], [], ["b"]]))
     def relay(self, queue, acknowledged, skip):
         messages = self.both(queue, model.Relay({}, skip)).messages
@@ -230,7 +433,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(
         queue=queues, put=schedules, drop=st.lists(st.sampled_from("xyz"), max_size=1), job=options
     )
-    def plan_and_fire(self, queue, put, drop, job):
+    def save_schedules_and_fire(self, queue, put, drop, job):
         self.both(queue, model.SaveSchedules(put, drop))
         _, due = self.both(queue, model.Schedules(only_due=True))
         ticks = [model.Tick(s.name, s.digest, s.due, s.due + SECOND, (job, b"t")) for s in due]
@@ -253,11 +456,11 @@ class ModelAgainstServer(RuleBasedStateMachine):
     )
     def heartbeat(self, queue, beats, declared):
         for n, (worker, ttl, app, version, revision) in enumerate(beats):
-            # An edition is a hash of what is declared, so it always stands for the same.
-            plans, own, each = self.versions.setdefault((app, version), declared[n % 3])
+            # A version is a hash of what is declared, so it always stands for the same.
+            saved, own, each = self.versions.setdefault((app, version), declared[n % 3])
             fields = (
                 version,
-                plans,
+                saved,
                 (LimiterState(rate=own), LimiterState(**each)),
                 app,
                 b"\xff%d" % n,
@@ -267,16 +470,36 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, model.Apps())
             self.both(queue, model.Schedules(names=list("zyx")))
 
+    @rule(
+        queue=queues,
+        beats=st.lists(
+            st.tuples(st.sampled_from(["p", "q", ""]), st.sampled_from([1, 2, None]), spans),
+            min_size=3,
+            max_size=6,
+        ),
+    )
+    def deploy_apps_that_conflict(self, queue, beats):
+        """Each app has one worker, which declares one limit and one schedule, or nothing."""
+        for app, value, pause in beats:
+            saved = [model.Schedule("x", str(value), b"spec")] if value else []
+            declared = (LimiterState(), LimiterState(concurrency=value))
+            fields = (f"v{value}", saved, declared, app)
+            self.both(queue, model.Heartbeat(f"of {app}", 2 * SECOND, b"", *fields))
+            self.both(queue, model.Apps())
+            self.both(queue, model.Schedules())
+            self.pass_time(pause)
+
     @invariant()
     def states_agree(self):
-        for queue in QUEUES:
+        for queue in sorted(self.unchecked):
             state = self.broker.snapshot(queue)
-            self.both(queue, model.Stats())
-            for name in State:
+            sizes = self.both(queue, model.Stats()).sizes
+            for name in sorted({job.state for job in state.rows.values()}):
                 self.both(queue, model.List(name, 0, 256))
-            self.both(queue, model.Groups(["g", "h", "gg", "é\0"]))
+            self.both(queue, model.Groups(GROUPS))
             stored = sum(not job.has_lapsed(self.now) for job in state.rows.values())
-            assert stored == sum(self.broker.run(queue, model.Stats()).sizes.values())
+            assert stored == sum(sizes.values())
+        self.unchecked.clear()
 
     def compare_details(self, queue):
         state = self.broker.snapshot(queue)
@@ -286,15 +509,15 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, model.Links([(id, side, 0) for side in Side]))
         self.both(queue, model.Get(self.ids[queue][:50], payloads=False))
         self.both(queue, model.Watch(self.ids[queue][:50]))
-        self.both(queue, model.List(State.PENDING, 2, 3, results=False))
+        for name in State:
+            self.both(queue, model.List(name, 2, 3, results=False))
         for command in (model.Groups(), model.Schedules(), model.Workers(), model.History(9)):
             self.both(queue, command)
 
     def empty(self, queue):
         self.both(queue, model.SaveSchedules(drop=list("xyz")))
-        blank = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
-        for group in ("g", "h", "gg", "é\0"):
-            self.both(queue, model.Limit(Scope.GROUP, blank, group))
+        for group in GROUPS:
+            self.both(queue, model.Limit(Scope.GROUP, NO_LIMITS, group))
         for state in State:
             self.both(queue, model.Purge(state))
         self.both(queue, model.Exchange(promote=True))
@@ -320,15 +543,20 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.server.call("DEL", "-", *self.server.call("KEYS", f"{self.prefix}:*"))
 
 
-def compare(server, examples, *, shrink=True, derandomize=True):
-    machine = type("Machine", (ModelAgainstServer,), {"server": server})
+def compare(server, examples, *, shrink=True, seed=0):
+    """Run the machine. Gives how often it met each situation, and how many "commands" it sent."""
+    met = Counter()
+
+    @hypothesis.seed(seed)
+    def machine():
+        return ModelAgainstServer(server, met)
+
     phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
     run_state_machine_as_test(
         machine,
         settings=settings(
             max_examples=examples,
             stateful_step_count=60,
-            derandomize=derandomize,
             database=None,
             deadline=None,
             phases=phases,
@@ -336,3 +564,4 @@ def compare(server, examples, *, shrink=True, derandomize=True):
             suppress_health_check=list(HealthCheck),
         ),
     )
+    return met

@@ -4,6 +4,7 @@ import pytest
 
 from echomq import model
 from echomq.model.job import SECOND
+from tests.contract import situations
 from tests.contract.machine import ModelAgainstServer, compare
 from tests.lua.planting import planted
 
@@ -15,7 +16,8 @@ BREAKAGES = {
 
 
 def test_the_server_agrees_with_the_model_on_every_reply_and_state(server):
-    compare(server, examples=120)
+    met = compare(server, examples=80)
+    assert [name for name in situations.NAMES if not met[name]] == []
 
 
 @pytest.mark.parametrize(("right", "wrong"), BREAKAGES.values(), ids=BREAKAGES)
@@ -25,10 +27,10 @@ def test_the_comparison_notices_a_fault_planted_in_the_lua(server, tmp_path, rig
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_server_agrees_with_the_model_on_crowds_of_groups(server, seed):
-    """The state machine's queues are small; these pass a batch, and make turns into stints."""
+def test_the_server_agrees_with_the_model_on_many_groups(server, seed):
+    """The state machine's queues are small; these pass a batch, and make each turn a quantum."""
     draw = random.Random(seed)
-    pair = type("Pair", (ModelAgainstServer,), {"server": server})()
+    pair = ModelAgainstServer(server)
     groups = [None] * 20 + [f"g{n}" for n in range(draw.choice([90, 300]))]
     for _ in range(8):
         options = [
@@ -50,8 +52,8 @@ def test_the_server_agrees_with_the_model_on_crowds_of_groups(server, seed):
         if turn in (8, 12):
             pair.both("a", model.Limit(model.Scope.GROUPS, {"ordered": turn == 8}))
         done = [(job.id, job.attempts, b"") for job in jobs]
-        want, ahead = draw.choice([1, 100, 256]), draw.choice([0, 60, 200])
-        jobs = pair.both("a", model.Exchange(done, (), True, 0, want, ahead, 99 * SECOND)).jobs
+        want, prefetch = draw.choice([1, 100, 256]), draw.choice([0, 60, 200])
+        jobs = pair.both("a", model.Exchange(done, (), True, 0, want, prefetch, 99 * SECOND)).jobs
     pair.states_agree()
     assert pair.both("a", model.Stats()).totals.completed > 500
     pair.close()
