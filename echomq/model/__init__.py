@@ -1,4 +1,56 @@
-"""The reference queue: immutable states and pure transitions, with no I/O and no clock."""
+"""The specification of a queue, as immutable states and pure transitions: no I/O, no clock.
+
+A command is a frozen value whose `apply` edits a `Draft` of one queue's state and gives the reply.
+`memory://` runs this code, and each command's Lua script must reply the same.
+
+States
+  scheduled  Waits for its time.
+  blocked    Waits for its flow to be committed, for other jobs, or for a signal.
+  pending    Waits for a claim.
+  active     Leased. Its `attempts` is the token that the holder's writes must show.
+  dead       Failed for good. It stays until it is replayed, cancelled or removed.
+  completed, cancelled  Outcomes. They are kept for `keep`, or while a dependant needs them.
+
+Transitions (`Remove` and `Purge` also delete jobs in any state)
+  new -> pending, scheduled       `Enqueue`, or a schedule's tick
+  new -> blocked                  `Stage`, as a member of a flow
+  scheduled -> pending            It falls due, or is brought forward
+  pending -> scheduled            A debounce puts it off
+  pending -> active               A claim
+  pending -> dead                 It costs more than a rate ever allows
+  active -> completed             Its holder completes it
+  active -> pending, scheduled    A retry, release or deferral; a lost lease
+  active -> blocked               It waits for a signal or for its children
+  active -> dead                  A final failure; too many lost leases
+  active -> cancelled             Its lease ends after `Cancel`
+  blocked -> pending, scheduled   Its wait ends
+  blocked -> dead                 A dependency ends badly, and it is not tolerant
+  dead -> pending                 `Replay`
+  dead -> blocked                 The dependencies that it died of are replayed
+  scheduled, blocked, pending, dead -> cancelled   `Cancel`; or it expires before it starts
+
+Invariants, which tests/model/invariants.py checks
+  1. Each job is in exactly one index, that of its state.
+  2. A claim adds one to a job's `attempts`, and nothing else changes it.
+  3. An outcome never changes its state or result.
+  4. No claim breaks a pause or a concurrency limit.
+  5. A group's counts are right. Unless new defaults are being swept in, a group that only
+     time can hold back has a turn or a timer.
+  6. Only an unfinished job has a group's order, or a unique key that is not a throttle.
+  7. No member of a flow starts while it is staged.
+  8. Faults and records go with their job. `kept` weighs the outcomes that no dependant needs.
+  9. Apps that own the same schedule or limit agree on its value.
+
+Files
+  job, state     The data                 lifecycle     The steps of every transition
+  admission      Enqueue, unique keys     exchange      A worker's round trip; timers
+  claiming       Which job starts next    leases        Renewal, completion, nacks
+  limits         Concurrency, rates       job_commands  Cancel, remove, replay, signal
+  flows          Gates, the outbox        links         Events between dependent jobs
+  schedules      Recurring jobs           workers       Heartbeats, apps' declarations
+  queries        Commands that only read  verbs         Plain functions
+  tuning         Sizes and bounds         persistent/   Immutable collections
+"""
 
 # Each module's `__all__` says what it adds.
 # ruff: noqa: F403

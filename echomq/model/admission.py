@@ -1,7 +1,5 @@
 """Minting ids and admitting jobs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +21,7 @@ class Options(NamedTuple):
     expires_in: int = 0
     expires_at: int = 0
     unique: str | None = None
-    throttle: int = 0  # Hold the key for this long, however the job fares.
+    throttle: int = 0  # Hold the key for this long, however the job ends.
     debounce: int = 0  # How long later arrivals may put the job off; each waits its `delay`.
     id: str | None = None
 

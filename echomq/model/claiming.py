@@ -1,6 +1,7 @@
-"""Choosing the next jobs: the highest priority first, and lanes in turn within it."""
+"""Choosing the next jobs: the highest priority first, and groups in turn within it.
 
-from __future__ import annotations
+The jobs that have no group take their turns as one more group.
+"""
 
 from itertools import islice
 from typing import Any
@@ -21,7 +22,7 @@ def is_open(q: Draft) -> bool:
 
 
 def claim(q: Draft, want: int, prefetch: int, lease: int, lag: int) -> tuple[list[Job], int, bool]:
-    """Lease `want` jobs, and `ahead` more that no limit or deadline counts on starting at once.
+    """Lease `want` jobs, and `prefetch` more that no limit or deadline counts on starting at once.
 
     Also gives the time before which the queue's own rate or hold lets no more start, and
     whether the claim was costly.
@@ -66,7 +67,7 @@ def _must_start_at_once(job: Job) -> bool:
 
 
 def _next(q: Draft) -> tuple[str | None, Job | None, LimiterState]:
-    """The lane whose turn it is, its job, and its rules. No job if the lane proves to be shut."""
+    """The group whose turn it is, its job, and its rules. No job if it cannot start one."""
     plain, turn = q.pending.first(), q.turns.first()
     if plain and (turn is None or (plain[0], q.ungrouped_turn) < turn[:2]):
         return None, q.rows[plain[1]], limits.IDLE
@@ -98,7 +99,7 @@ def _start(q: Draft, job: Job, rules: LimiterState, lease: int, lag: int) -> Job
 
 
 def _quantum(q: Draft, first: Job, length: int) -> list[Job]:
-    """`first`, and those after it in its lane that have its priority and no deadline."""
+    """`first`, and those after it in its group that have its priority and no deadline."""
     rank, jobs = -first.priority, [first]
     place: Any = (limits.group_key(first.group), rank) if first.group else (rank,)
     index: Any = q.grouped if first.group else q.pending

@@ -1,13 +1,15 @@
-"""A consumer's one round trip: settle what it finished, do the upkeep, and claim more."""
+"""A consumer's one round trip: settle what it finished, do the upkeep, and claim more.
 
-from __future__ import annotations
+Upkeep is what time alone calls for. Every exchange can do it, so it needs no process of its own.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from echomq.model import claiming, leases, limits, links, upkeep
-from echomq.model.job import SECOND, Job, Verdict
+from echomq.model import claiming, leases, limits, links
+from echomq.model.job import FOREVER, SECOND, Job, LinkEvent, State, Verdict
 from echomq.model.leases import Completion, Nack
+from echomq.model.lifecycle import deletable, delete, enter, finish, leave, ready
 from echomq.model.state import Draft
 from echomq.model.tuning import BATCH
 
@@ -16,7 +18,7 @@ __all__ = ["Exchange", "Exchanged"]
 
 class Exchanged(NamedTuple):
     now: int
-    refused: dict[int, Verdict]  # By position, counting the completions and then the setbacks.
+    refused: dict[int, Verdict]  # By position, counting the completions and then the nacks.
     jobs: list[Job]
     costly: bool  # Claiming those spent a rate or ended a deadline, which a release cannot undo.
     promoted: int
@@ -25,7 +27,7 @@ class Exchanged(NamedTuple):
     trim_due: bool  # More outcomes are due to be deleted.
     more: bool  # Another exchange would find work at once.
     wake: int  # When time next brings work.
-    has_messages: bool  # News is waiting for `Relay`.
+    has_messages: bool  # Link events are waiting for `Relay`.
     schedule_due: bool  # A schedule is due.
     missing: list[str]  # Ids whose rows someone deleted from the server by hand.
 
@@ -46,12 +48,12 @@ class Exchange(NamedTuple):
         verdicts += [leases.apply_nack(q, nack) for nack in self.nacks]
         promoted = 0
         if self.promote:
-            upkeep.fire_timers(q)
-            promoted = upkeep.promote(q)
+            fire_timers(q)
+            promoted = _promote(q)
             limits.sweep(q)
         reaped = leases.reap(q, min(self.reap, q.now))
         links.fan_out(q)
-        untrimmed = upkeep.trim(q)
+        trim_due = _trim(q)
         limits.review_touched(q)
 
         # Nothing starts while upkeep is behind: it may hide an expired job, or an urgent one.
@@ -64,7 +66,7 @@ class Exchange(NamedTuple):
         tick = q.ticks.earliest()
         times = (q.scheduled.earliest(), q.timers.earliest(), opens if is_open else None)
         more = any(time is not None and time <= q.now for time in times)
-        more = more or untrimmed or is_behind or q.sweep is not None
+        more = more or trim_due or is_behind or q.sweep is not None
         wake = min((time for time in (*times, tick) if time and time > q.now), default=0)
         # A worker that got all it wanted may be too busy for the next deadline: tell another.
         q.wake = more or (len(jobs) >= self.want and 0 < wake <= q.now + SECOND)
@@ -76,10 +78,55 @@ class Exchange(NamedTuple):
             promoted=promoted,
             reaped=reaped,
             reap_due=bool(q.active.due(q.now, 1)),
-            trim_due=untrimmed,
+            trim_due=trim_due,
             more=more,
             wake=wake,
             has_messages=links.has_messages(q),
             schedule_due=tick is not None and tick <= q.now,
             missing=[],
         )
+
+
+def _promote(q: Draft) -> int:
+    due = q.scheduled.due(q.now, BATCH)
+    for id in due:
+        job = q.rows[id]
+        enter(q, leave(q, job), State.PENDING, job.at)
+    return len(due)
+
+
+def fire_timers(q: Draft) -> None:
+    """A timer's first character says what it is for, and the rest which one."""
+    for timer in q.timers.due(q.now, BATCH):
+        if timer not in q.timers.times:  # An earlier one of this batch ended its job.
+            continue
+        q.timers = q.timers.drop(timer)
+        kind, name = timer[0], timer[1:]
+        if kind == "e":
+            job = leave(q, q.rows[name])._replace(last_error="it expired before it started")
+            finish(q, job, State.CANCELLED)
+        elif kind == "w":
+            ready(q, leave(q, q.rows[name]), q.now)
+        elif kind == "g":
+            limits.put_limiter(q, name, q.groups[name])
+        elif kind == "t":
+            q.uniques = q.uniques.delete(name)
+        elif kind == "f":
+            links.close_gate(q, name, LinkEvent.DISCARD)
+        else:
+            q.workers = q.workers.delete(name)
+
+
+def _trim(q: Draft) -> bool:
+    """Delete outcomes that have lapsed or are over the cap, and say whether more may be left."""
+    left = False
+    for kept in (q.cancelled, q.completed):
+        due = kept.due(FOREVER - 1 if q.kept > q.kept_cap else q.now, BATCH)
+        ids = deletable(q, due)
+        for id in ids:
+            if q.kept <= q.kept_cap and kept.times[id] > q.now:
+                break
+            delete(q, leave(q, q.rows[id]))
+        else:
+            left = left or len(due) == BATCH or len(ids) < len(due)
+    return left

@@ -1,16 +1,15 @@
-"""Admitting linked jobs, and carrying their news between queues.
+"""Admitting linked jobs, and carrying their events between queues.
 
 A flow is admitted behind a gate: one record that lists its members. Each member is staged blocked.
 Committing the gate lets them all go; a gate that times out discards them all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from echomq.model import links, upkeep
+from echomq.model import links
 from echomq.model.admission import Options, create, due_of
+from echomq.model.exchange import fire_timers
 from echomq.model.job import OWN_FLOW, Job, LinkEvent, Page, Side, State, Verdict
 from echomq.model.job_commands import Verdicts
 from echomq.model.lifecycle import add_record, enter, fence, save
@@ -21,7 +20,7 @@ __all__ = ["Adoption", "Commit", "Deliver", "Gate", "Member", "MessageBatch", "R
 
 
 class Gate(NamedTuple):
-    """List more members behind a gate that gives up after `patience`. Replies with the time."""
+    """List more members behind a gate that gives up after `timeout`. Replies with the time."""
 
     id: str
     members: Sequence[Page]
@@ -106,14 +105,14 @@ class Commit(NamedTuple):
         if self.gate in q.gates:
             verdict = _adopt(q, self.gate, self.adoption) if self.adoption else Verdict.OK
             opens = verdict is Verdict.OK and not self.abort
-            upkeep.close_gate(q, self.gate, LinkEvent.OPEN if opens else LinkEvent.DISCARD)
+            links.close_gate(q, self.gate, LinkEvent.OPEN if opens else LinkEvent.DISCARD)
         links.fan_out(q)
         return Verdicts([verdict], links.has_messages(q))
 
 
 def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
     id, token, parents, name, value = adoption
-    if fence(q.rows.get(id), token) is not Verdict.OK:
+    if fence(q, id, token) is not Verdict.OK:
         return Verdict.STALE
     verdict = add_record(q, q.rows[id], name, value)
     if verdict is Verdict.OK:
@@ -128,22 +127,22 @@ def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
 
 class MessageBatch(NamedTuple):
     messages: list[Message]  # All for one queue.
-    more: bool  # Walks are left.
+    more: bool  # Fan-outs are left.
 
 
 class Relay(NamedTuple):
-    """Forget the letters that were delivered, and get the next for a queue not in `skip`."""
+    """Forget the messages that were delivered, and get the next for a queue not in `skip`."""
 
     delivered: Mapping[str, int]
     skip: Sequence[str] = ()
 
     def apply(self, q: Draft) -> MessageBatch:
         for queue, number in self.delivered.items():
-            while (first := next(q.outbox.iter_from(_before(queue)), None)) is not None:
-                if first.queue != queue or first.number > number:
+            for message in q.outbox.iter_from(_before(queue)):
+                if message.queue != queue or message.number > number:
                     break
-                q.outbox = q.outbox.discard(first)
-        upkeep.fire_timers(q)
+                q.outbox = q.outbox.discard(message)
+        fire_timers(q)
         links.fan_out(q)
         return MessageBatch(self._messages(q), bool(q.fan_outs))
 
@@ -166,7 +165,7 @@ def _before(queue: str) -> Message:
 
 
 class Deliver(NamedTuple):
-    """Take letters from the queue `source`. Replies whether this queue now has mail of its own."""
+    """Take messages from the queue `source`. Replies whether this one now has any to send."""
 
     source: str
     messages: Sequence[Message]

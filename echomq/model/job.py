@@ -1,4 +1,4 @@
-"""A job, and the bounds that the model and the Lua share.
+"""A job, and the values that commands take and give.
 
 Inside the store, times and durations are whole microseconds, and 0 means "none".
 """
@@ -109,7 +109,7 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     gathers: tuple[tuple[str, int], ...] = ()  # How many of those are behind each gather's gate.
     broken: int = 0  # Dependencies that ended badly.
     cause: str | None = None  # Why the first of those did.
-    hears: str = ""  # The gates whose jobs' news it counts, with spaces between.
+    hears: str = ""  # The gates whose jobs' events it counts, with spaces between.
     tolerant: bool = False  # It runs however its dependencies end.
     stranded: bool = False  # It is dead because a dependency is.
     staged: bool = False  # Its flow may not be whole yet, so it must not end.
@@ -165,7 +165,7 @@ class LinkEvent(StrEnum):
     RELEASE = "release"  # It no longer needs your result.
     OPEN = "open"  # The flow is whole: you may start.
     DISCARD = "discard"  # The flow never will be.
-    DROP = "drop"  # Told to nobody: the page itself is deleted.
+    DROP = "drop"  # Sent to nobody: the page itself is deleted.
 
 
 def moment(microseconds: int) -> datetime:

@@ -1,7 +1,5 @@
 """What anyone may do to a job from outside."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple

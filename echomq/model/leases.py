@@ -1,7 +1,5 @@
 """Leases: what their holder may write, and how they end by completion, nack or running out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -52,7 +50,7 @@ class Nack(NamedTuple):
 
 
 def complete(q: Draft, id: str, token: int, result: bytes) -> Verdict:
-    verdict = fence(q.rows.get(id), token)
+    verdict = fence(q, id, token)
     if verdict is Verdict.OK:
         job = leave(q, q.rows[id])
         if job.cancelling:
@@ -63,7 +61,7 @@ def complete(q: Draft, id: str, token: int, result: bytes) -> Verdict:
 
 
 def apply_nack(q: Draft, nack: Nack) -> Verdict:
-    verdict = fence(q.rows.get(nack.id), nack.token)
+    verdict = fence(q, nack.id, nack.token)
     if verdict is Verdict.OK:
         _apply_nack(q, leave(q, q.rows[nack.id]), nack)
     return verdict
@@ -93,7 +91,7 @@ def _block(q: Draft, job: Job, nack: Nack) -> None:
     is_join, wake_on = nack.kind is NackKind.JOIN, nack.wake_on
     is_over = wake_on and (job.woken or (wake_on & Wake.GATHER and not job.waiting))
     job = job._replace(woken=False, signalled=())
-    if is_join or wake_on & Wake.GATHER:  # Its children may need the line.
+    if is_join or wake_on & Wake.GATHER:  # Its children may need the group's order.
         limits.release_order(q, job)
     if is_over or (not is_join and has_record(q, job.id, nack.text)):
         ready(q, job, q.now)
@@ -130,7 +128,7 @@ class Extend(NamedTuple):
         return [self._extend(q, id, token) for id, token in self.leases]
 
     def _extend(self, q: Draft, id: str, token: int) -> Verdict:
-        verdict = fence(q.rows.get(id), token)
+        verdict = fence(q, id, token)
         if verdict is not Verdict.OK:
             return verdict
         q.active = q.active.put(id, q.now + self.lease)
@@ -143,7 +141,7 @@ class Progress(NamedTuple):
     value: bytes
 
     def apply(self, q: Draft) -> Verdict:
-        verdict = fence(q.rows.get(self.id), self.token)
+        verdict = fence(q, self.id, self.token)
         if verdict is Verdict.OK:
             save(q, q.rows[self.id]._replace(progress=self.value))
             q.changed.append(self.id)
@@ -160,7 +158,7 @@ class Record(NamedTuple):
     replace: bool = False
 
     def apply(self, q: Draft) -> Verdict:
-        verdict = fence(q.rows.get(self.id), self.token)
+        verdict = fence(q, self.id, self.token)
         if verdict is not Verdict.OK:
             return verdict
         write = replace_record if self.replace else add_record

@@ -1,6 +1,4 @@
-"""The moves that every transition is made of: leave a state, enter one, end, be deleted."""
-
-from __future__ import annotations
+"""The steps that every transition is made of: leave a state, enter one, end, be deleted."""
 
 from collections.abc import Iterable
 
@@ -25,8 +23,9 @@ def save(q: Draft, job: Job) -> None:
     q.rows = q.rows.set(job.id, job)
 
 
-def fence(job: Job | None, token: int) -> Verdict:
+def fence(q: Draft, id: str, token: int) -> Verdict:
     """Whether the holder of `token` may write to the job."""
+    job = q.rows.get(id)
     if job is None or job.state in FINISHED:
         return Verdict.GONE
     return Verdict.OK if job.state is State.ACTIVE and job.attempts == token else Verdict.STALE
@@ -91,9 +90,8 @@ def start_fan_out(
 ) -> None:
     last = q.fan_outs.last()
     start = 0 if last is None else last[0] + 1
-    q.fan_outs = q.fan_outs.add_many(
-        (start + n, FanOut(event, id, side, n, cause)) for n in range(pages)
-    )
+    for n in range(pages):
+        q.fan_outs = q.fan_outs.add((start + n, FanOut(event, id, side, n, cause)))
 
 
 def free_key(q: Draft, job: Job) -> None:
@@ -113,7 +111,7 @@ def stop_expiry(q: Draft, job: Job) -> Job:
     return job._replace(expires=0)
 
 
-def release_held(q: Draft, job: Job) -> Job:
+def _release_all(q: Draft, job: Job) -> Job:
     """Give up what only a live job may hold."""
     limits.release_order(q, job)
     free_key(q, job)
@@ -129,7 +127,7 @@ def finish(q: Draft, job: Job, state: State) -> None:
             start_fan_out(
                 q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state)
             )
-    job = release_held(q, job)
+    job = _release_all(q, job)
     q.changed.append(job.id)
     if state is State.DEAD:
         enter(q, job, state, q.now)
@@ -188,7 +186,7 @@ def deletable(q: Draft, ids: Iterable[str]) -> list[str]:
 
 def remove(q: Draft, job: Job, *, silently: bool = False) -> None:
     """Delete a job in any state."""
-    job = release_held(q, leave(q, job))
+    job = _release_all(q, leave(q, job))
     if not silently and job.state not in FINISHED:
         cause = f"dependency {job.id} was removed"
         start_fan_out(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)

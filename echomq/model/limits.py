@@ -3,14 +3,12 @@
 A rank is minus a priority, so that the first entry of an index is the one to run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from echomq.model.job import Job
-from echomq.model.state import Draft, LimiterState
+from echomq.model.state import Draft, LimiterState, Rate
 from echomq.model.tuning import BATCH, RATE_BUCKETS, WINDOW_PER_LAG
 
 __all__ = ["Cap", "Limit", "Scope"]
@@ -31,8 +29,8 @@ def rules_of(limiter: LimiterState, defaults: LimiterState) -> LimiterState:
     return LimiterState(concurrency, limiter.rate or defaults.rate, ordered)
 
 
-def fits_at(limiter: LimiterState, rate: tuple[int, int] | None, cost: int) -> int:
-    """When enough of the lane's spending will have left the window for `cost` to fit."""
+def fits_at(limiter: LimiterState, rate: Rate | None, cost: int) -> int:
+    """When enough of the limiter's spending will have left the window for `cost` to fit."""
     if rate is None:
         return 0
     amount, window = rate
@@ -46,15 +44,11 @@ def fits_at(limiter: LimiterState, rate: tuple[int, int] | None, cost: int) -> i
     return time
 
 
-def unexpired(
-    limiter: LimiterState, rate: tuple[int, int] | None, now: int
-) -> tuple[tuple[int, int], ...]:
+def unexpired(limiter: LimiterState, rate: Rate | None, now: int) -> tuple[tuple[int, int], ...]:
     return tuple(entry for entry in limiter.spent if entry[0] + rate[1] > now) if rate else ()
 
 
-def spend(
-    limiter: LimiterState, rate: tuple[int, int] | None, cost: int, now: int, lag: int
-) -> LimiterState:
+def spend(limiter: LimiterState, rate: Rate | None, cost: int, now: int, lag: int) -> LimiterState:
     """Count `cost` from when the job will have started, which is `lag` after its claim."""
     if rate is None:
         return limiter
@@ -119,7 +113,7 @@ def has_slot(limiter: LimiterState, rules: LimiterState) -> bool:
     return rules.concurrency is None or limiter.active < rules.concurrency
 
 
-def opens_at(limiter: LimiterState, rate: tuple[int, int] | None) -> int:
+def opens_at(limiter: LimiterState, rate: Rate | None) -> int:
     return max(limiter.held, limiter.rest, fits_at(limiter, rate, 1))
 
 
@@ -160,7 +154,7 @@ def review_touched(q: Draft) -> None:
 
 
 def sweep(q: Draft) -> None:
-    """Show the next groups with pending jobs the new defaults."""
+    """Apply the new defaults to the next batch of groups with pending jobs."""
     for _ in range(BATCH):
         if q.sweep is None:
             return
@@ -178,7 +172,7 @@ class Scope(StrEnum):
 
 
 class Limit(NamedTuple):
-    """Set the `Lane` fields in `changes`; None clears one. `hold` only ever lengthens a hold."""
+    """Apply `changes` to a `LimiterState`; None clears a field. `hold` only lengthens a hold."""
 
     scope: Scope
     changes: Mapping[str, Any]

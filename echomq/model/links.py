@@ -1,12 +1,9 @@
-"""How news travels along the links between jobs.
+"""How events travel along the links between jobs.
 
-A job that ends posts a walk for each page of its links. A walk tells the jobs of its own queue
-directly, and becomes a numbered letter for those of another. A queue takes each peer's letters in
-order and once, so counters are all that a job needs to know of its dependencies. Once it has gone
-on, it no longer hears them, whatever becomes of them later.
+A job that ends starts a fan-out for each page of its links. A fan-out applies the event to jobs of
+its own queue, and becomes a numbered message for those of another. A queue takes each peer's
+messages in order and once, so a job needs only counters. Once it is unblocked, it ignores them.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable
 
@@ -40,6 +37,12 @@ def add_pages(q: Draft, id: str, side: Side, start: int, pages: Iterable[Page]) 
 def add_peer(q: Draft, queue: str) -> None:
     if queue != q.name and queue not in q.peers:
         q.peers = q.peers.set(queue, 0)
+
+
+def close_gate(q: Draft, gate: str, event: LinkEvent) -> None:
+    start_fan_out(q, event, gate, Side.MEMBERS, q.gates[gate])
+    q.gates = q.gates.delete(gate)
+    q.timers = q.timers.drop("f" + gate)
 
 
 def fan_out(q: Draft) -> None:
@@ -81,9 +84,9 @@ def apply_event(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate
             if event is LinkEvent.OPEN:
                 job = job._replace(staged=False)
                 start_expiry(q, job)
-            save(q, _count(job, event, cause))
+            save(q, _count_event(job, event, cause))
             if gate != OWN_FLOW:
-                _count_child(q, q.rows[id], event, gate)
+                _apply_child_event(q, q.rows[id], event, gate)
             check_dependencies(q, q.rows[id])
 
 
@@ -94,7 +97,7 @@ def count_children(job: Job, gate: str, change: int) -> Job:
     return job._replace(gathers=tuple(sorted(item for item in counts.items() if item[1] > 0)))
 
 
-def _count_child(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
+def _apply_child_event(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
     job = count_children(job, gate, 1 if event is LinkEvent.AGAIN else -1)
     events = Wake.FAILURE if event is LinkEvent.BROKE else 0
     if not job.waiting or gate not in dict(job.gathers):
@@ -111,7 +114,7 @@ def _unpin(q: Draft, job: Job) -> None:
         save(q, unpinned)
 
 
-def _count(job: Job, event: LinkEvent, cause: str) -> Job:
+def _count_event(job: Job, event: LinkEvent, cause: str) -> Job:
     if event is LinkEvent.AGAIN:
         broken = max(job.broken - 1, 0)
         return job._replace(

@@ -1,7 +1,5 @@
 """Commands that change nothing. Each gives one bounded page."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -54,8 +52,7 @@ def ids_in(q: Draft, state: State, offset: int) -> Iterator[str]:
 
 def _lapsed(q: Draft, state: State) -> int:
     """How many outcomes at the head of an index only wait to be trimmed."""
-    is_kept = state in KEPT
-    return int(getattr(q, state).order.rank((q.now + 1, ""))) if is_kept else 0
+    return int(getattr(q, state).order.rank((q.now + 1, ""))) if state in KEPT else 0
 
 
 def _visible(q: Draft, id: str, payloads: bool, results: bool) -> Job | None:
@@ -140,7 +137,7 @@ class Summary(NamedTuple):
     defaults: LimiterState
     kept: int
     cap: int
-    oldest: int  # Since when the longest wait at the head of a line has lasted.
+    oldest: int  # Since when the oldest of the `_heads` has been pending.
     groups: int  # With pending jobs.
     schedules: int
 

@@ -1,7 +1,5 @@
 """Recurring jobs. The store keeps the next tick of each; workers do the calendar arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

@@ -1,14 +1,4 @@
-"""The state of one queue, and how a command turns one state into the next.
-
-Invariants, which hold between commands:
-
-- Every row is in exactly one index, the one for its state.
-- `attempts` never falls, and only a claim raises it.
-- A group is in `turns` whenever it may be able to start a job.
-- `kept` is the weight of the completed and cancelled rows that no dependant pins.
-"""
-
-from __future__ import annotations
+"""The state of one queue, and how a command turns one state into the next."""
 
 from dataclasses import FrozenInstanceError
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -32,6 +22,7 @@ __all__ = [
 ]
 
 Reply = TypeVar("Reply", covariant=True)
+Rate = tuple[int, int]  # So much cost, in any window of this length.
 
 SCHEDULE = "schedule "  # How the name of a declared item starts, unless it is a limit.
 
@@ -40,18 +31,21 @@ class LimiterState(NamedTuple):
     """The limits of a queue or a group, and how much of them is in use."""
 
     concurrency: int | None = None
-    rate: tuple[int, int] | None = None  # So much cost, in any window of this length.
+    rate: Rate | None = None
     ordered: bool | None = None
     paused: bool = False
-    held: int = 0  # Until when a handler asked for quiet.
+    held: int = 0  # Until when it may start no job.
     spent: tuple[tuple[int, int], ...] = ()  # When, and what cost.
     pending: int = 0
     active: int = 0
-    holder: str | None = None  # The job that has an ordered group's line.
+    holder: str | None = None  # The job that has an ordered group's order.
     holder_rank: int | None = None  # Its rank, while it is pending.
     rest: int = 0  # When its next job will fit its rate.
     turn: int = 0  # With `rank`, its place in `turns`; 0 when it has none.
     rank: int = 0
+
+
+NO_LIMITS = (LimiterState(), LimiterState())  # The queue's, and each group's by default.
 
 
 class Totals(NamedTuple):
@@ -65,7 +59,7 @@ class Totals(NamedTuple):
 
 
 class FanOut(NamedTuple):
-    """News that one page of links has yet to be told."""
+    """An event that one page of links has yet to get."""
 
     event: LinkEvent
     id: str
@@ -75,7 +69,7 @@ class FanOut(NamedTuple):
 
 
 class Message(NamedTuple):
-    """News for jobs of another queue. Numbers rise, so a repeat is recognised."""
+    """An event for jobs of another queue. Numbers rise, so a repeat is recognised."""
 
     queue: str
     number: int
@@ -95,18 +89,15 @@ class Schedule(NamedTuple):
 
 
 class Declared(NamedTuple):
-    """What one app's code declares of a queue, in the edition that is in force."""
+    """What one app's code declares of a queue, in the version that is in force."""
 
     id: str  # Empty for the app whose record is where 0.1.0 kept its only one.
     identity: bytes = b""  # How a worker knows its own app. The store does not read it.
     version: str = ""
     schedules: tuple[tuple[str, str], ...] = ()  # Name, digest.
-    limits: tuple[LimiterState, LimiterState] = (
-        LimiterState(),
-        LimiterState(),
-    )  # The queue's, and each group's by default.
+    limits: tuple[LimiterState, LimiterState] = NO_LIMITS
     versions: tuple[str, ...] = ()  # Oldest first.
-    waiting: frozenset[str] = frozenset()  # The items that another app has held against it.
+    waiting: frozenset[str] = frozenset()  # Its items that another app has owned instead.
 
     def items(self) -> dict[str, Any]:
         """Each schedule's digest and limit's value, as in "schedule nightly" or "groups rate"."""
@@ -175,8 +166,8 @@ class _Fields:
     gates: Champ[str, int] = Champ()  # How many pages of members each has.
     fan_outs: SortedSet[tuple[int, FanOut]] = SortedSet()
     outbox: SortedSet[Message] = SortedSet()
-    last_message: int = 0  # The number of the last letter.
-    peers: Champ[str, int] = Champ()  # Linked queues, and the last letter taken from each.
+    last_message: int = 0  # The number of the last message.
+    peers: Champ[str, int] = Champ()  # Linked queues, and the last message taken from each.
 
     schedules: Champ[str, Schedule] = Champ()
     ticks: Timeline = Timeline()

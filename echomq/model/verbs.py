@@ -3,15 +3,13 @@
 `now` and durations are in seconds here. Any other command runs through `apply`.
 """
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 from echomq import ids
 from echomq.model import limits
 from echomq.model.admission import Enqueue, Options
 from echomq.model.exchange import Exchange
-from echomq.model.job import FOREVER, SECOND, Admission, Job, Receipt, Verdict
+from echomq.model.job import FOREVER, SECOND, Job, Receipt, Verdict
 from echomq.model.job_commands import Cancel, Remove, Replay
 from echomq.model.leases import Extend, Nack, NackKind, Progress
 from echomq.model.limits import Limit, Scope
@@ -36,6 +34,7 @@ __all__ = [
 ]
 
 R = TypeVar("R")
+_Decided = tuple[QueueState, Verdict]
 
 
 def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R]:
@@ -70,7 +69,7 @@ def enqueue(
         ids.validate(id)
     options = Options(keep, priority, group, delay=_micros(delay), unique=unique, id=id)
     state, reply = apply(state, Enqueue([(options, [payload])]), now)
-    return state, Receipt(reply.ids[0], reply.unusual.get(0, Admission.ENQUEUED))
+    return state, Receipt(reply.ids[0], reply.admissions[0])
 
 
 def claim(state: QueueState, *, now: float, lease: float = 30) -> tuple[QueueState, Job | None]:
@@ -81,41 +80,35 @@ def claim(state: QueueState, *, now: float, lease: float = 30) -> tuple[QueueSta
             return state, next(iter(reply.jobs), None)
 
 
-def _settle(state: QueueState, command: Exchange, now: float) -> tuple[QueueState, Verdict]:
+def _settle(state: QueueState, command: Exchange, now: float) -> _Decided:
     state, reply = apply(state, command, now)
     return state, reply.refused.get(0, Verdict.OK)
 
 
 def complete(
     state: QueueState, id: str, token: int, result: bytes = b"", *, now: float
-) -> tuple[QueueState, Verdict]:
+) -> _Decided:
     return _settle(state, Exchange(completions=[(id, token, result)]), now)
 
 
 def fail(
     state: QueueState, id: str, token: int, error: str, *, now: float, retry_in: float | None = None
-) -> tuple[QueueState, Verdict]:
+) -> _Decided:
     kind = NackKind.DIE if retry_in is None else NackKind.RETRY
     nack = Nack(id, token, kind, _micros(retry_in or 0), error)
     return _settle(state, Exchange(nacks=[nack]), now)
 
 
-def release(
-    state: QueueState, id: str, token: int, *, now: float, delay: float = 0
-) -> tuple[QueueState, Verdict]:
+def release(state: QueueState, id: str, token: int, *, now: float, delay: float = 0) -> _Decided:
     return _settle(state, Exchange(nacks=[Nack(id, token, NackKind.RELEASE, _micros(delay))]), now)
 
 
-def extend(
-    state: QueueState, id: str, token: int, *, now: float, lease: float = 30
-) -> tuple[QueueState, Verdict]:
+def extend(state: QueueState, id: str, token: int, *, now: float, lease: float = 30) -> _Decided:
     state, verdicts = apply(state, Extend([(id, token)], _micros(lease)), now)
     return state, verdicts[0]
 
 
-def progress(
-    state: QueueState, id: str, token: int, value: bytes, *, now: float
-) -> tuple[QueueState, Verdict]:
+def progress(state: QueueState, id: str, token: int, value: bytes, *, now: float) -> _Decided:
     return apply(state, Progress(id, token, value), now)
 
 
@@ -129,22 +122,20 @@ def reap(state: QueueState, *, now: float) -> tuple[QueueState, int]:
     return state, reply.reaped
 
 
-def _one(
-    state: QueueState, command: Cancel | Remove | Replay, now: float
-) -> tuple[QueueState, Verdict]:
+def _one(state: QueueState, command: Cancel | Remove | Replay, now: float) -> _Decided:
     state, reply = apply(state, command, now)
     return state, reply.verdicts[0]
 
 
-def cancel(state: QueueState, id: str, *, now: float) -> tuple[QueueState, Verdict]:
+def cancel(state: QueueState, id: str, *, now: float) -> _Decided:
     return _one(state, Cancel([id]), now)
 
 
-def remove(state: QueueState, id: str, *, now: float) -> tuple[QueueState, Verdict]:
+def remove(state: QueueState, id: str, *, now: float) -> _Decided:
     return _one(state, Remove([id]), now)
 
 
-def replay(state: QueueState, id: str, *, now: float) -> tuple[QueueState, Verdict]:
+def replay(state: QueueState, id: str, *, now: float) -> _Decided:
     return _one(state, Replay([id]), now)
 
 

@@ -7,14 +7,21 @@ An item is one schedule or one limit. An app either owns an item that it declare
 while a live app owns it with another value. Apps that own the same item agree on its value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from echomq.model.limits import Limit, Scope
 from echomq.model.schedules import drop_schedules, put_schedules
-from echomq.model.state import SCHEDULE, Declared, Draft, LimiterState, Presence, Sample, Schedule
+from echomq.model.state import (
+    NO_LIMITS,
+    SCHEDULE,
+    Declared,
+    Draft,
+    LimiterState,
+    Presence,
+    Sample,
+    Schedule,
+)
 from echomq.model.tuning import MAX_APPS, MAX_SAMPLES, MAX_VERSIONS, SAMPLE_EVERY
 
 __all__ = ["Apps", "Heartbeat", "KnownApp", "KnownApps", "Listed"]
@@ -37,10 +44,7 @@ class Heartbeat(NamedTuple):
     info: bytes = b""
     version: str = ""
     schedules: Sequence[Schedule] = ()
-    limits: tuple[LimiterState, LimiterState] = (
-        LimiterState(),
-        LimiterState(),
-    )  # The queue's, and each group's by default.
+    limits: tuple[LimiterState, LimiterState] = NO_LIMITS
     app: str = ""
     identity: bytes = b""
     revision: int | None = None
@@ -60,7 +64,7 @@ class Heartbeat(NamedTuple):
         if self.version:
             digests = tuple((schedule.name, schedule.digest) for schedule in self.schedules)
             sent = Declared(self.app, self.identity, self.version, digests, self.limits)
-            declare(q, sent, self.schedules, is_first)
+            _declare(q, sent, self.schedules, is_first)
             q.seen = q.seen.set(self.app, q.now)
         if not q.history or q.history[-1].at + SAMPLE_EVERY <= q.now:
             q.history = (*q.history, Sample(q.now, q.pending_count, q.totals))[-MAX_SAMPLES:]
@@ -84,7 +88,7 @@ def _save(q: Draft, app: Declared) -> None:
     q.apps = q.apps.set(app.id, app)
 
 
-def declare(q: Draft, sent: Declared, schedules: Sequence[Schedule], is_first: bool) -> None:
+def _declare(q: Draft, sent: Declared, schedules: Sequence[Schedule], is_first: bool) -> None:
     """Take in what a worker's code declares. `is_first` says that the worker has just come."""
     if sent.id not in q.apps:
         _make_room(q)
@@ -142,7 +146,7 @@ def _drop_items(q: Draft, old: Declared, items: set[str]) -> None:
 
 
 def _take_items(q: Draft, old: Declared, app: Declared, schedules: Sequence[Schedule]) -> Declared:
-    """Put in force each item that `app` waits for, unless a live app holds another value."""
+    """Put in force each item that `app` waits for, unless a live app owns another value."""
     live, wanted, before = _live_apps(q), app.items(), old.owned()
     others = [(other.id, other.owned()) for other in _others(q, app.id)]
     taken = set()

@@ -61,11 +61,11 @@ shared_options = {
 }
 keys = st.sampled_from(["k", "l"])
 names = st.sampled_from(["né", "n"])
-wakes = st.sampled_from([0, Wake.SIGNAL, Wake.GATHER, Wake.GATHER | Wake.FAILURE, ~Wake(0)]).map(
+wakes = st.sampled_from([Wake.GATHER | Wake.FAILURE, Wake.GATHER, ~Wake(0), Wake.SIGNAL, 0]).map(
     int
 )
 # None completes the job.
-endings = st.sampled_from([None, None, None, NackKind.DIE, NackKind.DIE, NackKind.RETRY])
+endings = st.sampled_from([None, NackKind.DIE, None, NackKind.DIE, None, NackKind.RETRY])
 options = st.one_of(
     some(Options, keep=shared_options["keep"]),
     some(Options, group=groups, priority=shared_options["priority"]),
@@ -268,20 +268,24 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(
         queue=queues,
-        awaited=names,
         timeout=spans,
-        wake_on=st.sampled_from([0, int(Wake.SIGNAL)]),
+        wake_on=st.sampled_from([int(Wake.SIGNAL), 0]),
         early=st.lists(names, max_size=1),
-        late=st.lists(names, max_size=2),
+        late=st.lists(names, min_size=1, max_size=2),
     )
-    def wait_for_a_signal(self, queue, awaited, timeout, wake_on, early, late):
+    def wait_for_a_signal(self, queue, timeout, wake_on, early, late):
         if lease := self.start_new(queue):
             for name in early:
                 self.both(queue, model.Signal(lease[0], name, b"early"))
-            nack = model.Nack(*lease, NackKind.AWAIT, timeout, awaited, wake_on=wake_on)
+            nack = model.Nack(*lease, NackKind.AWAIT, timeout, "n", wake_on=wake_on)
             self.exchange(queue, model.Exchange(nacks=[nack]))
             for name in late:
                 self.both(queue, model.Signal(lease[0], name, b"late"))
+
+    @rule(queue=queues, key=keys, delays=st.lists(spans, min_size=2, max_size=3))
+    def debounce(self, queue, key, delays):
+        for delay in delays:
+            self.enqueue(queue, [(Options(delay=delay, unique=key, debounce=2 * SECOND), [b"d"])])
 
     @rule(
         queue=queues,
@@ -381,7 +385,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(
         queue=queues,
         group=st.none() | groups,
-        gathers=st.lists(st.lists(queues, min_size=1, max_size=2), min_size=1, max_size=3),
+        gathers=st.lists(st.lists(queues, min_size=1, max_size=2), min_size=2, max_size=3),
         early=st.lists(endings, max_size=1),
         kind=st.sampled_from([NackKind.JOIN, NackKind.AWAIT]),
         tolerant=st.booleans(),
@@ -416,11 +420,18 @@ class ModelAgainstServer(RuleBasedStateMachine):
         queue, job = self.job(is_dead_dependency, pick)
         self.both(queue, model.Replay([job.id]))
 
-    @exists(lambda job: job.state is State.BLOCKED)
-    @rule(pick=picks, kind=st.sampled_from([model.Cancel, model.Remove, model.Signal]), name=names)
-    def disturb_a_blocked_job(self, pick, kind, name):
-        queue, job = self.job(lambda job: job.state is State.BLOCKED, pick)
-        self.both(queue, kind(job.id, name, b"s") if kind is model.Signal else kind([job.id]))
+    @rule(
+        pick=picks,
+        states=st.sets(st.sampled_from(State), min_size=2),
+        kind=st.sampled_from([model.Cancel, model.Remove, model.Signal]),
+        name=names,
+    )
+    def cancel_remove_or_signal_by_state(self, pick, states, kind, name):
+        for state in sorted(states):
+            if self.jobs(test := lambda job, state=state: job.state is state):
+                queue, job = self.job(test, pick)
+                command = kind(job.id, name, b"s") if kind is model.Signal else kind([job.id])
+                self.both(queue, command)
 
     @rule(queue=queues, acknowledged=st.booleans(), skip=st.sampled_from([[], [], ["b"]]))
     def relay(self, queue, acknowledged, skip):

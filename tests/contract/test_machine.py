@@ -1,8 +1,11 @@
 import random
+import re
+from itertools import product
 
 import pytest
 
 from echomq import model
+from echomq.model import lifecycle
 from echomq.model.job import SECOND
 from tests.contract import situations
 from tests.contract.machine import ModelAgainstServer, compare
@@ -15,8 +18,23 @@ BREAKAGES = {
 }
 
 
-def test_the_server_agrees_with_the_model_on_every_reply_and_state(server):
+def specified_transitions():
+    rows = re.findall(r"^ +([a-z, ]+) -> ([a-z, ]+?)  ", model.__doc__, re.MULTILINE)
+    return {pair for old, new in rows for pair in product(old.split(", "), new.split(", "))}
+
+
+def test_the_server_agrees_with_the_model_on_every_reply_and_state(server, monkeypatch):
+    transitions, save = set(), lifecycle.save
+
+    def record_and_save(q, job):
+        old = q.rows[job.id].state if job.id in q.rows else "new"
+        if old != job.state:
+            transitions.add((old, job.state))
+        save(q, job)
+
+    monkeypatch.setattr(lifecycle, "save", record_and_save)
     met = compare(server, examples=80)
+    assert transitions == specified_transitions()
     assert [name for name in situations.NAMES if not met[name]] == []
 
 

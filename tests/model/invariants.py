@@ -1,4 +1,4 @@
-"""The invariants of echomq/model/README.md, under the same numbers."""
+"""The invariants in the docstring of `echomq.model`, under the same numbers."""
 
 from collections import Counter
 

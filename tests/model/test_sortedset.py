@@ -16,7 +16,7 @@ items = st.integers(0, 200)
 runs = st.builds(lambda start, length: range(start, start + length), items, st.integers(0, 80))
 steps = st.lists(
     st.tuples(st.sampled_from(["add", "discard"]), items)
-    | st.tuples(st.just("add_many"), st.lists(items) | runs)
+    | st.tuples(st.just("add each"), st.lists(items) | runs)
     | st.tuples(st.just("discard the first"), st.integers(0, 40)),
     min_size=5,
     max_size=40,
@@ -27,8 +27,10 @@ def apply(actual, expected, verb, argument):
     """Take one step on a set and on the sorted list that it should equal."""
     if verb == "discard the first":
         return reduce(SortedSet.discard, expected[:argument], actual), expected[argument:]
+    if verb == "add each":
+        return reduce(SortedSet.add, argument, actual), sorted({*expected, *argument})
     model = set(expected)
-    getattr(model, "update" if verb == "add_many" else verb)(argument)
+    getattr(model, verb)(argument)
     return getattr(actual, verb)(argument), sorted(model)
 
 
@@ -88,7 +90,6 @@ def test_a_set_grows_and_empties_in_any_order():
 def test_a_step_that_changes_nothing_returns_the_same_set():
     actual = SortedSet(range(1000))
     assert actual.add(5) is actual
-    assert actual.add_many([5, 999]) is actual
     assert actual.discard(1000) is actual
 
 
@@ -106,9 +107,5 @@ def test_an_update_of_a_million_items_copies_a_few_nodes_and_shares_the_rest():
     assert (before.at(765_432), before.rank(1_001)) == (1_530_864, 501)
     assert list(islice(before.iter_from(1_001), 2)) == [1_002, 1_004]
     shared = node_ids(before._root)
-    for after in (
-        before.add(1_001),
-        before.discard(1_000),
-        before.add_many(range(2_000_000, 2_000_100)),
-    ):
+    for after in (before.add(1_001), before.discard(1_000), before.add(2_000_000)):
         assert len(node_ids(after._root) - shared) <= 10

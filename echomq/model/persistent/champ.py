@@ -92,15 +92,10 @@ class Champ(Mapping[K, V]):
         return self.get(key, _ABSENT) is not _ABSENT
 
     def __iter__(self) -> Iterator[K]:
-        return map(itemgetter(0), _walk(self._root))
+        return map(itemgetter(0), _entries(self._root))
 
     def __len__(self) -> int:
         return self._size
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Champ):
-            return self._size == other._size and _equal(self._root, other._root)
-        return super().__eq__(other)
 
     def __repr__(self) -> str:
         return f"Champ({dict(self.items())!r})"
@@ -117,19 +112,19 @@ class Champ(Mapping[K, V]):
 
 
 class _Items(ItemsView[K, V]):
-    """Walks the tree, where the inherited view would look up every key."""
+    """Reads the tree, where the inherited view would look up every key."""
 
     _mapping: Champ[K, V]
 
     def __iter__(self) -> Iterator[tuple[K, V]]:
-        return _walk(self._mapping._root)
+        return _entries(self._mapping._root)
 
 
 class _Values(ValuesView[V]):
     _mapping: Champ[Any, V]
 
     def __iter__(self) -> Iterator[V]:
-        return map(itemgetter(1), _walk(self._mapping._root))
+        return map(itemgetter(1), _entries(self._mapping._root))
 
 
 def _set(node: _Node, entry: _Entry, key_hash: int, shift: int) -> tuple[_Node, bool]:
@@ -198,18 +193,7 @@ def _delete(node: _Node, key: object, key_hash: int, shift: int) -> _Node:
     return entry_map, child_map, entries, _replace(children, child_index, child)
 
 
-def _equal(a: _Node, b: _Node) -> bool:
-    """Compare by shape, which is canonical, and skip the subtrees that are shared."""
-    if a is b:
-        return True
-    if a[:2] != b[:2]:
-        return False
-    if a[:2] == (0, 0):
-        return dict(a[2]) == dict(b[2])
-    return a[2] == b[2] and all(map(_equal, a[3], b[3]))
-
-
-def _walk(root: _Node) -> Iterator[_Entry]:
+def _entries(root: _Node) -> Iterator[_Entry]:
     stack = [root]
     while stack:
         _, _, entries, children = stack.pop()

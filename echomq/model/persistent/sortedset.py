@@ -40,27 +40,13 @@ class SortedSet(Generic[T]):
     __slots__ = ("_root",)
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        run = _sorted_distinct(items)
+        run = tuple(item for item, _ in groupby(sorted(items)))
         self._root = _plant(_split(run, (), len(run)))
 
     def add(self, item: T) -> SortedSet[T]:
         """Return a set with `item`: this one, if it is present."""
         nodes = _add(self._root, item)
         return self._derive(_plant(nodes)) if nodes else self
-
-    def add_many(self, items: Iterable[T]) -> SortedSet[T]:
-        """Return a set with all of `items`. Those above the last are appended in one pass."""
-        run = _sorted_distinct(items)
-        start = 0
-        result = self
-        if self:
-            last = self._root[0][-1]
-            while start < len(run) and not last < run[start]:
-                result = result.add(run[start])
-                start += 1
-        if start == len(run):
-            return result
-        return self._derive(_plant(_append(result._root, run[start:])))
 
     def discard(self, item: T) -> SortedSet[T]:
         """Return a set without `item`: this one, if it is absent."""
@@ -149,15 +135,6 @@ def _add(node: _Node, item: Any) -> tuple[_Node, ...]:
     return _split((*keys[:index], item, *keys[index:]), (), size + 1)
 
 
-def _append(node: _Node, run: tuple[Any, ...]) -> tuple[_Node, ...]:
-    """Return what replaces the node once it ends with `run`."""
-    keys, children, size = node
-    if not children:
-        return _split(keys + run, (), size + len(run))
-    nodes = _append(children[-1], run)
-    return _split(*_splice(node, len(keys) - 1, len(keys), nodes), size + len(run))
-
-
 def _discard(node: _Node, item: Any) -> _Node:
     """Return the node without `item`: the same object, if it is absent. It may be too narrow."""
     keys, children, size = node
@@ -241,7 +218,3 @@ def _leaves_from(node: _Node, item: Any) -> Iterator[tuple[Any, ...]]:
     yield from _leaves_from(children[index], item)
     for child in islice(children, index + 1, None):
         yield from _leaves(child)
-
-
-def _sorted_distinct(items: Iterable[T]) -> tuple[T, ...]:
-    return tuple(item for item, _ in groupby(sorted(items)))

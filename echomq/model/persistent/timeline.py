@@ -1,4 +1,4 @@
-"""A persistent set of names ordered by time: the model's twin of a server's sorted set."""
+"""A persistent set of names ordered by time, like a server's sorted set."""
 
 from __future__ import annotations
 
