@@ -1,5 +1,6 @@
 """EchoMQ: a fast job queue on Valkey and Redis."""
 
+# ruff: noqa: F403, F405
 from __future__ import annotations
 
 import importlib
@@ -7,30 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from echomq import ids, model
 from echomq.backends.memory import Broker
-from echomq.errors import (
-    EchoMQError,
-    Gone,
-    InvalidArguments,
-    InvalidId,
-    InvalidInput,
-    JobCancelled,
-    JobFailed,
-    JobTimeout,
-    LeaseLost,
-    Misconfigured,
-    NotWritten,
-    OutcomeUnknown,
-    PartialEnqueue,
-    ReplayRefused,
-    ResultExpired,
-    ResultTimeout,
-    SignalTimeout,
-    Stale,
-    StoreError,
-    StoreFull,
-    TooLarge,
-    Unavailable,
-)
+from echomq.errors import *
 from echomq.model import Admission, Job, Receipt, State
 from echomq.queue import Bus, Counts, Group, Queue, Reason, connect
 from echomq.tasks.app import App

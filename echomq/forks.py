@@ -78,5 +78,6 @@ if _CAN_FORK:
 
 def is_importing_main() -> bool:
     """Whether this is a spawned child that is running its parent's script again, to import it."""
-    module = sys.modules.get("multiprocessing")
-    return module is not None and getattr(module.current_process(), "_inheriting", False)
+    # The script runs under this name, and only becomes `__main__` once it has ended.
+    script = sys.modules.get("__mp_main__")
+    return getattr(script, "__name__", "") == "__mp_main__" and script != sys.modules["__main__"]

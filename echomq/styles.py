@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Event(Protocol):
-    """Any thread may ring it. A ring is remembered until the next wait."""
+    """Any thread may set it. It stays set until the next wait."""
 
     def set(self) -> None: ...
     async def wait(self, timeout: float | None) -> None: ...
@@ -34,22 +34,22 @@ class Event(Protocol):
 class ThreadEvent:
     """A bare lock, which is several times quicker than an `Event`."""
 
-    __slots__ = ("_silent",)
+    __slots__ = ("_lock",)
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()
-        self._silent.acquire()
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
     def set(self) -> None:
-        if self._silent.locked():
+        if self._lock.locked():
             try:
-                self._silent.release()
-            except RuntimeError as error:  # Another thread rang first.
+                self._lock.release()
+            except RuntimeError as error:  # Another thread set it first.
                 if is_interrupt(error):
                     raise
 
     def block(self, timeout: float | None = None) -> None:
-        self._silent.acquire(True, -1 if timeout is None else min(max(timeout, 0), 86_400))
+        self._lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), 86_400))
 
     async def wait(self, timeout: float | None) -> None:
         self.block(timeout)
@@ -58,19 +58,19 @@ class ThreadEvent:
 class LoopEvent:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
 
     def set(self) -> None:
-        if not self._rung.is_set():
+        if not self._event.is_set():
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._rung.set)
+                self._loop.call_soon_threadsafe(self._event.set)
 
     async def wait(self, timeout: float | None) -> None:
-        timer = None if timeout is None else self._loop.call_later(timeout, self._rung.set)
+        timer = None if timeout is None else self._loop.call_later(timeout, self._event.set)
         try:
-            await self._rung.wait()
+            await self._event.wait()
         finally:
-            self._rung.clear()
+            self._event.clear()
             if timer:
                 timer.cancel()
 

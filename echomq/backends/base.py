@@ -11,7 +11,7 @@ from echomq import ids
 from echomq.errors import EchoMQError, OutcomeUnknown, StoreFull
 from echomq.model import Command, Exchange, Exchanged, Job
 from echomq.model.state import Draft
-from echomq.styles import ASYNCIO, BLOCKING, Style, block
+from echomq.styles import BLOCKING, Style, block
 
 R = TypeVar("R")
 
@@ -99,9 +99,6 @@ class Backend(ABC):
 
     def run(self, queue: str, command: Command[R], fail_fast: bool = False) -> R:
         return block(self.send(BLOCKING, queue, command, fail_fast))
-
-    async def arun(self, queue: str, command: Command[R]) -> R:
-        return await self.send(ASYNCIO, queue, command)
 
 
 def no_number_left(queue: str) -> StoreFull:

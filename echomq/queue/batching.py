@@ -1,4 +1,4 @@
-"""Letting concurrent enqueues share a round trip, with no timer.
+"""Cutting work into short commands, and letting concurrent enqueues share one, with no timer.
 
 A caller that finds nothing in flight sends at once. Those that arrive meanwhile go together next.
 
@@ -30,251 +30,21 @@ from echomq.errors import (
 )
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
-from echomq.model import Admission, Admitted, Enqueue, Options
+from echomq.model import Admission, Enqueue, Options
 from echomq.model.tuning import BATCH, BYTES
 from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
 
+T = TypeVar("T")
 Answer = tuple[str, Admission]
-# A job, when it was given, and the future or ticket whose result is its answer or its error.
+# A job, when it was given, and the future whose result is its answer or its error.
 Caller = tuple[Options, bytes, float, Any]
 
+PLAIN_BATCH = 1000  # For jobs with no options but `keep`.
 _ENQUEUED = Admission.ENQUEUED  # Looking it up in the enum is slow.
-_PATIENCE = 1.0  # After this long, a thread stops waiting for the request ahead of its own.
+_MAX_WAIT = 1.0  # After this long, a thread stops waiting for the request ahead of its own.
 _SOON = 0.02  # Callers whose deadlines are this close fail together.
 _LATE = 0.5  # How long past its deadline a thread waits to be told what became of its job.
-_HOLDER = 0  # The only key of a dict that stands for a lock, and is taken with `setdefault`.
-
-
-class _Batch:
-    """Jobs that go in one request. It outlives a sender that is interrupted or out of time."""
-
-    def __init__(self, callers: list[Caller]) -> None:
-        self._command, count = _command_for(callers)
-        self.callers = self._sent = callers[:count]
-        self.carrier: dict[int, object] = {}  # The thread that is sending it.
-        self.is_over = False
-        self._request = Request()
-
-    def unanswered(self) -> list[Caller]:
-        return [caller for caller in self.callers if not caller[3].done()]
-
-    async def send(self, style: Style, backend: Backend, queue: str) -> Exception | None:
-        """Answer everyone or, at the first deadline, those out of time. Gives the error, if any."""
-        request, callers = self._request, self.unanswered()
-        if callers and request.reply is None:
-            if len(callers) < len(self._sent) and not request.in_doubt:
-                self._command, self._sent = _command_for(callers)[0], callers
-            request.began = min(caller[2] for caller in callers)
-            request.deadline = request.began + backend.timeout
-            try:
-                request.reply = await backend.send_request(style, queue, self._command, request)
-            except EchoMQError as error:
-                if is_interrupt(error):
-                    raise
-                may_go_on = request.in_doubt or isinstance(error, Unavailable)
-                if may_go_on and time.monotonic() >= request.deadline:
-                    callers = _out_of_time(callers, backend)
-                _fail(callers, error)
-                return copy.copy(error)
-        if reply := request.reply:
-            for caller, answer in zip(self._sent, _answers(reply), strict=True):
-                if not caller[3].done():
-                    caller[3].set_result(answer)
-        self.is_over = True
-        return None
-
-
-def _command_for(callers: list[Caller]) -> tuple[Enqueue, int]:
-    options, payloads, _, _ = zip(*callers[:PLAIN_BATCH], strict=True)
-    return next_enqueue(options, payloads)
-
-
-def _answers(reply: Admitted) -> Iterable[Answer]:
-    return zip(reply.ids, reply.admissions, strict=True)
-
-
-def _out_of_time(callers: list[Caller], backend: Backend) -> list[Caller]:
-    began_by = time.monotonic() + _SOON - backend.timeout
-    return [caller for caller in callers if caller[2] <= began_by]
-
-
-def _fail(callers: list[Caller], error: Exception) -> None:
-    """Each raises a copy: an error that its own traceback refers to is never freed at once."""
-    bare = copy.copy(error)
-    for _, _, _, future in callers:
-        if not future.done():
-            future.set_result(bare)
-
-
-class _Ticket(ThreadEvent):
-    """A waiting thread's future. It is rung with its answer or, with none, to send a batch."""
-
-    __slots__ = ("answer", "batch")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.answer: Answer | Exception | None = None
-        self.batch: dict[int, _Batch | None] = {}  # The one that took its job; None once it left.
-
-    def done(self) -> bool:
-        return self.answer is not None
-
-    def set_result(self, answer: Answer | Exception) -> None:
-        self.answer = answer
-        self.set()
-
-
-class _State:
-    def __init__(self) -> None:
-        self.turn: dict[int, tuple[int]] = {}  # The call that is in flight, as its thread's id.
-        self.threads: dict[_Ticket, Caller] = {}  # Those that are in no batch yet.
-        self.loops: dict[asyncio.AbstractEventLoop, list[Caller]] = {}  # With a request in flight.
-        self.tasks: set[asyncio.Task[None]] = set()
-
-
-class Coalescer:
-    def __init__(self, backend: Backend, queue: str) -> None:
-        self._backend, self._queue = backend, queue
-        self._state = ProcessLocal(_State)
-
-    def submit(self, style: Style, options: Options, payload: bytes) -> Awaitable[Answer]:
-        return (self._from_thread if style.blocking else self._from_task)(options, payload)
-
-    async def _from_thread(self, options: Options, payload: bytes) -> Answer:
-        state, call, ticket = self._state.get(), (threading.get_ident(),), None
-        try:
-            turn = state.turn
-            holder = turn.get(_HOLDER) if state.threads else turn.setdefault(_HOLDER, call)
-            if holder == call:  # This call or, if a signal's handler is enqueuing, one beneath it.
-                command = Enqueue([(options, [payload])])
-                reply = await self._backend.send(BLOCKING, self._queue, command)
-                answer = reply.ids[0], reply.unusual.get(0, _ENQUEUED)
-            else:
-                ticket = _Ticket()
-                answer = self._wait(state, call, (options, payload, time.monotonic(), ticket))
-            _leave(state, call, ticket)
-        except BaseException:
-            _leave(state, call, ticket)
-            raise
-        return answer
-
-    def _wait(self, state: _State, call: tuple[int], caller: Caller) -> Answer:
-        _, _, began, ticket = caller
-        timeout = self._backend.timeout
-        patience = min(_PATIENCE, timeout / 2)
-        state.threads[ticket] = caller
-        while ticket.answer is None:
-            waited = time.monotonic() - began
-            if not (batch := ticket.batch.get(_HOLDER)):
-                if waited >= patience or state.turn.setdefault(_HOLDER, call) is call:
-                    state.turn[_HOLDER] = call
-                    _start_batch(state, call, caller)
-                else:
-                    ticket.block(patience - waited)
-            elif batch.carrier.setdefault(_HOLDER, call) is call:
-                batch.callers = [c for c in batch.callers if c[3].batch.get(_HOLDER) is batch]
-                block(batch.send(BLOCKING, self._backend, self._queue))
-            elif waited < timeout + _LATE:
-                _pass_turn(state, call)
-                ticket.block(min(_PATIENCE, timeout + _LATE - waited))
-            else:
-                raise OutcomeUnknown(f"{self._backend} has not answered, and may have the job")
-        if isinstance(ticket.answer, Exception):
-            raise copy.copy(ticket.answer)
-        return ticket.answer  # type: ignore[no-any-return]
-
-    async def _from_task(self, options: Options, payload: bytes) -> Answer:
-        state, loop = self._state.get(), asyncio.get_running_loop()
-        if (waiting := state.loops.get(loop)) is not None:
-            future: asyncio.Future[Answer | Exception] = loop.create_future()
-            waiting.append((options, payload, time.monotonic(), future))
-            if isinstance(answer := await future, Exception):
-                raise copy.copy(answer)
-            return answer
-        waiting = []
-        try:
-            state.loops[loop] = waiting
-            reply = await self._backend.send(ASYNCIO, self._queue, Enqueue([(options, [payload])]))
-            self._hand_over(state, loop, waiting)
-        except BaseException:
-            self._hand_over(state, loop, waiting)
-            raise
-        return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
-
-    def _hand_over(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
-        if not waiting:
-            state.loops.pop(loop, None)
-            return
-        # A task of its own carries the others, so that no caller's cancellation can.
-        sending = self._send_for_tasks(state, loop, waiting)
-        task = loop.create_task(sending, context=contextvars.Context())
-        state.tasks.add(task)
-        task.add_done_callback(lambda task: _retire(state, task, loop, waiting))
-
-    async def _send_for_tasks(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
-        if state.loops.get(loop) is not waiting:
-            return  # An interrupt made the caller hand over twice.
-        try:
-            waiting = state.loops[loop] = waiting.copy()
-            while waiting:
-                batch = _Batch(waiting)
-                while error := await batch.send(ASYNCIO, self._backend, self._queue):
-                    late = _out_of_time(waiting[len(batch.callers) :], self._backend)
-                    text = f"{self._backend} has not answered the commands before this one"
-                    _fail(late, error if isinstance(error, Unavailable) else Unavailable(text))
-                await asyncio.sleep(0)  # Those just answered may have more.
-                waiting[:] = [caller for caller in waiting if not caller[3].done()]
-        except Exception as error:
-            _fail(waiting, error)
-        finally:
-            _retire(state, None, loop, waiting)
-
-
-def _retire(state: _State, task: Any, loop: Any, waiting: list[Caller]) -> None:
-    """Callers are left only if their task was cancelled, perhaps before it began."""
-    state.tasks.discard(task)
-    if state.loops.get(loop) is waiting:
-        del state.loops[loop]
-        if waiting:
-            text = "the enqueue was interrupted, and may or may not have been written"
-            _fail(waiting, OutcomeUnknown(text))
-
-
-def _start_batch(state: _State, call: tuple[int], caller: Caller) -> None:
-    """Take the waiting jobs. Another thread may be taking them too, and each goes to one batch."""
-    batch = _Batch([caller, *(c for c in state.threads.copy().values() if c is not caller)])
-    batch.carrier[_HOLDER] = call
-    for _, _, _, ticket in batch.callers:
-        if ticket.batch.setdefault(_HOLDER, batch) is not batch and ticket is caller[3]:
-            return
-        state.threads.pop(ticket, None)
-
-
-def _leave(state: _State, call: tuple[int], ticket: _Ticket | None) -> None:
-    """Give up all that a call holds, and wake those that can go on."""
-    if ticket:
-        state.threads.pop(ticket, None)
-        batch = ticket.batch.setdefault(_HOLDER, None)
-        if batch and batch.carrier.get(_HOLDER) is call:
-            batch.carrier.clear()
-        if batch and not batch.carrier and not batch.is_over:
-            for caller in batch.callers:
-                caller[3].set()
-        ticket.batch[_HOLDER] = None
-    _pass_turn(state, call)
-
-
-def _pass_turn(state: _State, call: tuple[int]) -> None:
-    if state.turn.get(_HOLDER) is call:
-        state.turn.clear()
-    if state.threads and not state.turn:
-        for ticket in [*state.threads][:1]:
-            ticket.set()
-
-
-T = TypeVar("T")
-
-PLAIN_BATCH = 1000
+_KEY = 0  # The only key of a dict that stands for a lock, and is taken with `setdefault`.
 
 
 def chunks(items: Iterable[T], size_of: Callable[[T], int] | None = None) -> Iterator[list[T]]:
@@ -313,3 +83,227 @@ def partial_enqueue(
     unknown = range(done, done + in_flight if in_doubt else done)
     message = f"{done:,} jobs were enqueued and {len(unknown):,} more may have been: {error}"
     return PartialEnqueue(message, receipts, unknown)
+
+
+class _Batch:
+    """Jobs that go in one request. It outlives a caller that is interrupted or out of time."""
+
+    def __init__(self, callers: list[Caller]) -> None:
+        self._command, count = _command_for(callers)
+        self.callers = self._sent = callers[:count]
+        self.owner: dict[int, object] = {}  # The thread that is sending it.
+        self.is_over = False
+        self._request = Request()
+
+    def unanswered(self) -> list[Caller]:
+        return [caller for caller in self.callers if not caller[3].done()]
+
+    async def send(self, style: Style, backend: Backend, queue: str) -> Exception | None:
+        """Answer everyone or, at the first deadline, those out of time. Gives the error, if any."""
+        request, callers = self._request, self.unanswered()
+        if callers and request.reply is None:
+            if len(callers) < len(self._sent) and not request.in_doubt:
+                self._command, self._sent = _command_for(callers)[0], callers
+            request.began = min(caller[2] for caller in callers)
+            request.deadline = request.began + backend.timeout
+            try:
+                request.reply = await backend.send_request(style, queue, self._command, request)
+            except EchoMQError as error:
+                if is_interrupt(error):
+                    raise
+                may_go_on = request.in_doubt or isinstance(error, Unavailable)
+                if may_go_on and time.monotonic() >= request.deadline:
+                    callers = _out_of_time(callers, backend)
+                _fail(callers, error)
+                return copy.copy(error)
+        if reply := request.reply:
+            answers = zip(reply.ids, reply.admissions, strict=True)
+            for caller, answer in zip(self._sent, answers, strict=True):
+                if not caller[3].done():
+                    caller[3].set_result(answer)
+        self.is_over = True
+        return None
+
+
+def _command_for(callers: list[Caller]) -> tuple[Enqueue, int]:
+    options, payloads, _, _ = zip(*callers[:PLAIN_BATCH], strict=True)
+    return next_enqueue(options, payloads)
+
+
+def _out_of_time(callers: list[Caller], backend: Backend) -> list[Caller]:
+    began_by = time.monotonic() + _SOON - backend.timeout
+    return [caller for caller in callers if caller[2] <= began_by]
+
+
+def _fail(callers: list[Caller], error: Exception) -> None:
+    """Each raises a copy: an error that its own traceback refers to is never freed at once."""
+    bare = copy.copy(error)
+    for _, _, _, future in callers:
+        if not future.done():
+            future.set_result(bare)
+
+
+class _ThreadFuture(ThreadEvent):
+    """A waiting thread's future. It is set with its answer or, with none, to send a batch."""
+
+    __slots__ = ("answer", "batch")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.answer: Answer | Exception | None = None
+        self.batch: dict[int, _Batch | None] = {}  # The one that took its job; None once it left.
+
+    def done(self) -> bool:
+        return self.answer is not None
+
+    def set_result(self, answer: Answer | Exception) -> None:
+        self.answer = answer
+        self.set()
+
+
+class _State:
+    def __init__(self) -> None:
+        self.lock: dict[int, tuple[int]] = {}  # The call that is in flight, as its thread's id.
+        self.threads: dict[_ThreadFuture, Caller] = {}  # Those that are in no batch yet.
+        self.loops: dict[asyncio.AbstractEventLoop, list[Caller]] = {}  # With a request in flight.
+        self.tasks: set[asyncio.Task[None]] = set()
+
+
+class Coalescer:
+    def __init__(self, backend: Backend, queue: str) -> None:
+        self._backend, self._queue = backend, queue
+        self._state = ProcessLocal(_State)
+
+    def submit(self, style: Style, options: Options, payload: bytes) -> Awaitable[Answer]:
+        return (self._from_thread if style.blocking else self._from_task)(options, payload)
+
+    async def _from_thread(self, options: Options, payload: bytes) -> Answer:
+        state, call, future = self._state.get(), (threading.get_ident(),), None
+        try:
+            lock = state.lock
+            owner = lock.get(_KEY) if state.threads else lock.setdefault(_KEY, call)
+            if owner == call:  # This call or, if a signal's handler is enqueuing, one beneath it.
+                command = Enqueue([(options, [payload])])
+                reply = await self._backend.send(BLOCKING, self._queue, command)
+                answer = reply.ids[0], reply.unusual.get(0, _ENQUEUED)
+            else:
+                future = _ThreadFuture()
+                answer = self._wait(state, call, (options, payload, time.monotonic(), future))
+            _leave(state, call, future)
+        except BaseException:
+            _leave(state, call, future)
+            raise
+        return answer
+
+    def _wait(self, state: _State, call: tuple[int], caller: Caller) -> Answer:
+        _, _, began, future = caller
+        timeout = self._backend.timeout
+        max_wait = min(_MAX_WAIT, timeout / 2)
+        state.threads[future] = caller
+        while future.answer is None:
+            waited = time.monotonic() - began
+            if not (batch := future.batch.get(_KEY)):
+                if waited >= max_wait or state.lock.setdefault(_KEY, call) is call:
+                    state.lock[_KEY] = call
+                    _start_batch(state, call, caller)
+                else:
+                    future.block(max_wait - waited)
+            elif batch.owner.setdefault(_KEY, call) is call:
+                batch.callers = [c for c in batch.callers if c[3].batch.get(_KEY) is batch]
+                block(batch.send(BLOCKING, self._backend, self._queue))
+            elif waited < timeout + _LATE:
+                _unlock(state, call)
+                future.block(min(_MAX_WAIT, timeout + _LATE - waited))
+            else:
+                raise OutcomeUnknown(f"{self._backend} has not answered, and may have the job")
+        if isinstance(future.answer, Exception):
+            raise copy.copy(future.answer)
+        return future.answer  # type: ignore[no-any-return]
+
+    async def _from_task(self, options: Options, payload: bytes) -> Answer:
+        state, loop = self._state.get(), asyncio.get_running_loop()
+        if (waiting := state.loops.get(loop)) is not None:
+            future: asyncio.Future[Answer | Exception] = loop.create_future()
+            waiting.append((options, payload, time.monotonic(), future))
+            if isinstance(answer := await future, Exception):
+                raise copy.copy(answer)
+            return answer
+        waiting = []
+        try:
+            state.loops[loop] = waiting
+            reply = await self._backend.send(ASYNCIO, self._queue, Enqueue([(options, [payload])]))
+            self._hand_over(state, loop, waiting)
+        except BaseException:
+            self._hand_over(state, loop, waiting)
+            raise
+        return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
+
+    def _hand_over(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
+        if not waiting:
+            state.loops.pop(loop, None)
+            return
+        # A task of its own sends the others, so that no caller's cancellation can.
+        sending = self._send_for_tasks(state, loop, waiting)
+        task = loop.create_task(sending, context=contextvars.Context())
+        state.tasks.add(task)
+        task.add_done_callback(lambda task: _finish(state, task, loop, waiting))
+
+    async def _send_for_tasks(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
+        if state.loops.get(loop) is not waiting:
+            return  # An interrupt made the caller hand over twice.
+        try:
+            waiting = state.loops[loop] = waiting.copy()
+            while waiting:
+                batch = _Batch(waiting)
+                while error := await batch.send(ASYNCIO, self._backend, self._queue):
+                    late = _out_of_time(waiting[len(batch.callers) :], self._backend)
+                    text = f"{self._backend} has not answered the commands before this one"
+                    _fail(late, error if isinstance(error, Unavailable) else Unavailable(text))
+                await asyncio.sleep(0)  # Those just answered may have more.
+                waiting[:] = [caller for caller in waiting if not caller[3].done()]
+        except Exception as error:
+            _fail(waiting, error)
+        finally:
+            _finish(state, None, loop, waiting)
+
+
+def _finish(state: _State, task: Any, loop: Any, waiting: list[Caller]) -> None:
+    """Callers are left only if their task was cancelled, perhaps before it began."""
+    state.tasks.discard(task)
+    if state.loops.get(loop) is waiting:
+        del state.loops[loop]
+        if waiting:
+            text = "the enqueue was interrupted, and may or may not have been written"
+            _fail(waiting, OutcomeUnknown(text))
+
+
+def _start_batch(state: _State, call: tuple[int], caller: Caller) -> None:
+    """Take the waiting jobs. Another thread may be taking them too, and each goes to one batch."""
+    batch = _Batch([caller, *(c for c in state.threads.copy().values() if c is not caller)])
+    batch.owner[_KEY] = call
+    for _, _, _, future in batch.callers:
+        if future.batch.setdefault(_KEY, batch) is not batch and future is caller[3]:
+            return
+        state.threads.pop(future, None)
+
+
+def _leave(state: _State, call: tuple[int], future: _ThreadFuture | None) -> None:
+    """Give up all that a call holds, and wake those that can go on."""
+    if future:
+        state.threads.pop(future, None)
+        batch = future.batch.setdefault(_KEY, None)
+        if batch and batch.owner.get(_KEY) is call:
+            batch.owner.clear()
+        if batch and not batch.owner and not batch.is_over:
+            for caller in batch.callers:
+                caller[3].set()
+        future.batch[_KEY] = None
+    _unlock(state, call)
+
+
+def _unlock(state: _State, call: tuple[int]) -> None:
+    if state.lock.get(_KEY) is call:
+        state.lock.clear()
+    if state.threads and not state.lock:
+        for future in [*state.threads][:1]:
+            future.set()

@@ -28,6 +28,7 @@ class Bus(Closing):
         self._queues: dict[str, Queue] = {}
 
     def queue(self, name: str = "default") -> Queue:
+        """The queue of that name. Its first write creates it."""
         queue = self._queues.get(name) if isinstance(name, str) else None
         if queue is None:
             name = validation.queue_name(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
@@ -15,30 +16,11 @@ if TYPE_CHECKING:
     from echomq.queue.queue import Queue
 
 
-class Group:
-    """One group of a queue. Its own limits stand in for the queue's `limit_groups`."""
+class Pausable(ABC):
+    """What a queue and a group have in common."""
 
-    def __init__(self, queue: Queue, name: str) -> None:
-        self.queue = queue
-        self.name = validation.text("group", name)
-
-    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
-        command = Limit(Scope.GROUP, changes, self.name, hold)
-        await self.queue.send(style, command)
-
-    async def _limit(
-        self,
-        style: Style,
-        *,
-        concurrency: int | EllipsisType | None = ...,
-        rate: str | EllipsisType | None = ...,
-        ordered: bool | EllipsisType | None = ...,
-    ) -> None:
-        await self._change(
-            style, validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
-        )
-
-    limit, alimit = twins(_limit)
+    @abstractmethod
+    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None: ...
 
     async def _pause(self, style: Style) -> None:
         """Start no more jobs. Those that are running go on, and enqueues still work."""
@@ -57,3 +39,28 @@ class Group:
         await self._change(style, {}, validation.micros("the hold", duration))
 
     hold, ahold = twins(hold_for, "hold")
+
+
+class Group(Pausable):
+    """One group of a queue. Its own limits stand in for the queue's `limit_groups`."""
+
+    def __init__(self, queue: Queue, name: str) -> None:
+        self.queue = queue
+        self.name = validation.text("group", name)
+
+    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
+        await self.queue.send(style, Limit(Scope.GROUP, changes, self.name, hold))
+
+    async def _limit(
+        self,
+        style: Style,
+        *,
+        concurrency: int | EllipsisType | None = ...,
+        rate: str | EllipsisType | None = ...,
+        ordered: bool | EllipsisType | None = ...,
+    ) -> None:
+        """Limit this group. An omitted limit stays, and None clears one."""
+        changes = validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        await self._change(style, changes)
+
+    limit, alimit = twins(_limit)

@@ -1,4 +1,4 @@
-"""Carrying a queue's news of ended jobs to their dependants, on whichever queue those are."""
+"""Delivering the messages in a queue's outbox to the queues of the jobs' dependants."""
 
 from __future__ import annotations
 
@@ -17,38 +17,30 @@ async def relay(
     """Deliver until nothing is left. What cannot be delivered stays, and the error is given."""
     # Errors are copied, since their tracebacks would refer to the list and keep it alive.
     sources, failures = {queue: None}, list[StoreError]()
+
+    async def empty(source: str) -> None:
+        delivered: dict[str, int] = {}
+        unreachable: list[str] = []
+        while True:
+            messages, more = await backend.send(style, source, Relay(delivered, unreachable), True)
+            delivered = {}
+            if not messages and not more:
+                return
+            if messages:
+                target = messages[0].queue
+                try:
+                    if await backend.send(style, target, Deliver(source, messages), True):
+                        sources[target] = None
+                    delivered = {target: messages[-1].number}
+                    on_delivery()
+                except StoreError as error:
+                    failures.append(copy.copy(error))
+                    unreachable.append(target)
+
     while sources:
-        source = next(iter(sources))
-        del sources[source]
+        del sources[source := next(iter(sources))]
         try:
-            await _empty(style, backend, source, sources, failures, on_delivery)
+            await empty(source)
         except StoreError as error:
             failures.append(copy.copy(error))
     return failures[0] if failures else None
-
-
-async def _empty(
-    style: Style,
-    backend: Backend,
-    source: str,
-    next_up: dict[str, None],
-    failures: list[StoreError],
-    on_delivery: Callable[[], None],
-) -> None:
-    delivered: dict[str, int] = {}
-    unreachable: list[str] = []
-    while True:
-        messages, more = await backend.send(style, source, Relay(delivered, unreachable), True)
-        delivered = {}
-        if not messages and not more:
-            return
-        if messages:
-            queue = messages[0].queue
-            try:
-                if await backend.send(style, queue, Deliver(source, messages), True):
-                    next_up[queue] = None
-                delivered = {queue: messages[-1].number}
-                on_delivery()
-            except StoreError as error:
-                failures.append(copy.copy(error))
-                unreachable.append(queue)

@@ -11,40 +11,16 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 from echomq import ids, model
 from echomq.backends.base import Backend
-from echomq.errors import (
-    Gone,
-    InvalidInput,
-    ReplayRefused,
-    Stale,
-    StoreError,
-)
-from echomq.model import (
-    Admission,
-    Command,
-    Exchange,
-    Exchanged,
-    Extend,
-    Fault,
-    Job,
-    Limit,
-    Nack,
-    NackKind,
-    Options,
-    Progress,
-    Receipt,
-    Scope,
-    State,
-    Summary,
-    Verdict,
-)
+from echomq.errors import Gone, InvalidInput, ReplayRefused, Stale, StoreError
+from echomq.model import Command, Exchange, Exchanged, Job, NackKind, Receipt, State, Verdict
 from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import validation
 from echomq.queue.batching import Coalescer, chunks, next_enqueue, partial_enqueue
-from echomq.queue.groups import Group
+from echomq.queue.groups import Group, Pausable
 from echomq.queue.outbox import relay
 from echomq.queue.reasons import Reason, explain
-from echomq.queue.validation import Duration, JobOptions
+from echomq.queue.validation import Duration, JobOptions, body, lease_of, micros, whole
 from echomq.styles import Style, twins
 
 R = TypeVar("R")
@@ -52,7 +28,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger("echomq")
 
-_NO_OPTIONS = Options()
+_NO_OPTIONS = model.Options()
 _NOT_REPLAYED = {
     Verdict.GONE: "there is no such job",
     Verdict.STALE: "it is not dead",
@@ -75,12 +51,12 @@ class Counts(NamedTuple):
     cancelled: int
 
     @classmethod
-    def of(cls, summary: Summary) -> Counts:
+    def of(cls, summary: model.Summary) -> Counts:
         live = {name: summary.sizes[State(name)] for name in cls._fields[:5]}
         return cls(**live, completed=summary.totals.completed, cancelled=summary.totals.cancelled)
 
 
-class Queue:
+class Queue(Pausable):
     """One queue: bytes in, bytes out. Each method has an asyncio twin, prefixed with `a`.
 
     The public methods that take a `Style` are for EchoMQ's upper layers, and not for users.
@@ -120,10 +96,10 @@ class Queue:
     async def admit(
         self,
         style: Style,
-        options: Sequence[Options],
+        options: Sequence[model.Options],
         payloads: Sequence[bytes],
         receipts: list[T],
-        receipts_for: Callable[[list[str], list[Admission]], Iterable[T]],
+        receipts_for: Callable[[list[str], list[model.Admission]], Iterable[T]],
     ) -> None:
         """Send checked jobs in batches, adding to `receipts` as each is confirmed."""
         start = 0
@@ -143,7 +119,7 @@ class Queue:
     ) -> Receipt:
         """Add a job. It returns once the store has it."""
         checked = validation.job_options(options) if options else _NO_OPTIONS
-        payload = validation.body("the payload", payload)
+        payload = body("the payload", payload)
         return Receipt(*await self.coalescer.submit(style, checked, payload))
 
     enqueue, aenqueue = twins(_enqueue)
@@ -155,7 +131,7 @@ class Queue:
         if options.get("id") is not None:
             raise InvalidInput("an id names one job, so enqueue_many takes none")
         checked = validation.job_options(options)
-        bodies = [validation.body("a payload", payload) for payload in payloads]
+        bodies = [body("a payload", payload) for payload in payloads]
         receipts: list[Receipt] = []
         await self.admit(style, [checked] * len(bodies), bodies, receipts, partial(map, Receipt))
         return receipts
@@ -173,8 +149,8 @@ class Queue:
         self, style: Style, count: int, *, lease: Duration = 30, wait: Duration = 0
     ) -> list[Job]:
         """Lease up to `count` jobs, waiting up to `wait` for there to be any."""
-        validation.whole("count", count, 0)
-        lease_micros = validation.micros("lease", lease, positive=True)
+        whole("count", count, 0)
+        lease_micros = micros("lease", lease, positive=True)
         deadline = time.monotonic() + validation.seconds("wait", wait)
         jobs: list[Job] = []
         while len(jobs) < count:
@@ -198,7 +174,7 @@ class Queue:
     claim_many, aclaim_many = twins(_claim_many)
 
     async def _claim(self, style: Style, *, lease: Duration = 30, wait: Duration = 0) -> Job | None:
-        """Lease the next job. Its `attempts` is the token that the other verbs need."""
+        """Lease the next job. Its `attempts` is the token that the other methods need."""
         return next(iter(await self._claim_many(style, 1, lease=lease, wait=wait)), None)
 
     claim, aclaim = twins(_claim)
@@ -208,7 +184,8 @@ class Queue:
         require_lease(reply.refused.get(0, Verdict.OK), id, token)
 
     async def _complete(self, style: Style, id: str, token: int, result: bytes = b"") -> None:
-        completion = (*validation.lease_of(id, token), validation.body("the result", result))
+        """End the job with a result."""
+        completion = (*lease_of(id, token), body("the result", result))
         await self._settle(style, Exchange(completions=[completion]), id, token)
 
     complete, acomplete = twins(_complete)
@@ -224,10 +201,10 @@ class Queue:
         traceback: str = "",
     ) -> None:
         """Record a failure. The job runs again after `retry_in` or, with none, is dead."""
-        nack = Nack(
-            *validation.lease_of(id, token),
+        nack = model.Nack(
+            *lease_of(id, token),
             kind=NackKind.DIE if retry_in is None else NackKind.RETRY,
-            delay=0 if retry_in is None else validation.micros("retry_in", retry_in),
+            delay=0 if retry_in is None else micros("retry_in", retry_in),
             text=validation.clipped(str(error), validation.MAX_ERROR),
             traceback=validation.clipped(str(traceback), validation.MAX_TRACEBACK),
         )
@@ -237,18 +214,14 @@ class Queue:
 
     async def _release(self, style: Style, id: str, token: int, *, delay: Duration = 0) -> None:
         """Give the job back with no failure counted."""
-        nack = Nack(
-            *validation.lease_of(id, token), NackKind.RELEASE, validation.micros("delay", delay)
-        )
+        nack = model.Nack(*lease_of(id, token), NackKind.RELEASE, micros("delay", delay))
         await self._settle(style, Exchange(nacks=[nack]), id, token)
 
     release, arelease = twins(_release)
 
     async def _extend(self, style: Style, id: str, token: int, lease: Duration = 30) -> bool:
         """Make the lease end `lease` from now. Says whether the job has been asked to stop."""
-        command = Extend(
-            [validation.lease_of(id, token)], validation.micros("lease", lease, positive=True)
-        )
+        command = model.Extend([lease_of(id, token)], micros("lease", lease, positive=True))
         [verdict] = await self.send(style, command)
         require_lease(verdict, id, token)
         return verdict is Verdict.CANCELLING
@@ -256,8 +229,9 @@ class Queue:
     extend, aextend = twins(_extend)
 
     async def _progress(self, style: Style, id: str, token: int, value: bytes) -> None:
-        value = validation.body("progress", value, validation.MAX_PROGRESS)
-        verdict = await self.send(style, Progress(*validation.lease_of(id, token), value))
+        """Save how far the job has come, and tell those that wait for it."""
+        value = body("progress", value, validation.MAX_PROGRESS)
+        verdict = await self.send(style, model.Progress(*lease_of(id, token), value))
         require_lease(verdict, id, token)
 
     progress, aprogress = twins(_progress)
@@ -283,14 +257,25 @@ class Queue:
     # Reading
 
     async def _counts(self, style: Style) -> Counts:
+        """How many jobs are in each state."""
         return Counts.of(await self.send(style, model.Stats()))
 
     counts, acounts = twins(_counts)
 
     async def _get(self, style: Style, id: str) -> Job | None:
+        """The job, or None if it is not stored."""
         return (await self.send(style, model.Get([ids.validate(id)])))[0]
 
     get, aget = twins(_get)
+
+    async def _list(
+        self, style: Style, state: State, offset: int, end: int, **bodies: bool
+    ) -> AsyncGenerator[Job]:
+        while offset < end:
+            page = await self.send(style, model.List(state, offset, end - offset, **bodies))
+            offset += len(page) or end
+            for job in filter(None, page):
+                yield job
 
     async def _jobs(
         self, style: Style, state: State | str, *, offset: int = 0, limit: int = 100
@@ -298,21 +283,15 @@ class Queue:
         """A page of the jobs in one state.
 
         Pending jobs come in claim order, the ungrouped first and then group by group. The others
-        come by their time: due, lease deadline, blocking, death or lapse.
+        come by their time: due, lease deadline, blocking, death or expiry.
         """
         state = validation.state(state)
-        end = validation.whole("offset", offset, 0) + validation.whole("limit", limit, 0)
-        jobs: list[Job] = []
-        while offset < end and (
-            page := await self.send(style, model.List(state, offset, end - offset))
-        ):
-            jobs += filter(None, page)
-            offset += len(page)
-        return jobs
+        end = whole("offset", offset, 0) + whole("limit", limit, 0)
+        return [job async for job in self._list(style, state, offset, end)]
 
     jobs, ajobs = twins(_jobs)
 
-    async def _errors(self, style: Style, id: str) -> list[Fault]:
+    async def _errors(self, style: Style, id: str) -> list[model.Fault]:
         """The job's last ten failures and lost leases, oldest first."""
         return await self.send(style, model.Faults(ids.validate(id)))
 
@@ -365,16 +344,10 @@ class Queue:
 
     async def _replay_all(self, style: Style, where: Callable[[Job], bool] | None = None) -> int:
         """Replay the dead jobs that `where` accepts and that can be. Gives how many."""
-        summary = await self.send(style, model.Stats())
-        replayed, end = 0, summary.sizes[State.DEAD]
-        chosen: list[str] = []
+        end, replayed = (await self.send(style, model.Stats())).sizes[State.DEAD], 0
         # All are read first, as replaying one can take its dependants out of the list too.
-        offset = 0
-        while offset < end:
-            command = model.List(State.DEAD, offset, BATCH, where is not None, False)
-            page = await self.send(style, command)
-            offset += len(page) or end
-            chosen += [job.id for job in page if job and (where is None or where(job))]
+        dead = self._list(style, State.DEAD, 0, end, payloads=where is not None, results=False)
+        chosen = [job.id async for job in dead if where is None or where(job)]
         for chunk in chunks(chosen):
             reply = await self.send_and_relay(style, model.Replay(chunk))
             replayed += reply.verdicts.count(Verdict.OK)
@@ -386,7 +359,7 @@ class Queue:
         """Remove every job in `states` or, with none given, in any. Gives how many."""
         wanted = {validation.state(state) for state in states} or set(State)
         while (await self.send_and_relay(style, model.Exchange())).trim_due:
-            pass  # Lapsed outcomes are in no count, so they go first.
+            pass  # Expired outcomes are in no count, so they go first.
         removed = 0
         for state in filter(wanted.__contains__, _PURGE_ORDER):
             # Counted first, so that it ends though producers go on.
@@ -401,19 +374,18 @@ class Queue:
 
     async def _keep_at_most(self, style: Style, size: int | None) -> None:
         """Cap the bytes of outcomes that the queue keeps. None is the default."""
-        await self.send(
-            style, model.Cap(None if size is None else validation.whole("size", size, 0))
-        )
+        await self.send(style, model.Cap(None if size is None else whole("size", size, 0)))
 
     keep_at_most, akeep_at_most = twins(_keep_at_most)
 
     # Limits. An omitted limit stays, and None clears one.
 
     def group(self, name: str) -> Group:
+        """One group, to limit or pause."""
         return Group(self, name)
 
     async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
-        await self.send(style, Limit(Scope.QUEUE, changes, hold=hold))
+        await self.send(style, model.Limit(model.Scope.QUEUE, changes, hold=hold))
 
     async def _limit(
         self,
@@ -437,27 +409,9 @@ class Queue:
     ) -> None:
         """Limit each group that has no such limit of its own."""
         changes = validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
-        await self.send(style, Limit(Scope.GROUPS, changes))
+        await self.send(style, model.Limit(model.Scope.GROUPS, changes))
 
     limit_groups, alimit_groups = twins(_limit_groups)
-
-    async def _pause(self, style: Style) -> None:
-        """Start no more jobs. Those that are running go on, and enqueues still work."""
-        await self._change(style, {"paused": True})
-
-    pause, apause = twins(_pause)
-
-    async def _resume(self, style: Style) -> None:
-        """End a pause or a hold."""
-        await self._change(style, {"paused": False, "held": 0})
-
-    resume, aresume = twins(_resume)
-
-    async def hold_for(self, style: Style, duration: Duration) -> None:
-        """Start no jobs for `duration`, or for longer if an earlier hold says so."""
-        await self._change(style, {}, validation.micros("the hold", duration))
-
-    hold, ahold = twins(hold_for, "hold")
 
 
 def require_lease(verdict: Verdict, id: str, token: int) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, TypedDict
 
 from echomq import ids
@@ -27,7 +29,7 @@ _LONGEST_DEBOUNCE = 10  # Times the wait, unless the caller says.
 _QUEUE_NAME = re.compile(r"[A-Za-z0-9._:-]+")
 _RATE = re.compile(r"\s*([\d_]+)\s*/\s*(\d+(?:\.\d+)?)?\s*([a-z]+)\s*")
 _UNITS = {
-    **dict.fromkeys(["ms"], 0.001),
+    "ms": 0.001,
     **dict.fromkeys(["s", "sec", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hour", "hours"], 3600),
@@ -35,21 +37,26 @@ _UNITS = {
 }
 
 
-class JobOptions(TypedDict, total=False):
+class SharedOptions(TypedDict, total=False):
+    """The options that a task takes in the same form as a queue does."""
+
+    keep: Duration | None
+    priority: int | None
+    expires: Duration | datetime | None
+    throttle: Duration | None
+    debounce: Duration | None
+    max_wait: Duration | None
+
+
+class JobOptions(SharedOptions, total=False):
     """How one job is admitted. None is the same as leaving an option out."""
 
     id: str | None
     delay: Duration | None
     at: datetime | None
-    expires: Duration | datetime | None
-    priority: int | None
     group: str | None
     cost: int | None
     unique: str | None
-    throttle: Duration | None
-    debounce: Duration | None
-    max_wait: Duration | None
-    keep: Duration | None
 
 
 def shown(value: object) -> str:
@@ -149,7 +156,7 @@ def rate(value: object) -> tuple[int, int]:
 
 
 def limits(**given: Any) -> dict[str, Any]:
-    """The `Lane` fields for the limits that are not `...`."""
+    """The `LimiterState` fields for the limits that are not `...`."""
     changes = {name: value for name, value in given.items() if value is not ...}
     if changes.get("concurrency") is not None:
         changes["concurrency"] = whole("concurrency", changes["concurrency"], 1)
@@ -160,29 +167,30 @@ def limits(**given: Any) -> dict[str, Any]:
     return changes
 
 
+_positive_micros = partial(micros, positive=True)
+# For each option, the check that gives the value of its field in `model.Options`.
+_OPTION_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "id": lambda _, value: ids.validate(value),
+    "delay": micros,
+    "at": instant,
+    "priority": lambda name, value: whole(name, value, -MAX_PRIORITY, MAX_PRIORITY),
+    "cost": lambda name, value: whole(name, value, 1),
+    "keep": lambda name, value: math.ceil(seconds(name, value)),
+    **dict.fromkeys(["group", "unique"], text),
+    **dict.fromkeys(["expires", "throttle", "debounce", "max_wait"], _positive_micros),
+}
+
+
 def job_options(given: JobOptions) -> Options:
     fields: dict[str, Any] = {}
     for name, value in given.items():
-        if name not in JobOptions.__annotations__:
+        if name not in _OPTION_CHECKS:
             known = ", ".join(JobOptions.__annotations__)
             raise InvalidInput(f"{name!r} is not an option of a job; those are {known}")
-        if value is None:
-            continue
-        if name in ("group", "unique"):
-            fields[name] = text(name, value)
-        elif name == "keep":
-            fields[name] = math.ceil(seconds(name, value))
-        elif name == "priority":
-            fields[name] = whole(name, value, -MAX_PRIORITY, MAX_PRIORITY)
-        elif name == "cost":
-            fields[name] = whole(name, value, 1)
-        elif name == "id":
-            fields[name] = ids.validate(value)
-        elif name == "at" or (name == "expires" and isinstance(value, datetime)):
-            fields["at" if name == "at" else "expires_at"] = instant(name, value)
-        else:
-            field = "expires_in" if name == "expires" else name
-            fields[field] = micros(name, value, positive=name != "delay")
+        if name == "expires" and isinstance(value, datetime):
+            fields["expires_at"] = instant(name, value)
+        elif value is not None:
+            fields["expires_in" if name == "expires" else name] = _OPTION_CHECKS[name](name, value)
     _check_combination(fields)
     if "debounce" in fields:
         fields["delay"] = fields["debounce"]

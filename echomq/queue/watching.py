@@ -24,7 +24,7 @@ Key = tuple[str, str]  # A queue and an id.
 _RECHECK = 5.0  # A message can be lost in a failover, with no sign of it.
 _POLL = 0.05  # With no subscription, a waiter looks after this long, and then less and less often.
 _SLOWEST_POLL = 0.5
-_LAST_LOOK = 0.5  # A server has this long to answer, though the waiter's time is up.
+_LAST_TRY = 0.5  # A server has this long to answer, though the waiter's time is up.
 
 
 def by_queue(keys: Iterable[Key]) -> dict[str, list[str]]:
@@ -37,7 +37,7 @@ def by_queue(keys: Iterable[Key]) -> dict[str, list[str]]:
 class _Waiter:
     def __init__(self, event: Event) -> None:
         self.event = event
-        self.heard: deque[tuple[Key, Job | None]] = deque()
+        self.changes: deque[tuple[Key, Job | None]] = deque()
         self.recheck_at = 0.0
         self.poll = _POLL
         self.error: Exception | None = None
@@ -63,7 +63,7 @@ class _Waiters:
 
     def on_change(self, queue: str, id: str, job: Job | None) -> None:
         for waiter in [*self.by_key.get((queue, id), ())]:
-            waiter.heard.append(((queue, id), job))
+            waiter.changes.append(((queue, id), job))
             waiter.event.set()
 
     def on_gap(self, error: Exception | None) -> None:
@@ -93,7 +93,7 @@ class Watcher:
         unfinished, waiters = dict.fromkeys(all_keys), self._waiters.get()
         try:
             while True:
-                async for key, job in self._news(style, waiter, unfinished, deadline):
+                async for key, job in self._read_changes(style, waiter, unfinished, deadline):
                     if key in unfinished:
                         if job is None or job.state in FINISHED:
                             del unfinished[key]
@@ -103,7 +103,7 @@ class Watcher:
                     return
                 if waiter.error:
                     raise copy.copy(waiter.error)
-                if not waiter.heard:
+                if not waiter.changes:
                     await waiter.event.wait(min(deadline, waiter.recheck_at) - now)
         finally:
             waiters.remove(waiter, all_keys)
@@ -111,7 +111,7 @@ class Watcher:
     async def read(self, style: Style, queue: str, command: Command[R], deadline: float) -> R:
         """Send a command for a caller that waits for a job only until `deadline`."""
         now = time.monotonic()
-        until = min(max(deadline, now + _LAST_LOOK), now + self._backend.timeout)
+        until = min(max(deadline, now + _LAST_TRY), now + self._backend.timeout)
         try:
             return await self._backend.send_request(style, queue, command, Request(now, until))
         except StoreError as error:
@@ -120,12 +120,12 @@ class Watcher:
                 raise
             raise ResultTimeout(f"the job's state could not be read in time: {error}") from error
 
-    async def _news(
+    async def _read_changes(
         self, style: Style, waiter: _Waiter, unfinished: dict[Key, None], deadline: float
     ) -> AsyncGenerator[tuple[Key, Job | None]]:
         unread: list[Key] = []
-        while waiter.heard:
-            key, job = waiter.heard.popleft()
+        while waiter.changes:
+            key, job = waiter.changes.popleft()
             if job:
                 yield key, job
             else:

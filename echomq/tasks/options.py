@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from echomq.errors import InvalidInput
 from echomq.queue import validation
@@ -18,19 +18,13 @@ Executor = Literal["async", "thread", "process"]
 ExceptionFilter = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]
 
 
-class _Shared(TypedDict, total=False):
+class _Shared(validation.SharedOptions, total=False):
     """A callable is given those of the task's arguments that it names."""
 
     queue: str
-    keep: Duration
-    priority: int
-    expires: Duration | datetime | None
     group: str | Callable[..., object] | None
     cost: int | Callable[..., int]
     unique: str | bool | Callable[..., object] | None
-    throttle: Duration | None
-    debounce: Duration | None
-    max_wait: Duration | None
     allow_failures: bool
 
 

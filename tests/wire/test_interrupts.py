@@ -67,7 +67,7 @@ def test_an_interrupt_at_each_line_in_turn_is_raised_and_leaves_nothing_stuck(ap
             app.close()
         if not interrupt_at(step, call):
             break
-        assert not queue.coalescer._state.get().turn
+        assert not queue.coalescer._state.get().lock
         payload = b"%d" % step
         assert queue.get(queue.enqueue(payload).id).payload == payload
     assert step > 50

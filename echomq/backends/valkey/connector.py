@@ -14,11 +14,10 @@ from redis import exceptions
 
 from echomq.backends.base import Backend, Listener, Request
 from echomq.backends.valkey import failures, urls
-from echomq.backends.valkey.connection import Connection
+from echomq.backends.valkey.connection import BlockingConnection, Connection, new_connection
 from echomq.backends.valkey.evaluator import Evaluator
 from echomq.backends.valkey.pool import Pool, Pools, Sender
 from echomq.backends.valkey.pubsub import Subscriber
-from echomq.backends.valkey.sockets import BlockingConnection, new_connection
 from echomq.backends.valkey.topology import Topology
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
@@ -29,6 +28,8 @@ R = TypeVar("R")
 
 _FIRST_CONTACT = 2.0  # A server that was never reached is more likely a wrong URL than an outage.
 _IDLE = 0.002  # After this long, a connection is checked before anything is written to it.
+_LAST_TRY = 0.25  # How long a cancelled fetch has to learn what it took.
+_BUSY = exceptions.TimeoutError("it has not answered the commands before this one")
 
 
 class _State:
@@ -66,28 +67,28 @@ class Connector(Backend):
     def send(
         self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
     ) -> Coroutine[Any, Any, R]:
-        return self._persist(style, fail_fast, self._evaluator.evaluate, queue, command)
+        return self._with_retries(style, fail_fast, self._evaluator.evaluate, queue, command)
 
     def send_request(
         self, style: Style, queue: str, command: Command[R], request: Request
     ) -> Coroutine[Any, Any, R]:
-        return self._persist(style, False, self._evaluator.evaluate, queue, command, request)
+        return self._with_retries(style, False, self._evaluator.evaluate, queue, command, request)
 
     async def wait(self, style: Style, queues: Sequence[str], timeout: float) -> str | None:
         markers = {self.target.key(queue, "marker"): queue for queue in queues}
-        popped = await self._persist(style, True, self._pop, queues[0], (markers, timeout))
+        popped = await self._with_retries(style, True, self._pop, queues[0], (markers, timeout))
         return markers[popped[0]] if popped else None
 
     def blocking_fetch(self, queue: str) -> _BlockingFetch | None:
         # An injected clock is read before the wait, and would be out of date after it.
-        return None if self._clock else _BlockingFetch(self._persist, self._evaluator, queue)
+        return None if self._clock else _BlockingFetch(self._with_retries, self._evaluator, queue)
 
     def wait_groups(self, queues: Sequence[str]) -> list[list[str]]:
         return [[queue] for queue in queues] if self.target.kind == "cluster" else [list(queues)]
 
     async def call(self, style: Style, queue: str, *arguments: Any) -> Any:
         """Send a plain command that changes nothing to the server that holds `queue`."""
-        return await self._persist(style, False, self._call, queue, arguments)
+        return await self._with_retries(style, False, self._call, queue, arguments)
 
     def listen(self, listener: Listener) -> None:
         self._state.get().subscriber.add(listener)
@@ -101,7 +102,7 @@ class Connector(Backend):
         subscriber.stop()
         await state.pools.close(None if style.blocking else asyncio.get_running_loop())
 
-    async def _persist(
+    async def _with_retries(
         self,
         style: Style,
         fail_fast: bool,
@@ -110,7 +111,7 @@ class Connector(Backend):
         argument: Any,
         request: Request | None = None,
     ) -> R:
-        """Do `action` on a connection to the queue's primary, again and again until it works.
+        """Do `action` on a connection to the queue's primary, and retry transient failures.
 
         A sender goes back to its pool only when its request has ended in an orderly way. After an
         interrupt, at whatever step, nobody else can read its reply or inherit its state.
@@ -119,23 +120,25 @@ class Connector(Backend):
         began, deadline = (
             (request.began, request.deadline) if request else (now, now + self.timeout)
         )
-        pool, room, sender, pause = pools.blocking, None, None, 0.0
-        unconfirmed = None
+        pool, semaphore, sender, pause = pools.blocking, None, None, 0.0
+        unconfirmed = None  # It says more than the timeout of a last try that is cut short.
         if not style.blocking:
             loop = asyncio.get_running_loop()
             pool = pools.by_loop.get(loop) or await pools.open_for(loop)
         try:
             if not style.blocking:
-                pool.lent += 1
-                # A wait for work must not keep commands from their turns.
-                if pool.lent > 1 and action != self._pop:
-                    room = await self._wait_for_room(pool, deadline, request)
+                pool.in_use += 1
+                # A wait for work takes no place in the semaphore, or it would delay commands.
+                if pool.in_use > 1 and action != self._pop:
+                    if not (semaphore := await pool.acquire(deadline)):
+                        in_doubt = bool(request and request.in_doubt)
+                        raise failures.explain(_BUSY, self.target, in_doubt)
                     now = time.monotonic()
-            if request and request.in_doubt:
+            if request and request.in_doubt:  # A resend, which needs its first token.
                 sender = request.sender
-                sender.hang_up()
+                sender.disconnect()
             else:
-                sender = pool.take()
+                sender = pool.get()
                 sender.in_doubt, sender.token = False, b""
                 if request:
                     request.sender, request.in_doubt = sender, True
@@ -154,12 +157,12 @@ class Connector(Backend):
                     if is_interrupt(error):
                         raise
                     error.__traceback__ = None  # Its frames may refer to it, and hold buffers.
-                    sender.hang_up()
+                    sender.disconnect()
                     self._state.get().topology.forget()
                     left = self._time_left(error, sender, began, fail_fast and pause > 0)
                     if type(error) is not exceptions.TimeoutError:
                         unconfirmed = error if type(error) is failures.Unconfirmed else None
-                    if left <= 0:  # A last try that is cut short says less than the one before.
+                    if left <= 0:
                         spent, sender = sender, None
                         failure = [self._give_up(unconfirmed or error, pool, spent, request)]
                 if not sender:
@@ -168,33 +171,24 @@ class Connector(Backend):
                 pause = min(pause * 2 or 0.02, 0.4)
         except BaseException:
             if sender:
-                sender.hang_up()  # A cancelled command's reply may still arrive.
+                sender.disconnect()  # A cancelled command's reply may still arrive.
             raise
         finally:
             if not style.blocking:
-                pool.lent -= 1
-                if room:
-                    room.release()
+                pool.in_use -= 1
+                if semaphore:
+                    semaphore.release()
         if request:
             request.reply = reply
         sender.used = time.monotonic()
-        pool.give_back(sender)
+        pool.put(sender)
         return reply
-
-    async def _wait_for_room(
-        self, pool: Pool, deadline: float, request: Request | None
-    ) -> asyncio.Semaphore:
-        try:
-            return await pool.wait_for_room(deadline)
-        except exceptions.TimeoutError as error:
-            in_doubt = bool(request and request.in_doubt)
-            raise failures.explain(error, self.target, in_doubt) from None
 
     def _time_left(self, error: Exception, sender: Sender, began: float, fail_fast: bool) -> float:
         deadline = sender.give_up_at
         if not sender.in_doubt and (fail_fast or not self._reached):
             deadline = 0 if fail_fast else min(deadline, began + _FIRST_CONTACT)
-        return deadline - time.monotonic() if failures.is_passing(error) else 0
+        return deadline - time.monotonic() if failures.is_transient(error) else 0
 
     def _give_up(
         self, error: Exception, pool: Pool, sender: Sender, request: Request | None
@@ -204,7 +198,7 @@ class Connector(Backend):
         if request:
             request.in_doubt = in_doubt
         if not (request and in_doubt):
-            pool.give_back(sender)
+            pool.put(sender)
         return failures.explain(error, self.target, in_doubt)
 
     async def _connection(self, sender: Sender, queue: str) -> Connection:
@@ -233,37 +227,33 @@ class Connector(Backend):
         markers, timeout = argument
         return await connection.call("BZPOPMIN", *markers, max(timeout, 0.001), blocks=timeout)
 
-    async def _call(
-        self, sender: Sender, connection: Connection, queue: str, arguments: Any
-    ) -> Any:
-        return await connection.call(*arguments)
+    async def _call(self, sender: Sender, connection: Connection, queue: str, words: Any) -> Any:
+        return await connection.call(*words)
 
     def __repr__(self) -> str:
         return str(self.target)
 
 
-_LAST_TRY = 0.25
-
-
 class _BlockingFetch:
-    """To withdraw it is to hang up. The usual resend then learns whether it had taken any jobs."""
+    """A claim that waits on the server, behind the blocking pop, to spare a job one round trip.
 
-    def __init__(
-        self, persist: Callable[..., Coroutine[Any, Any, Any]], evaluator: Evaluator, queue: str
-    ) -> None:
-        self._persist, self._evaluator, self._queue = persist, evaluator, queue
-        self._placed: tuple[Sender, BlockingConnection] | None = None
+    `cancel` disconnects. The usual resend then learns whether it had taken any jobs.
+    """
+
+    def __init__(self, with_retries: Callable[..., Any], evaluator: Evaluator, queue: str) -> None:
+        self._with_retries, self._evaluator, self._queue = with_retries, evaluator, queue
+        self._sent: tuple[Sender, BlockingConnection] | None = None
         self._timeout = 0.0
-        self._is_withdrawn = False
+        self._is_cancelled = False
 
     def fetch(self, command: Exchange, timeout: float) -> Exchanged:
         self._timeout = timeout
         try:
             reply: Exchanged = block(
-                self._persist(BLOCKING, True, self._send, self._queue, command)
+                self._with_retries(BLOCKING, True, self._send, self._queue, command)
             )
         finally:
-            self._placed = None
+            self._sent = None
         return reply
 
     def _send(
@@ -271,17 +261,17 @@ class _BlockingFetch:
     ) -> Coroutine[Any, Any, Any]:
         blocks = 0.0
         sender.deadline = connection.deadline = math.inf  # The reply may hold jobs.
-        if self._placed is None:  # A resend does not wait again.
+        if self._sent is None:  # A resend does not wait again.
             blocks = self._timeout
-            sender.give_up_at += blocks + connection.silence  # Only by then is a failure known.
-            self._placed = sender, cast(BlockingConnection, connection)
-        if self._is_withdrawn:
+            sender.give_up_at += blocks + connection.socket_timeout  # A failure takes this long.
+            self._sent = sender, cast(BlockingConnection, connection)
+        if self._is_cancelled:
             command, blocks, sender.give_up_at = command._replace(want=0), 0, 0
         return self._evaluator.evaluate(sender, connection, queue, command, blocks)
 
     def cancel(self) -> None:
-        self._is_withdrawn = True
-        if placed := self._placed:
-            sender, connection = placed
+        self._is_cancelled = True
+        if sent := self._sent:
+            sender, connection = sent
             sender.give_up_at = time.monotonic() + _LAST_TRY
             connection.interrupt()

@@ -12,15 +12,8 @@ from redis.connection import DefaultParser
 
 from echomq.backends.base import REGISTRY, Queues, no_number_left
 from echomq.backends.valkey import commands
-from echomq.backends.valkey.connection import (
-    Connection,
-    Start,
-    pack,
-    pack_after,
-    parts_of,
-    start_of,
-)
-from echomq.backends.valkey.pool import Sender
+from echomq.backends.valkey.connection import Connection, pack, pack_bytes
+from echomq.backends.valkey.pool import Sender, Start
 from echomq.backends.valkey.scripts import script
 from echomq.backends.valkey.urls import Target
 from echomq.model.job import SECOND
@@ -66,7 +59,7 @@ class Evaluator:
             token = sender.token = sender.token or _random(_TOKEN_SIZE)
             tokens = sender.last_tokens.get(queue, _NO_TOKEN) + token
         now = b"%d" % round(self._clock() * SECOND) if self._clock else b""
-        parts, own = [pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1
+        parts, own = [_pack_after(start, (tokens, self._remember_ms, now, *arguments))], 1
         if upload:
             parts, own = _with_upload(parts[0], upload, self._target.key(queue, "data")), 5
         elif blocks:
@@ -82,7 +75,7 @@ class Evaluator:
 
         if isinstance(reply, Exception):
             sender.in_doubt = was_in_doubt
-            await self._remedy(reply, sender, connection, name, queue)
+            await self._recover(reply, sender, connection, name, queue)
             if tries == 1:
                 raise exceptions.TryAgainError("its scripts or keys keep being flushed")
         else:
@@ -100,7 +93,7 @@ class Evaluator:
         """How a script's call begins, and whether the server remembers its reply."""
         _, sha, names = script(name)
         keys = [self._target.key(queue, f"{n}:{sender.id}" if n == "sender" else n) for n in names]
-        start = start_of(("EVALSHA", sha, len(keys), *keys))
+        start = len(keys) + 3, pack(("EVALSHA", sha, len(keys), *keys)).partition(b"\n")[2]
         return sender.starts.setdefault((name, queue), (start, "sender" in names))
 
     async def _read(self, connection: Connection, queue: str, reply: Any, at: list[int]) -> bool:
@@ -111,14 +104,14 @@ class Evaluator:
             reply[position] = body or b""
         return all(bodies)
 
-    async def _remedy(
+    async def _recover(
         self, refusal: Exception, sender: Sender, connection: Connection, name: str, queue: str
     ) -> None:
         """Give the server what it lacked, or raise its refusal."""
         if isinstance(refusal, exceptions.NoScriptError):
             await connection.call("SCRIPT", "LOAD", script(name).source)
         elif str(refusal).startswith("ECHOMQ_SUPERSEDED"):
-            sender.take_new_id()
+            sender.renew_id()
         elif str(refusal).startswith("ECHOMQ_UNREGISTERED"):
             number = await self._number(await self._connect(sender, REGISTRY), queue)
             meta = self._target.key(queue, "meta")
@@ -137,13 +130,27 @@ class Evaluator:
         return number
 
 
+def _pack_after(start: Start, arguments: tuple[bytes, ...]) -> bytes:
+    """A script's keys outnumber its other arguments, and are the same on every call."""
+    rest = pack_bytes(arguments).partition(b"\n")[2]
+    return b"*%d\r\n%b%b" % (start[0] + len(arguments), start[1], rest)
+
+
+def _pack_in_parts(arguments: list[bytes]) -> list[bytes]:
+    """What `pack` gives, in parts to join later, as it would copy each argument twice."""
+    parts = [b"*%d\r\n" % len(arguments)]
+    for argument in arguments:
+        parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
+    return parts
+
+
 def _with_upload(call: bytes, upload: commands.Upload, data_key: bytes) -> list[bytes]:
     """A transaction that writes long payloads with `HSET`, as Lua hashes every string it is given.
 
     The script removes the upload's id if it takes them, and they are deleted if the id is still
     there. So no failure leaves a payload with no job.
     """
-    write = parts_of([b"HSET", data_key, *(part for pair in upload.items() for part in pair)])
+    write = _pack_in_parts([b"HSET", data_key, *(part for pair in upload.items() for part in pair)])
     # Sent whole, as it must run though the server has forgotten its scripts.
     clean_up = pack(("EVAL", script("unstow").source, 1, data_key, *upload))
     return [_MULTI, *write, call, clean_up, _EXEC]

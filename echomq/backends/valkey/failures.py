@@ -8,17 +8,11 @@ from redis import exceptions
 from echomq.backends.valkey.rows import FORMAT
 from echomq.backends.valkey.scripts import with_source_lines
 from echomq.backends.valkey.urls import Target
-from echomq.errors import (
-    Misconfigured,
-    OutcomeUnknown,
-    StoreError,
-    StoreFull,
-    Unavailable,
-)
+from echomq.errors import Misconfigured, OutcomeUnknown, StoreError, StoreFull, Unavailable
 
 FAILURES = (redis.RedisError, StoreError)
 
-_PASSING = (
+_TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
     exceptions.ReadOnlyError,
@@ -27,17 +21,17 @@ _PASSING = (
     exceptions.ClusterError,
     Unavailable,
 )
-_PASSING_CODES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+_TRANSIENT_CODES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
 
 
 class Unconfirmed(redis.ConnectionError):
     """The primary ran the command, but it has not reached a replica or the disk."""
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     if isinstance(error, exceptions.AuthenticationError) or "CERTIFICATE_VERIFY" in str(error):
         return False
-    return isinstance(error, _PASSING) or str(error).startswith(_PASSING_CODES)
+    return isinstance(error, _TRANSIENT) or str(error).startswith(_TRANSIENT_CODES)
 
 
 def explain(error: Exception, target: Target, unanswered: bool) -> StoreError:
@@ -49,7 +43,7 @@ def explain(error: Exception, target: Target, unanswered: bool) -> StoreError:
         return error
     if isinstance(error, exceptions.OutOfMemoryError):
         return StoreFull(f"{target} is at its maxmemory, and nothing was written")
-    if is_passing(error):
+    if is_transient(error):
         return Unavailable(f"cannot reach {target}: {cause}")
     if cause.startswith("ECHOMQ_FORMAT"):
         return Misconfigured(

@@ -1,4 +1,4 @@
-"""Senders, and the pools that lend them out.
+"""Senders, and the pools that hold the idle ones.
 
 A sender has one request in flight. Each write has a new random token, and names that of the
 sender's last write to the queue. The server remembers the last token and its reply: it answers a
@@ -15,12 +15,12 @@ import time
 import weakref
 from collections.abc import AsyncGenerator
 
-import redis
-
-from echomq.backends.valkey.connection import Connection, Start
+from echomq.backends.valkey.connection import Connection
 from echomq.backends.valkey.urls import Address
 from echomq.interrupts import is_interrupt
 from echomq.styles import ASYNCIO, BLOCKING, Style
+
+Start = tuple[int, bytes]  # How many arguments begin a command, and those arguments packed.
 
 _MAX_IDLE = 64
 _MAX_IN_FLIGHT = 32  # For one event loop, which may have any number of callers.
@@ -36,14 +36,14 @@ class Sender:
         self.deadline = 0.0  # Nor is its reply waited for after this.
         self.connections: dict[Address, Connection] = {}
         self.routes: dict[str, Connection] = {}  # By queue.
-        self.take_new_id()
+        self.renew_id()
 
-    def take_new_id(self) -> None:
+    def renew_id(self) -> None:
         self.starts: dict[tuple[str, str], tuple[Start, bool]] = {}  # By script and queue.
         self.last_tokens: dict[str, bytes] = {}  # By queue.
         self.id = secrets.token_hex(12)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self.routes = {}
         for connection in self.connections.values():
             connection.close()
@@ -57,26 +57,27 @@ class Pool:
         self._style = style
         self.idle: list[Sender] = []
         self.closed = False
-        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
-        self.lent = 0  # A loop's lone caller needs no room, and is spared the semaphore.
-        self._finalizer = weakref.finalize(self, _hang_up_all, self.idle)
+        self._semaphore = asyncio.Semaphore(_MAX_IN_FLIGHT - 1)
+        self.in_use = 0  # A loop's lone caller is spared the semaphore.
+        self._finalizer = weakref.finalize(self, _disconnect_all, self.idle)
         if not style.blocking:  # Most programs never close their bus, but a loop closes its pool.
             self._finalizer.detach()
 
-    async def wait_for_room(self, deadline: float) -> asyncio.Semaphore:
-        if not self._room.locked():
-            await self._room.acquire()
-            return self._room
+    async def acquire(self, deadline: float) -> asyncio.Semaphore | None:
+        """Wait to be let in, and give what to release afterwards. None if time ran out."""
+        if not self._semaphore.locked():
+            await self._semaphore.acquire()
+            return self._semaphore
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
-                await self._room.acquire()
+                await self._semaphore.acquire()
         except TimeoutError as error:
             if is_interrupt(error):
                 raise
-            raise redis.TimeoutError("it has not answered the commands before this one") from None
-        return self._room
+            return None
+        return self._semaphore
 
-    def take(self) -> Sender:
+    def get(self) -> Sender:
         try:
             return self.idle.pop()
         except IndexError as error:
@@ -84,22 +85,22 @@ class Pool:
                 raise
             return Sender(self._style)
 
-    def give_back(self, sender: Sender) -> None:
+    def put(self, sender: Sender) -> None:
         if self.closed or len(self.idle) >= _MAX_IDLE:
-            sender.hang_up()
+            sender.disconnect()
         else:
             self.idle.append(sender)
 
     def close(self) -> None:
         self.closed = True
         self._finalizer.detach()
-        _hang_up_all(self.idle)
+        _disconnect_all(self.idle)
 
 
-def _hang_up_all(senders: list[Sender]) -> None:
+def _disconnect_all(senders: list[Sender]) -> None:
     with contextlib.suppress(IndexError):  # Another thread may take the last.
         while senders:
-            senders.pop().hang_up()
+            senders.pop().disconnect()
 
 
 class Pools:

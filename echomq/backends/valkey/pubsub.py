@@ -13,9 +13,8 @@ import redis
 
 from echomq.backends.base import Listener
 from echomq.backends.valkey import failures
-from echomq.backends.valkey.connection import pack
+from echomq.backends.valkey.connection import BlockingConnection, pack
 from echomq.backends.valkey.rows import read_changes
-from echomq.backends.valkey.sockets import BlockingConnection
 from echomq.backends.valkey.topology import Topology
 from echomq.backends.valkey.urls import Target
 from echomq.forks import ProcessLocal
@@ -66,7 +65,7 @@ class Subscriber:
             except Exception as error:  # Anyone may publish on the channel, and anything.
                 error.__traceback__ = None  # Its frames may refer to it.
                 self._topology.forget()
-                if isinstance(error, redis.RedisError) and not failures.is_passing(error):
+                if isinstance(error, redis.RedisError) and not failures.is_transient(error):
                     self._report_gap(failures.explain(error, self._target, unanswered=False))
             time.sleep(0.2)
 
@@ -86,12 +85,12 @@ class Subscriber:
                 except redis.TimeoutError:
                     messages = await connection.exchange(pack(("PING",)))
                 for message in messages:
-                    self._pass_on(message)
+                    self._dispatch(message)
         finally:
             self.is_subscribed, self._connection = False, None
             connection.close()
 
-    def _pass_on(self, message: Any) -> None:
+    def _dispatch(self, message: Any) -> None:
         if isinstance(message, Exception):
             raise message
         if message[0] == b"message":

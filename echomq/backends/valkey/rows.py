@@ -66,11 +66,6 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
     return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 
 
-def is_whole(row: bytes) -> bool:
-    """Whether a row holds its own result."""
-    return b"result_size" not in row[_HEAD.size : _HEAD.size + _HEAD.unpack_from(row)[4]]
-
-
 def read_limiter(packed: bytes | None) -> LimiterState:
     record = dict(msgpack.unpackb(packed)) if packed else {}
     for internal in ("top", "timer", "turn", "rank"):
@@ -94,11 +89,15 @@ def without_payload(row: bytes) -> bytes:
     return row[: _HEAD.size + extras_size + result_size]
 
 
+def _holds_result(row: bytes) -> bool:
+    return b"result_size" not in row[_HEAD.size : _HEAD.size + _HEAD.unpack_from(row)[4]]
+
+
 def read_changes(message: bytes) -> Iterator[tuple[str, str, Job | None]]:
     """The queue, id and job of each change in a published message."""
     queue, ids, rows = msgpack.unpackb(message, raw=True)
     for id, row in zip(ids.decode().split(), rows, strict=True):
-        job = read_jobs([id], [row], {})[0] if row and is_whole(row) else None
+        job = read_jobs([id], [row], {})[0] if row and _holds_result(row) else None
         yield queue.decode(), id, job
 
 

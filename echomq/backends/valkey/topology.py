@@ -9,7 +9,7 @@ from typing import Any
 import redis
 from redis.crc import key_slot
 
-from echomq.backends.valkey.sockets import new_connection
+from echomq.backends.valkey.connection import new_connection
 from echomq.backends.valkey.urls import Address, Target
 from echomq.interrupts import is_interrupt
 from echomq.styles import Style
@@ -17,7 +17,7 @@ from echomq.styles import Style
 _LOOKUP_TIMEOUT = 1.0
 
 
-class _Deposed(redis.ConnectionError):
+class _FailedOver(redis.ConnectionError):
     """The Sentinels are replacing, or have replaced, the primary."""
 
 
@@ -47,19 +47,19 @@ class Topology:
     async def confirm(self, style: Style, address: Address, deadline: float) -> None:
         """Call it on finding that a primary has no replica: Sentinel may have promoted that one.
 
-        A deposed primary takes writes for some seconds more, and then drops them.
+        A replaced primary takes writes for some seconds more, and then drops them.
         """
         if self._target.kind != "sentinel":
             return
         try:
             owners = await self._ask_sentinels(style, deadline)
         except redis.RedisError as error:
-            if isinstance(error, _Deposed) or is_interrupt(error):
+            if isinstance(error, _FailedOver) or is_interrupt(error):
                 raise
             error.__traceback__ = None
             return  # A primary that works is not given up because its Sentinels are down.
         if owners[0] != address:
-            raise _Deposed("the Sentinels have named another primary")
+            raise _FailedOver("the Sentinels have named another primary")
 
     def forget(self) -> None:
         self._owners = {}
@@ -87,7 +87,7 @@ class Topology:
         return owners
 
     async def _ask_sentinels(self, style: Style, deadline: float) -> dict[int, Address]:
-        """All are asked: only a failover's leader knows that the old primary is doomed."""
+        """All are asked: only a failover's leader knows that the old primary is being replaced."""
         answers = [await self._view(style, node, deadline) for node in self._target.addresses]
         views = [view for view in answers if isinstance(view, dict)]
         if not views:
@@ -96,11 +96,11 @@ class Topology:
         newest = [view for view in views if int(view["config-epoch"]) == epoch]
         settled = [view for view in newest if "failover_in_progress" not in view["flags"]]
         # While the leader finishes, it still names the old primary and the others name the new.
-        doomed = {(view["ip"], view["port"]) for view in newest if view not in settled}
+        outgoing = {(view["ip"], view["port"]) for view in newest if view not in settled}
         for view in settled:
-            if (view["ip"], view["port"]) not in doomed:
+            if (view["ip"], view["port"]) not in outgoing:
                 return {0: (view["ip"], int(view["port"]))}
-        raise _Deposed("a failover is in progress")
+        raise _FailedOver("a failover is in progress")
 
     async def _view(self, style: Style, sentinel: Address, deadline: float) -> Any:
         """What one Sentinel knows of the service, or the error that it met."""

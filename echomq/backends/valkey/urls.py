@@ -42,7 +42,7 @@ class Target:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.addresses)
 
     @property
-    def silence(self) -> float:
+    def socket_timeout(self) -> float:
         """A server that says nothing for so many seconds is taken to be gone."""
         return min(3.0, self.timeout)
 
