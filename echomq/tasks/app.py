@@ -93,7 +93,7 @@ class App(Closing):
         clock: Callable[[], float] | None = None,
     ) -> None:
         self.name = None if name is None else validation.text("an app's name", name)
-        self.module = module_name(sys._getframe(1).f_globals)
+        self.module = module_name(sys._getframe(1).f_globals)  # noqa: SLF001
         self.state = SimpleNamespace()  # For what start-up hooks open.
         self._options: dict[str, Any] = {
             "prefix": prefix,

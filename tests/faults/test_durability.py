@@ -47,7 +47,7 @@ def test_a_batch_waits_once_and_a_read_never(pair, url):
 
 
 def test_no_write_is_acknowledged_while_the_replica_is_silent(pair, url, prefix):
-    letter = model.Message("default", 1, model.LinkEvent.DONE, (), "")
+    message = model.Message("default", 1, model.LinkEvent.DONE, (), "")
     with (
         Proxy(pair.primary) as proxy,
         connected(url, timeout=ONE_WAIT) as bus,
@@ -67,7 +67,7 @@ def test_no_write_is_acknowledged_while_the_replica_is_silent(pair, url, prefix)
             "complete": lambda: queue.complete(first.id, first.attempts),
             "fail": lambda: queue.fail(second.id, second.attempts),
             "cancel": lambda: queue.cancel(third.id),
-            "flow's news": lambda: bus.backend.run("default", model.Deliver("other", [letter])),
+            "flow message": lambda: bus.backend.run("default", model.Deliver("other", [message])),
         }
         with frozen(pair.replicas[0]):
             dropped = proxy.drop_reply(b"resent")

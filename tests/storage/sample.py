@@ -23,7 +23,7 @@ from echomq.testing import FakeClock
 WRITTEN_AT = datetime(2030, 1, 1, tzinfo=UTC)
 QUEUES = ["main", "leaves", "children", "limited"]
 LARGE = "large " * 200
-STOWED = "stowed " * 2400
+UPLOADED = "stowed " * 2400  # This text and the jobs' labels are fixed by the fixture.
 OWN_ID = "JOB0NbAb1xcFCy"
 HOUR = 3600
 
@@ -158,7 +158,7 @@ def _waiting(sample):
         "json": sample.app.handle(as_json.id),
         "typed": sample.echo.enqueue(VALUES),
         "large payload": sample.echo.enqueue(LARGE),
-        "stowed payload": sample.echo.enqueue(STOWED),
+        "stowed payload": sample.echo.enqueue(UPLOADED),
         "headers": sample.headers.using(headers={"trace": "1"}).enqueue(),
         "signalled": sample.approve.enqueue(),
     }
@@ -181,7 +181,7 @@ def _limited(sample):
 
 
 def _flows(sample, clock):
-    """One with news that is not yet delivered, and one whose producer died halfway."""
+    """One with a message that is not yet delivered, and one whose producer died halfway."""
     backend, leaves = sample.app.bus.backend, sample.app.queue("leaves")
     on_leaves = sample.echo.using(queue="leaves")
     brief = on_leaves.using(keep=1)

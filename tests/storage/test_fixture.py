@@ -11,7 +11,7 @@ import echomq
 from echomq.backends.valkey.rows import FORMAT
 from echomq.tasks.codec.values import FORMS
 from echomq.testing import FakeClock
-from tests.storage.sample import LARGE, QUEUES, STOWED, VALUES, WRITTEN_AT, Sample
+from tests.storage.sample import LARGE, QUEUES, UPLOADED, VALUES, WRITTEN_AT, Sample
 from tools import dump_fixture
 from tools.servers import Server
 
@@ -32,7 +32,7 @@ STATES = {
 RESULTS = {  # Any other job returns its label.
     "large result": LARGE,
     "large payload": LARGE,
-    "stowed payload": STOWED,
+    "stowed payload": UPLOADED,
     "typed": VALUES,
     "awaiting": ["drafted", "late"],
     "signalled": ["drafted", "early"],

@@ -45,7 +45,7 @@ def test_a_plain_url_says_what_to_type(servers):
         bus.queue().counts()
 
 
-def test_nothing_is_acknowledged_by_a_deposed_primary_on_an_old_or_a_new_connection(
+def test_nothing_is_acknowledged_by_a_replaced_primary_on_an_old_or_a_new_connection(
     servers, prefix
 ):
     """It takes writes for some seconds after its replica is promoted, and then drops them."""

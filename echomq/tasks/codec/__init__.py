@@ -100,7 +100,7 @@ class Codec:
         registered: Mapping[type, Conversion | None],
         hints_at: Callable[[Any], Iterable[Any]] = lambda _: (),
     ) -> None:
-        self._hints, self._registered, self._hints_at = hints, registered, hints_at
+        self._hints, self.registered, self._hints_at = hints, registered, hints_at
         self._names: dict[type, Names] = {}
         self._classes: dict[str, type] = {}  # By the names that payloads have used.
         self._sent_as: dict[type, str] = {}
@@ -109,12 +109,12 @@ class Codec:
 
     def _learn(self) -> list[type]:
         """Hints are read only once a value needs them, by when their names can be resolved."""
-        classes = classes_in([*self._hints(), *self._registered])
+        classes = classes_in([*self._hints(), *self.registered])
         self._names = {cls: names_of(cls) for cls in classes if self.conversion(cls)}
         return classes
 
     def conversion(self, cls: type) -> Conversion | None:
-        return self._registered.get(cls) or conversion_of(cls)
+        return self.registered.get(cls) or conversion_of(cls)
 
     def encode(self, value: Any) -> bytes:
         if type(value) in _SCALARS and _fits(value):
@@ -134,7 +134,7 @@ class Codec:
         kind = type(value)
         if kind in self._sent_as:
             return self._sent_as[kind]
-        if (kind, place) in self._unnamed and kind not in self._registered:
+        if (kind, place) in self._unnamed and kind not in self.registered:
             return None
         classes = self._learn()
         if names := self._names.get(kind):
@@ -256,7 +256,7 @@ class _Lowering:
             return {lower(k, deeper): lower(v, deeper) for k, v in value.items()}
         if form := FORMS.get(kind):
             return _extension(form.code, lower(form.split(value), depth))
-        if kind not in self._codec._registered and (plain := from_numpy(value)) is not value:
+        if kind not in self._codec.registered and (plain := from_numpy(value)) is not value:
             return lower(plain, depth)
         if name := self._codec.name_for(value, self._place):
             return _extension(_INSTANCE, [name, self._parts(value, depth)])
@@ -266,7 +266,7 @@ class _Lowering:
         conversion = self._codec.conversion(type(value))
         assert conversion
         secrets, prefer_json = self._secrets, self._prefer_json
-        is_model = is_pydantic(type(value)) and not self._codec._registered.get(type(value))
+        is_model = is_pydantic(type(value)) and not self._codec.registered.get(type(value))
         try:
             parts = conversion.split(value)
             self._secrets += type(parts) is dict and SECRET in parts
