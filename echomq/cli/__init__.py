@@ -17,7 +17,7 @@ _SECTIONS = {
     "Run": {"worker": "worker", "enqueue": "enqueue"},
     "Inspect": {"queues": "stats workers schedules", "top": "top", "jobs": "jobs job"},
     "Manage": {"jobs": "replay cancel remove signal", "queues": "pause resume limit purge"},
-    "Monitor": {"checks": "health doctor", "metrics": "metrics", "dashboard": "dashboard"},
+    "Monitor": {"checks": "health doctor", "monitoring": "metrics dashboard"},
     "Integrate": {"script": "script"},
 }
 _HOMES = {

@@ -1,27 +1,31 @@
-"""`echomq enqueue`."""
+"""`echomq enqueue`, and reading its JSON arguments from the command line or from JSON Lines."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import click
 
 from echomq import inspection
-from echomq.cli import arguments
 from echomq.cli.exits import Exit, Failure
 from echomq.cli.session import Session, operation, views
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
 from echomq.inspection import JobBuilder, NewJob
 from echomq.model import Admission, Receipt
 from echomq.queue import validation
+from echomq.queue.validation import shown
 from echomq.tasks.app import App
 from echomq.tasks.codec import PreviewCodec
 from echomq.wording import escaped, many
+
+Arguments = tuple[list[Any], dict[str, Any]]
 
 
 def _seconds_or_time(text: str) -> float | str:
@@ -68,11 +72,9 @@ def enqueue(
     if file and (argv or options["id"]):
         raise InvalidInput("with --file, give no other arguments and no --id")
     if app is not None:
-        from echomq.tasks.app import load_app
-
-        session.adopt(load_app(app))
+        session.load_app(app)
     builder = JobBuilder(task, options, None if app is None else session.app)
-    new_jobs = _read(builder, file) if file else {0: builder.make(*arguments.from_argv(argv))}
+    new_jobs = _read(builder, file) if file else {0: builder.make(*_from_argv(argv))}
     if timeout is not None:
         wait, timeout = True, validation.seconds("--timeout", timeout)
     if wait and not all(job.options.keep for job in new_jobs.values()):
@@ -91,7 +93,7 @@ def enqueue(
 def _read(builder: JobBuilder, file: BinaryIO) -> dict[int, NewJob]:
     """By line number. All are checked before any is written."""
     new_jobs = {}
-    for number, (args, kwargs) in arguments.from_lines(file.read().splitlines()):
+    for number, (args, kwargs) in _from_lines(file.read().splitlines()):
         try:
             new_jobs[number] = builder.make(args, kwargs)
         except InvalidInput as error:
@@ -147,3 +149,72 @@ def _wait(session: Session, jobs: list[dict[str, Any]], timeout: float | None) -
         elif not session.as_json:
             click.echo(escaped(json.dumps(inspection.to_json(job["result"]), ensure_ascii=False)))
     return code
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{shown(text)} is not a finite number")
+    return number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {shown(key)} is there twice")
+        found[key] = value
+    return found
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=_finite, parse_constant=_finite, object_pairs_hook=_without_repeats
+)
+
+
+def _parse(what: str, text: str, hint: str = "") -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.lower().removesuffix(' at')} at column {error.pos + 1}{hint}"
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise InvalidInput(f"{what} is not JSON: {cause}: {shown(text.strip())}")
+
+
+def json_value(what: str, text: str) -> Any:
+    if text.startswith("-") and not text[1:2].isdigit():
+        raise InvalidInput(f"there is no option {shown(text)}")
+    return _parse(what, text, """ (text needs its quotes, as in '"text"')""")
+
+
+def _from_argv(argv: Sequence[str]) -> Arguments:
+    """Each item is one argument: JSON, or NAME=JSON."""
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for position, text in enumerate(argv, 1):
+        name, equals, value = text.partition("=")
+        if not (equals and name.isidentifier()):
+            args.append(json_value(f"argument {position}", text))
+        elif name in kwargs:
+            raise InvalidInput(f"the argument {name!r} is given twice")
+        else:
+            kwargs[name] = json_value(f"the argument {name!r}", value)
+    return args, kwargs
+
+
+def _from_lines(lines: Iterable[bytes]) -> Iterator[tuple[int, Arguments]]:
+    """Each after its number. An array is positional arguments, and an object keywords."""
+    for number, line in enumerate(lines, 1):
+        try:
+            text = line.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InvalidInput(f"line {number} is not UTF-8: save the file as UTF-8") from None
+        if not text.strip():
+            continue
+        value = _parse(f"line {number}", text.rstrip())
+        if not isinstance(value, list | dict):
+            raise InvalidInput(
+                f"line {number} must be an array of arguments or an object of keywords, "
+                f"not {shown(text.strip())}"
+            )
+        yield number, (value, {}) if isinstance(value, list) else ([], value)

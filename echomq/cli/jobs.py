@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import click
 
 from echomq import inspection
-from echomq.cli.arguments import json_value
+from echomq.cli.enqueue import json_value
 from echomq.cli.exits import Exit, Failure
 from echomq.cli.session import (
     COUNT,

@@ -17,7 +17,7 @@ from echomq.cli.exits import Exit, Failure
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import State
 from echomq.queue import Bus, Queue
-from echomq.tasks.app import App
+from echomq.tasks.app import App, load_app
 from echomq.wording import escaped, suggest
 
 if TYPE_CHECKING:
@@ -56,11 +56,11 @@ class Session:
         self.app = App(url)
         self._url, self.as_json = url, as_json
 
-    def adopt(self, app: App) -> None:
-        """Use the server of a user's app, unless `--url` names one."""
-        self.app = app
+    def load_app(self, path: str) -> None:
+        """Use a user's app and, unless `--url` names another, its server."""
+        self.app = load_app(path)
         if self._url is not None:
-            app.use(self._url)
+            self.app.use(self._url)
 
     @property
     def bus(self) -> Bus:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from echomq.tasks.app import App
+from echomq.tasks.app import App, load_app
 
 _COUNT = click.IntRange(min=1)
 _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False)
@@ -32,7 +31,6 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_s
 @click.option("--url", help="Use this server, not the app's own.")
 def worker(app: str, **options: Any) -> None:
     """Run an app's tasks. With no --queue, it serves every queue that they declare."""
-    from echomq.tasks.app import load_app
 
     launch(functools.partial(load_app, app), **options)
 

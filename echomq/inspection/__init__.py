@@ -5,9 +5,18 @@ are zoned datetimes by the store's clock, and durations are seconds. Text is as 
 escaping it is the job of whatever shows it.
 """
 
-from echomq.inspection.detail import Attempt, JobDetail, Step, find_job, job_detail, result_of
+from echomq.inspection.detail import (
+    Attempt,
+    FlowGraph,
+    FlowNode,
+    JobDetail,
+    Step,
+    find_job,
+    flow_graph,
+    job_detail,
+    result_of,
+)
 from echomq.inspection.enqueue import JobBuilder, NewJob, submit
-from echomq.inspection.flows import FlowGraph, FlowNode, flow_graph
 from echomq.inspection.listing import (
     DeadJobs,
     ErrorGroup,

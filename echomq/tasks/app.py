@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+_NO_LIMITS = LimiterState(), LimiterState()  # A queue's own, and those of each group.
 DEFAULT_URL = "valkey://localhost:6379"
 _connecting = ProcessLocal(lambda: threading.RLock())
 P = ParamSpec("P")
@@ -217,11 +218,9 @@ class App(Closing):
         self, queue: str = "default", *, concurrency: int | None = None, rate: str | None = None
     ) -> None:
         """Declare a queue's limits. Workers put them in force before their first claim."""
-        groups = self._limits.get(validation.queue_name(queue), (LimiterState(), LimiterState()))[1]
-        self._limits[queue] = (
-            LimiterState(**validation.limits(concurrency=concurrency, rate=rate)),
-            groups,
-        )
+        _, groups = self._limits.get(validation.queue_name(queue), _NO_LIMITS)
+        own = LimiterState(**validation.limits(concurrency=concurrency, rate=rate))
+        self._limits[queue] = own, groups
 
     def limit_groups(
         self,
@@ -232,7 +231,7 @@ class App(Closing):
         ordered: bool | None = None,
     ) -> None:
         """Declare the limits that each group of a queue has by default."""
-        own = self._limits.get(validation.queue_name(queue), (LimiterState(), LimiterState()))[0]
+        own = self._limits.get(validation.queue_name(queue), _NO_LIMITS)[0]
         groups = LimiterState(
             **validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
         )
@@ -241,7 +240,7 @@ class App(Closing):
     def version(self, queue: str) -> tuple[str, list[Schedule], tuple[LimiterState, LimiterState]]:
         """A name for what is declared of a queue, its schedules, and its limits."""
         schedules = sorted(s.stored for s in self._schedules.values() if s.queue == queue)
-        limits = self._limits.get(queue, (LimiterState(), LimiterState()))
+        limits = self._limits.get(queue, _NO_LIMITS)
         summary = [(s.name, s.digest) for s in schedules], [limiter[:3] for limiter in limits]
         return hashlib.blake2b(repr(summary).encode(), digest_size=8).hexdigest(), schedules, limits
 

@@ -78,13 +78,11 @@ class Inputs:
     def __init__(self) -> None:
         self.numbers: dict[Call[Any], int] = {}
         self.counts: dict[str, int] = {}  # By queue.
-        self._places: dict[str, int] = {}
 
     def number(self, output: Output) -> int:
         call = output.call
         if call not in self.numbers:
-            place = self._places.setdefault(call.queue, len(self._places))
             count = self.counts.get(call.queue, 0)
             self.counts[call.queue] = count + 1
-            self.numbers[call] = place << OUTPUT_BITS | count
+            self.numbers[call] = [*self.counts].index(call.queue) << OUTPUT_BITS | count
         return self.numbers[call]

@@ -58,10 +58,10 @@ async def read_jobs(
     return jobs
 
 
-async def read_flow(style: Style, bus: Bus, queue: str, id: str, limit: int | None = None) -> Flow:
-    """A job and all that it depends on or, with a `limit`, that many of the nearest."""
+async def read_flow(style: Style, bus: Bus, queue: str, id: str) -> Flow:
+    """A job and all that it depends on."""
     flow, level = Flow({}, {}), [(queue, id)]
-    while level := level[: None if limit is None else limit - len(flow.jobs)]:
+    while level:
         jobs = await read_jobs(style, bus, level, results=False)
         flow.jobs.update(jobs)
         for name, ids in by_queue(jobs).items():

@@ -26,7 +26,7 @@ from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Bus, Queue, Reason, validation
 from echomq.queue.validation import Duration
 from echomq.queue.watching import deadline_after
-from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate
+from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate, twins
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.flow_graph import Flow, cancel_flow, read_flow
@@ -125,7 +125,7 @@ class Handle(Generic[R]):
         if job is None:
             async with contextlib.aclosing(self._watch(style, timeout)) as changes:
                 async for job in changes:
-                    if is_unkept(job):
+                    if keeps_no_result(job):
                         break
         return await self.value_of(style, job)
 
@@ -133,7 +133,7 @@ class Handle(Generic[R]):
         """The result of a job that has ended or that keeps none; else the error that says why."""
         if job is None:
             raise await self._expired(style)
-        if is_unkept(job):
+        if keeps_no_result(job):
             raise ResultExpired(f"{self.id} has keep=0, so its result is never stored")
         outcome = outcome_of(self.app.codec, self.id, job)
         if job.state is State.COMPLETED:
@@ -169,16 +169,12 @@ class Handle(Generic[R]):
         return Status(self.id, queue, job.state, job.since, *counts, progress, job.last_error)
 
     async def _status(self, style: Style) -> Status:
+        """Raises ResultExpired if the job is no longer stored."""
         queue = await self.locate(style)
         [job] = await queue.send(style, model.Get([self.id], payloads=False, results=False))
         return await self._status_of(style, job)
 
-    def status(self) -> Status:
-        """Raises ResultExpired if the job is no longer stored."""
-        return block(self._status(BLOCKING))
-
-    async def astatus(self) -> Status:
-        return await self._status(ASYNCIO)
+    status, astatus = twins(_status)
 
     async def _updates(self, style: Style, timeout: Duration | None) -> AsyncGenerator[Status]:
         last = None
@@ -197,20 +193,17 @@ class Handle(Generic[R]):
     def aupdates(self, timeout: Duration | None = None) -> AsyncIterator[Status]:
         return self._updates(ASYNCIO, timeout)
 
-    async def _cancel(self, style: Style, flow: bool) -> bool:
+    async def _cancel(self, style: Style, *, flow: bool = False) -> bool:
+        """Cancel the job and, with `flow`, all that it depends on. False if it was too late."""
         queue = await self.locate(style)
         if flow:
             return await cancel_flow(style, self.app.bus, queue.name, self.id) > 0
         return await queue.cancel_job(style, self.id)
 
-    def cancel(self, *, flow: bool = False) -> bool:
-        """Cancel the job and, with `flow`, all that it depends on. False if it was too late."""
-        return block(self._cancel(BLOCKING, flow))
+    cancel, acancel = twins(_cancel)
 
-    async def acancel(self, *, flow: bool = False) -> bool:
-        return await self._cancel(ASYNCIO, flow)
-
-    async def _signal(self, style: Style, name: str, value: Any) -> bool:
+    async def _signal(self, style: Style, name: str, value: Any = None) -> bool:
+        """Send what `current().wait_for(name)` returns. False if it is too late, or a repeat."""
         command = model.Signal(
             self.id,
             f"signal:{validation.text('a signal name', name)}",
@@ -221,22 +214,13 @@ class Handle(Generic[R]):
             raise TooLarge(f"{self.id} already has the limit of {MAX_RECORDS:,} steps and signals")
         return verdict is Verdict.OK
 
-    def signal(self, name: str, value: Any = None) -> bool:
-        """Send what `current().wait_for(name)` returns. False if it is too late, or a repeat."""
-        return block(self._signal(BLOCKING, name, value))
-
-    async def asignal(self, name: str, value: Any = None) -> bool:
-        return await self._signal(ASYNCIO, name, value)
+    signal, asignal = twins(_signal)
 
     async def _flow(self, style: Style) -> Flow:
+        """This job and all that it depends on."""
         return await read_flow(style, self.app.bus, (await self.locate(style)).name, self.id)
 
-    def flow(self) -> Flow:
-        """This job and all that it depends on."""
-        return block(self._flow(BLOCKING))
-
-    async def aflow(self) -> Flow:
-        return await self._flow(ASYNCIO)
+    flow, aflow = twins(_flow)
 
     def why(self) -> Reason:
         """Why the job is not running."""
@@ -262,12 +246,12 @@ class Handle(Generic[R]):
         return f"<Handle {self.id}>"
 
 
-def is_unkept(job: Job | None) -> bool:
+def keeps_no_result(job: Job | None) -> bool:
     """Whether waiting for the job's result would be in vain."""
     return job is not None and not job.keep and job.state not in FINISHED
 
 
-async def _endings(
+async def _finished(
     style: Style, handles: list[Handle[R]], timeout: Duration | None
 ) -> AsyncGenerator[tuple[int, Job | None]]:
     """Each handle's position, and its job once waiting longer would add nothing."""
@@ -283,7 +267,7 @@ async def _endings(
     changes = bus.watcher.changes(style, positions, deadline)
     async with contextlib.aclosing(changes):
         async for key, job in changes:
-            if job is None or job.state in FINISHED or is_unkept(job):
+            if job is None or job.state in FINISHED or keeps_no_result(job):
                 for position in positions.pop(key, ()):
                     yield position, job
                 if not positions:
@@ -294,8 +278,8 @@ async def _endings(
 async def _as_completed(
     style: Style, handles: list[Handle[R]], timeout: Duration | None
 ) -> AsyncGenerator[Handle[R]]:
-    async with contextlib.aclosing(_endings(style, handles, timeout)) as endings:
-        async for position, job in endings:
+    async with contextlib.aclosing(_finished(style, handles, timeout)) as finished:
+        async for position, job in finished:
             handles[position].remember(job)
             yield handles[position]
 
@@ -317,8 +301,8 @@ async def _gather(
     style: Style, handles: list[Handle[R]], timeout: Duration | None, return_exceptions: bool
 ) -> list[Any]:
     results: list[Any] = [None] * len(handles)
-    async with contextlib.aclosing(_endings(style, handles, timeout)) as endings:
-        async for position, job in endings:
+    async with contextlib.aclosing(_finished(style, handles, timeout)) as finished:
+        async for position, job in finished:
             try:
                 results[position] = await handles[position].value_of(style, job)
             except EchoMQError as error:

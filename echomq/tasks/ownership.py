@@ -140,9 +140,7 @@ def _was_declared_by(app: App, queue: Queue, record: model.Declared) -> bool:
         return not record.items().keys().isdisjoint(model.Declared("", limits=limits).items())
     stored = stored_schedules(queue, [name for name, _ in record.schedules])
     names = {task_name(Spec.of(s).payload) or "" for s in stored if s.declared}
-    found = [
-        [app.tasks[n]] if n in app.tasks else tasks_named(app.tasks, n, queue.name) for n in names
-    ]
+    found = [tasks_named(app.tasks, name, queue.name) for name in names]
     if version == record.version or (found and all(found)):
         return True
     # Knowing only some of them counts if one is the app's own, and not a library's.

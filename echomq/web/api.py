@@ -15,7 +15,7 @@ from starlette.routing import Route
 from echomq import inspection
 from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
 from echomq.inspection import previews
-from echomq.model import Admission, Job, Receipt, State
+from echomq.model import Admission, Receipt, State
 from echomq.queue import Bus, validation
 from echomq.tasks.app import App
 from echomq.web import access
@@ -95,16 +95,9 @@ class JobsAPI(SecuredApp):
             "why": {"code": why.code, "text": why.text},
             "progress": previews.of_value(job.progress).data if job.progress else None,
             "error": None if job.state is State.COMPLETED else job.last_error,
-            "result": _result(job) if row.task else job.result or None,
+            "result": inspection.result_of(job) if row.task else job.result or None,
         }
         return _json(inspection.to_json(view))
-
-
-def _result(job: Job) -> Any:
-    try:
-        return inspection.result_of(job)
-    except Exception:  # A raw consumer may complete a task's job with any bytes.
-        return job.result
 
 
 def _object_in(body: bytearray) -> dict[str, Any]:

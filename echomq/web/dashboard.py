@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.tasks.app import App
-from echomq.web import access, assets, pages
+from echomq.web import access, pages
 from echomq.web.access import SecuredApp
 from echomq.web.api import AppSource, JobsAPI, app_of
-from echomq.web.request import PageRequest
+from echomq.web.rendering import PageRequest, serve_asset
 
 
 class Dashboard:
@@ -65,7 +65,7 @@ class _Pages(SecuredApp):
         routes = [
             *(self._route("GET", *entry) for entry in pages.PAGES.items()),
             *(self._route("POST", *entry) for entry in pages.ACTIONS.items()),
-            Route("/static/{name}", assets.serve),
+            Route("/static/{name}", serve_asset),
         ]
         super().__init__(routes, checks)
 

@@ -20,7 +20,7 @@ from echomq.inspection.listing import SCAN_JOBS
 from echomq.model import State
 from echomq.queue import Group, Queue, validation
 from echomq.web import charts, flow_layout
-from echomq.web.request import PageRequest
+from echomq.web.rendering import PageRequest
 
 ROWS = 50
 MAX_CARDS = 10

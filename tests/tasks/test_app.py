@@ -49,7 +49,7 @@ def test_one_task_serves_blocking_and_asyncio_callers(app, drain, function):
 def test_a_call_that_does_not_fit_fails_at_enqueue(app, args, kwargs, error):
     task = app.task(add)
     task.enqueue(1, scale=2)
-    with pytest.raises(InvalidArguments, match=f"test_declaring.add: .*{error}"):
+    with pytest.raises(InvalidArguments, match=f"test_app.add: .*{error}"):
         task.enqueue(*args, **kwargs)
     assert app.queue().counts().pending == 1
 
@@ -76,7 +76,7 @@ def test_using_changes_only_the_calls_made_through_it(app):
 def test_two_tasks_cannot_share_a_name(app):
     app.task(add)
     for function, options in ((add, {}), (double, {"name": f"{__name__}.add"})):
-        with pytest.raises(InvalidInput, match=r"two tasks are named '.*test_declaring\.add'"):
+        with pytest.raises(InvalidInput, match=r"two tasks are named '.*test_app\.add'"):
             app.task(function, **options)
 
 

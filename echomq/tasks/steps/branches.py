@@ -17,7 +17,6 @@ import logging
 import math
 import time
 from collections.abc import Iterable
-from typing import Protocol
 
 from echomq.errors import EchoMQError
 from echomq.tasks.introspection import Future, Task, blocked_on, shortest_timeout, tasks_of
@@ -32,28 +31,30 @@ _SETTLING = 8  # Turns of the loop in which a result travels up through nested j
 _POLL = 0.25  # How often a job that cannot be suspended yet looks at the store.
 _FRESH = 0.01  # For how long a reading of the store's clock will do to time a suspension.
 _GRACE = 2.0  # For tasks that no branch awaits, and for cancelled branches to clean up.
-_PATIENCE = 30.0  # With a branch that may yet ask for the result that is next in order.
+_LONG_WAIT = 30.0  # With a branch that may yet ask for the result that is next in order.
 
 
-class Operation(Protocol):
+class Operation:
     """One call of a step or a wait."""
 
-    records: Records
-    record: str
+    def __init__(self, records: Records, record: str) -> None:
+        self.records, self.record = records, record
 
     async def start(self) -> None:
         """Comes before a step's function is called, or children are enqueued."""
 
     async def wait(self, wait: Wait) -> None:
         """Returns when the wait may have ended."""
+        raise NotImplementedError
 
     async def end(self, at: int) -> None:
         """Comes before the handler is given the result, which there has been since `at`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        raise NotImplementedError
 
 
-class AsyncOperation:
+class AsyncOperation(Operation):
     """It is reading from the store, unless it is running its step or is parked on `future`."""
 
     is_running = False
@@ -63,7 +64,8 @@ class AsyncOperation:
     ended_at: int | None = None  # While it is parked with a result.
 
     def __init__(self, records: Records, record: str, branches: Branches) -> None:
-        self.records, self.record, self._branches = records, record, branches
+        super().__init__(records, record)
+        self._branches = branches
         self.outer_steps = _steps.get()
         self.task: Task = asyncio.current_task()  # type: ignore[assignment]
 
@@ -105,8 +107,8 @@ class Branches:
         self._driver: Task | None = None
         self._paused: Future | None = None
         self._cancelled: set[Task] = set()
-        self._moves = 0  # How often an operation has begun, parked or ended.
-        self._moved_at = time.monotonic()
+        self._changes = 0  # How often an operation has begun, parked or ended.
+        self._changed_at = time.monotonic()
         self._has_warned = False
         self.lock = asyncio.Lock()  # So that branches share one read or write of the records.
         self.is_closed = False
@@ -114,14 +116,14 @@ class Branches:
     def add(self, record: str) -> AsyncOperation:
         operation = AsyncOperation(self._records, record, self)
         self._operations[operation] = None
-        self._moves += 1
+        self._changes += 1
         if not self.is_alone(operation):
             self._records.note_branches()
         return operation
 
     def remove(self, operation: AsyncOperation) -> None:
         del self._operations[operation]
-        self._note_move()
+        self._note_change()
 
     def _root(self) -> Task | None:
         root = self._run.root
@@ -146,7 +148,7 @@ class Branches:
         operation.future, operation.parked_at = self._loop.create_future(), time.monotonic()
         if self._driver is None or self._driver.done():
             self._driver = self._loop.create_task(self._drive(), context=contextvars.Context())
-        self._note_move()
+        self._note_change()
         try:
             await operation.future
         finally:
@@ -162,21 +164,21 @@ class Branches:
                     await self._records.save_order()
                     order.changes_saved = changes
 
-    def _note_move(self) -> None:
-        self._moves += 1
-        self._moved_at = time.monotonic()
+    def _note_change(self) -> None:
+        self._changes += 1
+        self._changed_at = time.monotonic()
         self._end_pause()
 
     def _end_pause(self) -> None:
         if self._paused and not self._paused.done():
             self._paused.set_result(None)
 
-    async def _pause(self, moves: int) -> None:
-        """Until the next move. Nothing tells of what other tasks do, so it also ends by itself."""
-        if moves != self._moves:
+    async def _pause(self, seen: int) -> None:
+        """Until the next change. Other tasks give no notice, so it also ends by itself."""
+        if seen != self._changes:
             return
         self._paused = self._loop.create_future()
-        seconds = min(max((time.monotonic() - self._moved_at) / 4, 0.001), _POLL / 5)
+        seconds = min(max((time.monotonic() - self._changed_at) / 4, 0.001), _POLL / 5)
         timer = self._loop.call_later(seconds, self._end_pause)
         try:
             await self._paused
@@ -188,14 +190,14 @@ class Branches:
             while not self.is_closed and (parked := self._parked()):
                 if not all(operation.waits_for for operation in parked):
                     await _settle()
-                moves = self._moves
+                seen = self._changes
                 if self._resume_ended_waits() or self._resume_next():
                     continue
                 if await self._is_order_lost():
                     self._resume_out_of_order()
                 elif (tasks := await self._blocked()) is None:
-                    await self._look_at_store(_POLL)
-                    await self._pause(moves)
+                    await self._poll_store(_POLL)
+                    await self._pause(seen)
                 elif not self._resume_out_of_order():
                     await self._suspend(tasks)
         except Exception as error:  # Or the job would wait for ever.
@@ -224,15 +226,15 @@ class Branches:
         held = [each.parked_at for each in self._parked() if not each.waits_for]
         if not (held and self._records.order.expected) or self._is_reading():
             return False
-        run, moves = self._run, self._moves
+        run, seen = self._run, self._changes
         tasks = [*await tasks_of(run), *filter(None, [self._root()])]
         parked = {each.future for each in self._parked() if each.future}
         timeout = min(shortest_timeout(tasks, run.root), run.task.policy.timeout or math.inf)
-        if time.monotonic() > min(held) + min(_PATIENCE, timeout / 2):
+        if time.monotonic() > min(held) + min(_LONG_WAIT, timeout / 2):
             self._records.order.expected.clear()
             return True
         is_blocked = blocked_on(parked, tasks, run.root, tasks, or_locks=True) is not None
-        return is_blocked and moves == self._moves
+        return is_blocked and seen == self._changes
 
     def _resume_out_of_order(self) -> bool:
         """No branch asks for the next result, as when the code has changed."""
@@ -259,17 +261,17 @@ class Branches:
         """The tasks of all the branches, if none of them can do anything until it is resumed."""
         if self._is_reading():
             return None
-        run, root, moves = self._run, self._root(), self._moves
+        run, root, seen = self._run, self._root(), self._changes
         parked = {each.future for each in self._parked() if each.future}
         steps = [each.task for each in self._operations if each.is_running]
         tasks = await tasks_of(run)
-        if moves != self._moves:
+        if seen != self._changes:
             return None
         branches = {each.task for each in self._operations}.union([root] if root else tasks)
-        if any(wait.error or wait.is_doomed for wait in self.waits):
+        if any(wait.error or wait.child_failed for wait in self.waits):
             return None if blocked_on(parked, steps, run.root, tasks) is None else branches
         blocked = blocked_on(parked, branches, run.root, tasks)
-        idle_for = time.monotonic() - self._moved_at
+        idle_for = time.monotonic() - self._changed_at
         if blocked is None:
             self._warn_if_held(idle_for)
         elif idle_for < min(_GRACE, (run.task.policy.timeout or _GRACE * 2) / 2):
@@ -279,7 +281,7 @@ class Branches:
 
     def _warn_if_held(self, idle_for: float) -> None:
         is_idle = not any(operation.is_running for operation in self._operations)
-        if is_idle and idle_for > _PATIENCE and not self._has_warned:
+        if is_idle and idle_for > _LONG_WAIT and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "%s %s keeps its slot while it waits, because it also awaits something that is "
@@ -288,22 +290,22 @@ class Branches:
                 self._run.job.id,
             )
 
-    async def _look_at_store(self, unless_within: float) -> None:
+    async def _poll_store(self, unless_within: float) -> None:
         if waits := self.waits:
-            with contextlib.suppress(EchoMQError):  # The next look may do better.
+            with contextlib.suppress(EchoMQError):  # The next poll may do better.
                 await self._records.refresh(waits, unless_within)
 
     async def _suspend(self, tasks: set[Task] | None) -> None:
-        records, moves = self._records, self._moves
+        records, seen = self._records, self._changes
         if any(wait.until for wait in self.waits):
-            await self._look_at_store(_FRESH)
+            await self._poll_store(_FRESH)
         if records.has_branches:
             with contextlib.suppress(EchoMQError):  # No step has depended on it yet.
                 await self.save_order()
             await _settle()  # A branch that has just ended may not have woken its parent yet.
             tasks = await self._blocked()
         waits = self.waits
-        if tasks and waits and moves == self._moves and not any(w.has_ended() for w in waits):
+        if tasks and waits and seen == self._changes and not any(w.has_ended() for w in waits):
             await self._unwind(suspension_for(waits, records.now, records.has_branches), tasks)
 
     async def _unwind(self, suspension: BaseException, tasks: set[Task]) -> None:
@@ -334,7 +336,7 @@ class Branches:
                 with contextlib.suppress(EchoMQError):
                     await self.save_order()
             while self._operations and not self._run.stop:
-                await self._pause(self._moves)
+                await self._pause(self._changes)
         finally:
             self._cancel(tasks if self._operations else ())
         if tasks := {task for task in tasks if not task.done()}:

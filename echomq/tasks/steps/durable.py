@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import inspect
 import os
+import sys
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import msgpack
 
 from echomq import model
-from echomq.errors import EchoMQError, InvalidInput, SignalTimeout
+from echomq.errors import EchoMQError, InvalidInput, SignalTimeout, StoreError
 from echomq.model import Job, State
 from echomq.model.job import FINISHED, FOREVER
 from echomq.queue import validation
@@ -25,9 +27,10 @@ from echomq.tasks.enqueue import wrapped
 from echomq.tasks.flow_graph import read_jobs
 from echomq.tasks.flows import FlowWriter, closure, pages_of
 from echomq.tasks.handle import encoded
+from echomq.tasks.introspection import running
 from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import hints_for
-from echomq.tasks.steps.branches import Operation
+from echomq.tasks.steps.branches import Branches, Operation
 from echomq.tasks.steps.children import (
     Jobs,
     match_children,
@@ -35,8 +38,7 @@ from echomq.tasks.steps.children import (
     pack_children,
     unpack_children,
 )
-from echomq.tasks.steps.journal import Journal
-from echomq.tasks.steps.records import Attempt, Records, Wait
+from echomq.tasks.steps.records import Attempt, Records, Wait, suspension_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,7 +89,7 @@ class Durable(Attempt):
             value = await _awaited(style, name, function(*args, **kwargs))
             if os.getpid() != pid:  # The step forked, and its result is the parent's to save.
                 raise SystemExit
-            with _for_good():
+            with _no_retry():
                 packed = encoded(codec, f"the result of the step {name!r}", value)
             try:
                 saved = await records.save(style, record, packed)
@@ -135,13 +137,13 @@ class Durable(Attempt):
 
         A signal that was sent earlier counts. Raises `SignalTimeout`.
         """
-        patience = None if timeout is None else validation.micros("timeout", timeout)
+        length = None if timeout is None else validation.micros("timeout", timeout)
 
         async def body(operation: Operation) -> bytes:
             records, record, until = operation.records, operation.record, 0
             saved = records.saved
-            if record not in saved and patience is not None:
-                until = await _deadline(style, records, f"wait:{name}", patience)
+            if record not in saved and length is not None:
+                until = await _deadline(style, records, f"wait:{name}", length)
 
             def has_ended() -> bool:
                 return record in saved or 0 < until <= records.now
@@ -197,7 +199,7 @@ class Durable(Attempt):
         app, holder = self.task.app, (self.queue.name, self.job.id)
         records.adopted.add(record)
         with wrapped(app, children) as outgoing:
-            with _for_good():
+            with _no_retry():
                 writer = FlowWriter(app.bus, closure(children), outgoing.headers, holder, children)
 
             def adoption() -> model.Adoption:
@@ -248,11 +250,11 @@ def _wait_for_children(
     if records.has_branches and failed and not tolerant:
         # If the store fails the job, replaying the child revives it. That needs every failure that
         # the store has counted to be one of these.
-        return Wait(is_doomed=True) if is_counted and row.broken <= failed else None
+        return Wait(child_failed=True) if is_counted and row.broken <= failed else None
     if may_be_waiting and not FINISHED.issuperset(states):
         return wait
     # An attempt may adopt children, and then be lost or fail before it can wait. With no branches,
-    # the job's counts are those of its newest gather, which the store has yet to judge.
+    # the job's counts are those of its newest gather, which the store has yet to act on.
     newest = [name for name in records.saved if name.startswith("gather:")][-1:]
     return wait if is_counted and not records.has_branches and newest == [record] else None
 
@@ -263,7 +265,7 @@ def _counts(row: Job) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _for_good() -> Iterator[None]:
+def _no_retry() -> Iterator[None]:
     """What is refused once would be refused on every retry."""
     try:
         yield
@@ -276,3 +278,98 @@ async def _awaited(style: Style, name: str, value: Any) -> Any:
         value.close()
         raise Fail(f"the step {name!r} is async: use `await current().astep(...)`")
     return await value if inspect.isawaitable(value) else value
+
+
+class Journal:
+    """The steps and waits that one attempt has under way, on its threads and event loops."""
+
+    def __init__(self, run: Attempt) -> None:
+        self.run, self.records = run, Records(run)
+        self.names_used: set[str] = set()
+        self.blocking_operations: set[BlockingOperation] = set()
+        self._branches: dict[asyncio.AbstractEventLoop, Branches] = {}
+        self._unwound: dict[int, Wait] = {}  # By thread.
+        self._unwinding = threading.Lock()
+
+    async def perform(
+        self, style: Style, record: str, body: Callable[[Operation], Awaitable[T]]
+    ) -> T:
+        """Run the body of a step or a wait, with the job's records loaded."""
+        await self._refuse_if_suspended(style)
+        operation, (kind, _, name) = self._open(style, record), record.partition(":")
+        try:
+            if record in self.names_used:
+                raise Fail(f"the {kind} name {name!r} is used twice in one run; give each its own")
+            self.names_used.add(record)
+            try:
+                if not self.records.is_loaded:
+                    await self._load(style)
+                return await body(operation)
+            except BaseException:
+                self.names_used.discard(record)  # The handler may catch this and try again.
+                raise
+        except (StoreError, Fail) as error:
+            if kind != "step":  # A handler that caught it would go on as if the wait had ended.
+                await operation.wait(Wait(error=error))
+            raise
+        finally:
+            operation.close()
+
+    def _open(self, style: Style, record: str) -> Operation:
+        if not style.blocking:
+            loop = asyncio.get_running_loop()
+            if loop not in self._branches:
+                self._branches[loop] = Branches(self.records)
+            return self._branches[loop].add(record)
+        if running.get(None) is not self.run:  # It is on a thread that the handler started.
+            self.records.note_branches()
+        self.blocking_operations.add(operation := BlockingOperation(self, record))
+        return operation
+
+    async def _refuse_if_suspended(self, style: Style) -> None:
+        """What comes after a wait must not run yet: in a `finally`, or because it was caught.
+
+        The handler's other threads go on until they too reach a wait.
+        """
+        if not (suspension := self.run.suspension):
+            return
+        is_unwound = running.get(None) is self.run or threading.get_ident() in self._unwound
+        if is_unwound or not style.blocking:
+            await style.sleep(0.001)  # A handler may ask again, in a loop.
+            raise suspension if style.blocking else asyncio.CancelledError
+
+    def unwind(self, wait: Wait) -> BaseException:
+        """Suspend the job from a blocking call, and give what that call is to raise."""
+        with self._unwinding:
+            self._unwound[threading.get_ident()] = wait
+            waits = [*self._unwound.values()]
+            waits += [wait for branches in [*self._branches.values()] for wait in branches.waits]
+            self.run.suspension = suspension_for(waits, self.records.now, self.records.has_branches)
+            return self.run.suspension
+
+    async def close(self, style: Style) -> None:
+        """The handler has ended. Let its steps in flight finish and be saved."""
+        if not style.blocking and (branches := self._branches.get(asyncio.get_running_loop())):
+            await branches.close(will_run_again=sys.exception() is not None)
+        while self.blocking_operations and not self.run.stop:
+            await style.sleep(0.005)
+        self._branches.clear()
+
+    async def _load(self, style: Style) -> None:
+        loop = None if style.blocking else asyncio.get_running_loop()
+        async with self._branches[loop].lock if loop else contextlib.nullcontext():
+            await self.records.load(style)
+
+
+class BlockingOperation(Operation):
+    """In a blocking handler nothing races it, and a wait unwinds the handler at once."""
+
+    def __init__(self, journal: Journal, record: str) -> None:
+        super().__init__(journal.records, record)
+        self._journal = journal
+
+    async def wait(self, wait: Wait) -> None:
+        raise self._journal.unwind(wait)
+
+    def close(self) -> None:
+        self._journal.blocking_operations.discard(self)

@@ -64,14 +64,14 @@ class Wait(NamedTuple):
     signal: str = ""  # The record that it will be.
     is_gather: bool = False
     tolerant: bool = False
-    is_doomed: bool = False  # A child has failed, and the job is to die of that.
+    child_failed: bool = False  # The job is to die of that.
     error: BaseException | None = None  # The wait could not be set up, so the attempt fails.
 
 
 def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseException:
     """What ends an attempt so that the job goes on when the first of its waits ends."""
     for wait in waits:
-        if wait.error or wait.is_doomed:
+        if wait.error or wait.child_failed:
             return wait.error or Suspend(NackKind.JOIN)
     delay = min((max(wait.until - now, 1) for wait in waits if wait.until), default=0)
     signals = [wait.signal for wait in waits if wait.signal]

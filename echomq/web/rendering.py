@@ -1,8 +1,10 @@
-"""One request to the dashboard: what it asks for, links from it, and the page that answers."""
+"""A request to the dashboard, the templates that answer it, and their static files."""
 
 from __future__ import annotations
 
+import zlib
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -15,7 +17,7 @@ from echomq import inspection
 from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.queue import Bus, Queue, validation
-from echomq.web import assets, formats
+from echomq.web import formats
 from echomq.wording import many
 
 # Only a code travels in the address, so that a link cannot put its own words on a page.
@@ -43,6 +45,12 @@ _templates = jinja2.Environment(
 )
 _templates.filters.update(formats.FILTERS)
 _templates.globals.update(State=State, HTTPStatus=HTTPStatus)
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {
+    path.name: (path.read_bytes(), _TYPES[path.suffix])
+    for path in Path(__file__).with_name("static").iterdir()
+    if path.suffix in _TYPES
+}
 
 
 class PageRequest:
@@ -96,7 +104,7 @@ class PageRequest:
             url=self.url,
             again=self.again,
             action=self.action,
-            asset=lambda name: self._root + assets.path_of(name),
+            asset=lambda name: self._root + _asset_path(name),
             read_only=self.read_only,
             live=self.method == "GET" and (status == 200 or status >= 500),
             notice=self._notice() if status == 200 else None,
@@ -112,3 +120,15 @@ class PageRequest:
 def _address(path: str, query: dict[str, object]) -> str:
     given = {name: value for name, value in query.items() if value is not None}
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
+
+
+def _asset_path(name: str) -> str:
+    """It changes when the file does, so browsers may cache the file."""
+    return f"/static/{name}?v={zlib.crc32(_FILES[name][0]):x}"
+
+
+async def serve_asset(request: Request) -> Response:
+    if request.path_params["name"] not in _FILES:
+        raise HTTPException(404)
+    content, kind = _FILES[request.path_params["name"]]
+    return Response(content, 200, {"Cache-Control": "private, max-age=31536000, immutable"}, kind)

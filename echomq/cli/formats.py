@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -27,7 +26,6 @@ _COLOURS = {
 }
 _GAP = "  "
 _NARROWEST = 12
-_UNLIMITED = 100_000
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -47,11 +45,6 @@ def stack(*blocks: RenderableType | None) -> Group:
     """With a blank line between those that are there."""
     present = [block for block in blocks if block is not None]
     return Group(*[part for block in present for part in (Text(), block)][1:])
-
-
-def show(view: RenderableType) -> None:
-    """Into a pipe, nothing is cut. Only the terminal wraps lines, so that they can be copied."""
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED).print(view, soft_wrap=True)
 
 
 class Table:
