@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Read the apps whose workers have served the queue.
 -- Reply: the time, the revision, and a list of record, whether it is live, its last heartbeat.
--- Uses: declarations, request, store
+-- Uses: request, store, workers
 
 return reading(function()
   local live, found = live_apps(), {}

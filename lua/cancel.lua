@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
--- Cancel jobs; an active one is only marked. Fields: ids. Reply: verdicts, and whether mail waits.
--- Uses: lifecycle, links, request, rows
+-- Cancel jobs; an active one is only marked.
+-- Fields: ids. Reply: verdicts, and whether messages wait.
+-- Uses: job_commands, lifecycle, request, rows
 
 return writing(function(ids)
   return change_each(ids, function(job)
@@ -10,7 +11,7 @@ return writing(function(ids)
       save(job)
       return 'cancelling'
     end
-    if withdraw(job) then return 'cancelling' end
+    if cancel_staged(job) then return 'cancelling' end
     leave(job)
     job.x.stranded = nil
     finish(job, CANCELLED)

@@ -1,13 +1,13 @@
 #!lua flags=allow-oom
--- Decide a flow. Reply: a list of one verdict, and whether mail waits.
+-- Decide a flow. Reply: a list of one verdict, and whether messages wait.
 -- Fields: the gate; whether to abort; nil, or the id, token, new pages of parents, record name and
 --   record value of a running job that adopts the flow.
--- Uses: lifecycle, links, request, rows
+-- Uses: lifecycle, links, request
 
 local function adopt(gate, id, token, parents, name, value)
-  local job = load_job(id)
-  if fence(job, token) ~= 'ok' then return 'stale' end
-  local verdict = add_record(job, name, value)
+  local verdict, job = fence(id, token)
+  if verdict ~= 'ok' then return 'stale' end
+  verdict = add_record(job, name, value)
   if verdict == 'ok' then
     local x = job.x
     if x.waiting then
@@ -27,6 +27,6 @@ return writing(function(gate, abort, adoption)
     verdict = adoption and adopt(gate, unpack(adoption)) or 'ok'
     close_gate(gate, verdict == 'ok' and not abort and 'open' or 'discard')
   end
-  walk()
-  return {{verdict}, has_mail()}
+  fan_out()
+  return {{verdict}, has_messages()}
 end)

@@ -4,15 +4,12 @@
 
 return writing(function(leases, lease)
   local ids, verdicts, deadline = {}, {}, digits(now + lease)
-  for n, held in ipairs(leases) do ids[n] = held[1] end
-  prefetch(ids)
+  for n, pair in ipairs(leases) do ids[n] = pair[1] end
+  load_rows(ids)
   for n, id in ipairs(ids) do
-    local job = load_job(id)
-    verdicts[n] = fence(job, leases[n][2])
-    if verdicts[n] == 'ok' then
-      defer('ZADD', K.active, deadline, id)
-      if job.x.cancelling then verdicts[n] = 'cancelling' end
-    end
+    local verdict, job = fence(id, leases[n][2])
+    if verdict == 'ok' then defer('ZADD', K.active, deadline, id) end
+    verdicts[n] = verdict == 'ok' and job.x.cancelling and 'cancelling' or verdict
   end
   return verdicts
 end)

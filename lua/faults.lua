@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Read a job's last failures. Fields: id. Reply: each as msgpack, oldest first.
--- Uses: lifecycle, request, rows, store
+-- Uses: request, rows, store, tuning
 
 return reading(function(id)
   local job, names = load_job(id), {}

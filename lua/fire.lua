@@ -1,7 +1,7 @@
 #!lua
 -- Fire ticks that no other worker has. Reply: for each, whether this call fired it.
 -- Fields: a list of name, digest, due, next, and the job's options and payload if there is one.
--- Uses: admission, minting, request, schedules
+-- Uses: admission, request, schedules
 
 return writing(function(ticks)
   local fired = {}

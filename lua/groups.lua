@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Read the named groups, or a page from the longest backlog down. Fields: names, offset, limit.
 -- Reply: the names, and a packed record or false for each.
--- Uses: reading, request, store
+-- Uses: queries, request, store, tuning
 
 return reading(function(names, offset, limit)
   if #names == 0 then names = range_of(K.backlog, offset, math.min(limit, BATCH)) end

@@ -1,11 +1,9 @@
 #!lua flags=allow-oom
 -- List a worker, take in what its app declares, and sample the totals.
--- Fields: worker, ttl, info, edition, schedules, the limits of the queue and of each group, the
+-- Fields: worker, ttl, info, version, schedules, the limits of the queue and of each group, the
 -- app's id and identity, and the revision of the apps that the worker has read.
 -- Reply: the queues that this one has links to, and the revision; or false if it is not listed.
--- Uses: declarations, reading, request, store
-
-local SAMPLE_EVERY, MAX_SAMPLES = 10 * SECOND, 2160
+-- Uses: queries, request, store, tuning, workers
 
 local function sample()
   local last = call('LINDEX', K.history, '-1')
@@ -15,7 +13,7 @@ local function sample()
   end
 end
 
-local function beat(worker, ttl, info, edition, schedules, limits, app, identity, revision)
+local function heartbeat(worker, ttl, info, version, schedules, limits, app, identity, revision)
   if ttl == 0 then
     defer('HDEL', K.workers, worker)
     set_timer('k' .. worker, nil)
@@ -23,14 +21,14 @@ local function beat(worker, ttl, info, edition, schedules, limits, app, identity
   end
   local is_first = call('HEXISTS', K.workers, worker) == 0 or not load_app(app)
   if is_first and revision and revision ~= app_index.revision then return false end
-  defer('HSET', K.workers, worker, cmsgpack.pack(now + ttl, listed_edition(app, edition), info))
+  defer('HSET', K.workers, worker, cmsgpack.pack(now + ttl, listed_version(app, version), info))
   set_timer('k' .. worker, now + ttl)
-  if edition ~= '' then
-    declare(app, identity, edition, schedules, limits, is_first)
+  if version ~= '' then
+    declare(app, identity, version, schedules, limits, is_first)
     call('HSET', K.meta, app_field('seen', app), digits(now))
   end
   sample()
   return {call('HKEYS', K.peers), app_index.revision}
 end
 
-return unregistered() or writing(beat)
+return unregistered() or writing(heartbeat)

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
 -- Change limits. Fields: scope, changes, group, hold.
--- Uses: lanes, request
+-- Uses: limits, request
 
 return unregistered() or writing(change_limits)

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Read the jobs in one state. Fields: its letter, offset, limit, payloads, results.
 -- Reply: a page of jobs.
--- Uses: reading, request, store
+-- Uses: queries, request, tuning
 
 return reading(function(state, offset, limit, payloads, results)
   local ids = ids_in(state, offset + lapsed_in(state), math.min(limit, BATCH))

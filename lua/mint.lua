@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Set ids aside. Fields: how many. Reply: the joined ids.
--- Uses: minting, request
+-- Uses: admission, request
 
 return unregistered() or writing(function(amount)
   local ids = {}

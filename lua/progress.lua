@@ -3,8 +3,7 @@
 -- Uses: lifecycle, request, rows
 
 return writing(function(id, token, value)
-  local job = load_job(id)
-  local verdict = fence(job, token)
+  local verdict, job = fence(id, token)
   if verdict == 'ok' then
     job.x.progress, changed[1] = value, id
     save(job)

@@ -2,7 +2,7 @@
 -- Enqueue plain jobs: no option but `keep`. Other languages' producers call this one.
 -- ARGV[4]: keep, in seconds. ARGV[5+]: the payloads.
 -- Reply: the ids, with spaces between.
--- Uses: minting, request, rows, store
+-- Uses: admission, request, rows, store
 
 local keep = tonumber(ARGV[4])
 if not (keep and keep >= 0 and keep < 2 ^ 32 and keep % 1 == 0 and #ARGV > 4 and #ARGV <= 1004) then

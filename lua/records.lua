@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Read a job's records. Fields: id, offset. Reply: their names, with the values attached.
--- Uses: lifecycle, request, rows, store
+-- Uses: lifecycle, request, rows, store, tuning
 
 return reading(function(id, offset)
   local job, names, size = load_job(id), {}, 0

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
--- Forget delivered letters, pass on more news, and give the next letters for one queue.
+-- Forget delivered messages, continue the fan-outs, and give the next messages for one queue.
 -- Fields: a map of queue to the last number that it took; queues to pass over.
--- Reply: members of the outbox, and whether walks are left.
--- Uses: lanes, links, request, store, upkeep
+-- Reply: members of the outbox, and whether fan-outs are left.
+-- Uses: limits, links, request, store, tuning, upkeep
 
 local delivered, skip = fields()
 
@@ -10,8 +10,8 @@ local function first_from(from)
   return read('ZRANGEBYLEX', K.outbox, from, '+', 'LIMIT', '0', '1')[1]
 end
 
-local function mailbag()
-  local skipped, letters, told = {}, {}, 0
+local function message_batch()
+  local skipped, messages, count = {}, {}, 0
   for _, queue in ipairs(skip) do skipped[queue] = true end
   local first = first_from('-')
   local queue = first and string.match(first, '^%S+')
@@ -19,12 +19,12 @@ local function mailbag()
     first = first_from('[' .. queue .. '!')
     queue = first and string.match(first, '^%S+')
   end
-  for n, letter in ipairs(queue and members_from(K.outbox, queue .. ' ', digits(BATCH)) or {}) do
-    if told >= BATCH then break end
-    letters[n] = letter
-    told = told + (#cmsgpack.unpack(string.sub(letter, #queue + 18))[2] + 1) / 15
+  for n, message in ipairs(queue and members_from(K.outbox, queue .. ' ', digits(BATCH)) or {}) do
+    if count >= BATCH then break end
+    messages[n] = message
+    count = count + (#cmsgpack.unpack(string.sub(message, #queue + 18))[2] + 1) / 15
   end
-  return answer({letters, call('EXISTS', K.walks) == 1})
+  return pack_reply({messages, call('EXISTS', FAN_OUTS) == 1})
 end
 
 return once(function()
@@ -33,7 +33,7 @@ return once(function()
     call('ZREMRANGEBYLEX', K.outbox, '[' .. queue .. ' ', after)
   end
   fire_timers()
-  walk()
+  fan_out()
   commit()
-  return mailbag(), ''
-end, mailbag)
+  return message_batch(), ''
+end, message_batch)

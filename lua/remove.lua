@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
--- Delete jobs in any state. Fields: ids. Reply: verdicts, and whether mail waits.
--- Uses: links, request
+-- Delete jobs in any state. Fields: ids. Reply: verdicts, and whether messages wait.
+-- Uses: job_commands, request
 
 return writing(function(ids)
-  return change_each(ids, remove_or_withdraw)
+  return change_each(ids, remove_or_cancel)
 end)

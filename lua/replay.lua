@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Run dead jobs again. Fields: ids. Reply: verdicts, and whether mail waits.
--- Uses: admission, lifecycle, links, request, rows, store
+-- Run dead jobs again. Fields: ids. Reply: verdicts, and whether messages wait.
+-- Uses: admission, job_commands, lifecycle, links, request, rows, store
 
 return writing(function(ids)
   return change_each(ids, function(job)

@@ -2,7 +2,7 @@
 -- Read the named schedules or, with no names, a page from the next to tick on.
 -- Fields: offset, limit, whether only those due, names.
 -- Reply: the time, and a list of name and record.
--- Uses: reading, request, schedules, store
+-- Uses: queries, request, schedules, store, tuning
 
 return reading(function(offset, limit, only_due, names)
   local found, size = {}, 0

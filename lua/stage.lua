@@ -6,7 +6,7 @@
 
 return unregistered() or writing(function(home, deadline, members)
   if now > deadline then return 'gone' end
-  meet(home)
+  add_peer(home)
   for _, member in ipairs(members) do
     local id, options, payload, parents, dependants, tolerant = unpack(member, 1, 6)
     local job = payload and create(id, options, body(payload)) or load_job(id)

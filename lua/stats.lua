@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Sum up the queue. Reply: now, the size of each state, totals, the packed limits of the queue and
 -- of each group, kept, cap, oldest, groups, schedules.
--- Uses: lanes, reading, request, rows, store
+-- Uses: limits, queries, request, rows, store
 
 -- The first jobs of the top and bottom priorities, the longest group and the next one.
 local function heads()
@@ -10,7 +10,7 @@ local function heads()
   if bottom then ids[2] = call('ZRANGEBYSCORE', K.pending, bottom, bottom, 'LIMIT', '0', '1')[1] end
   local longest, turn = range_of(K.backlog, 0, 1)[1], range_of(K.turns, 0, 1)[1]
   for _, group in pairs({longest, turn and string.sub(turn, 8)}) do
-    ids[#ids + 1] = select(2, next_of(lane_of(group), false))
+    ids[#ids + 1] = select(2, next_of(limiter_of(group), false))
   end
   return ids
 end

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Read the live workers. Reply: a list of id, until, edition, info.
+-- Read the live workers. Reply: a list of id, until, version, info.
 -- Uses: request, store
 
 return reading(function()

@@ -1,5 +1,5 @@
--- Admitting jobs. Options are a map that leaves out whatever is at its default.
--- Uses: lifecycle, minting, reading, request, rows, store
+-- Admitting jobs and minting ids. Options are a map that leaves out whatever is at its default.
+-- Uses: lifecycle, queries, request, rows, store
 
 function create(id, options, payload)
   local expires = options.expires_in and now + options.expires_in or options.expires_at
@@ -57,7 +57,7 @@ function admit(options, payload)
     ready(job, math.min(due, job.x.latest))
     return owner, 'replaced'
   end
-  if options.id_node == queue_number then horizon = math.max(horizon, options.id_ms) end
+  if options.id_node == queue_number then given_ms = math.max(given_ms, options.id_ms) end
   local job = create(options.id or mint(), options, payload)
   if key and options.throttle then
     take_key(key, job.id, now + options.throttle)
@@ -68,4 +68,48 @@ function admit(options, payload)
   start_expiry(job)
   ready(job, math.min(due, job.x.latest or due))
   return job.id
+end
+
+-- A Snowflake id has 63 bits and a Lua number 53, so it is divided in two halves once, and
+-- later ids count up its last digit.
+EPOCH_MS = 1704067200000
+BASE62 = '0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz'
+
+-- The last id, as its first 13 characters and the value of its last digit; its milliseconds and
+-- sequence; and the latest millisecond of any id that a caller brought and this queue could mint.
+MINTED = '>c13Bddd'
+id_prefix, last_digit, minted_ms, sequence, given_ms = struct.unpack(
+  MINTED, not is_other_format and meta[4] or struct.pack(MINTED, 'JOB0000000000', 0, -1, 0, -1))
+
+clock_ms = now < EPOCH_MS * 1000 and 0 or (now - now % 1000) / 1000 - EPOCH_MS
+
+function encode_id()
+  local half, byte = 916132832, string.byte  -- 62^5
+  local rest = minted_ms % half * 4194304 + queue_number * 4096 + sequence
+  local value, codes = rest % half, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+  local high = (minted_ms - minted_ms % half) / half * 4194304 + (rest - value) / half
+  last_digit = value % 62
+  for place = 10, 1, -1 do
+    value = place == 6 and high or (value - value % 62) / 62
+    codes[place] = byte(BASE62, value % 62 + 1)
+  end
+  id_prefix = string.char(74, 79, 66, unpack(codes))  -- JOB
+end
+
+function mint()
+  sequence, last_digit = sequence + 1, last_digit + 1
+  if clock_ms > minted_ms or sequence > 4095 then
+    minted_ms, sequence = math.max(clock_ms, minted_ms + 1), 0
+    encode_id()
+  elseif last_digit == 62 then
+    encode_id()
+  end
+  local id = id_prefix .. string.sub(BASE62, last_digit + 1, last_digit + 1)
+  if minted_ms <= given_ms and stored_row(id) then return mint() end
+  return id
+end
+
+function save_minted()
+  local packed = struct.pack(MINTED, id_prefix, last_digit, minted_ms, sequence, given_ms)
+  call('HSET', K.meta, 'minted', packed)
 end

@@ -1,18 +1,19 @@
 -- The moves that every transition is made of: leave a state, enter one, end, be deleted.
--- Uses: lanes, links, request, rows, store
-
-MAX_FAULTS = 10
-MAX_RECORDS = 1000
-RECORDS_AT_ONCE = 1000
-ROW_WEIGHT = 200
+-- Uses: limits, links, request, rows, store, tuning
 
 WAKE_SIGNAL = 1
 WAKE_GATHER = 2
 WAKE_FAILURE = 4
 
-function fence(job, token)
+function holds_lease(state, attempts, token)  -- Inline
+  return state == ACTIVE and attempts == token
+end
+
+-- Whether the holder of `token` may write to a job: a verdict, and the job.
+function fence(id, token)
+  local job = load_job(id)
   if not job or is_finished(job.state) then return 'gone' end
-  return job.state == ACTIVE and job.attempts == token and 'ok' or 'stale'
+  return holds_lease(job.state, job.attempts, token) and 'ok' or 'stale', job
 end
 
 function weight_of(job)
@@ -26,7 +27,7 @@ end
 function leave(job)
   local state, x = job.state, job.x
   if state == PENDING and x.group then
-    leave_group(lane_of(x.group), rank_of(job), job.id)
+    leave_group(limiter_of(x.group), rank_of(job), job.id)
   else
     defer('ZREM', INDEX[state], job.id)
   end
@@ -46,7 +47,7 @@ function enter(job, state, at, score)
   if state ~= PENDING then
     defer('ZADD', INDEX[state], digits(score or at), job.id)
   elseif group then
-    join_group(lane_of(group), rank_of(job), job.id)
+    join_group(limiter_of(group), rank_of(job), job.id)
   else
     defer('ZADD', K.pending, digits(rank_of(job)), job.id)
   end
@@ -69,9 +70,9 @@ function notify(job, events)
   end
 end
 
-function post(news, id, side, pages, cause)
+function start_fan_out(event, id, side, pages, cause)
   for page = 0, (pages or 0) - 1 do
-    defer('RPUSH', K.walks, news .. ' ' .. page_name(id, side, page) .. ' ' .. (cause or ''))
+    defer('RPUSH', FAN_OUTS, event .. ' ' .. page_name(id, side, page) .. ' ' .. (cause or ''))
   end
 end
 
@@ -93,8 +94,8 @@ function stop_expiry(job)
   end
 end
 
-function let_go(job)
-  if job.x.group then give_up_line(job.x.group, job.id) end
+function release_held(job)
+  if job.x.group then release_order(job.x.group, job.id) end
   if job.x.noted then
     defer('HDEL', K.data, job.id .. 'g')
     job.x.noted = nil
@@ -113,20 +114,20 @@ function finish(job, state)
   local x = job.x
   if x.dependants and job.state ~= DEAD then
     if state == COMPLETED then
-      post('done', job.id, DEPENDANTS, x.dependants)
+      start_fan_out('done', job.id, DEPENDANTS, x.dependants)
     else
-      post('broke', job.id, DEPENDANTS, x.dependants, cause_of(job, state))
+      start_fan_out('broke', job.id, DEPENDANTS, x.dependants, cause_of(job, state))
     end
   end
-  let_go(job)
+  release_held(job)
   changed[#changed + 1] = job.id
   if state == DEAD then return enter(job, state, now) end
-  if x.parents then post('release', job.id, PARENTS, x.parents) end
+  if x.parents then start_fan_out('release', job.id, PARENTS, x.parents) end
   if state == COMPLETED then Q.completed = Q.completed + 1 else Q.cancelled = Q.cancelled + 1 end
-  retire(job, state, now)
+  keep_outcome(job, state, now)
 end
 
-function retire(job, state, at)
+function keep_outcome(job, state, at)
   if job.x.pins then
     enter(job, state, at, FOREVER)
   elseif at + job.keep * SECOND > now then
@@ -152,14 +153,14 @@ function delete(job)
   end
   if x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
   if x.result_size then defer('HDEL', K.data, id .. 'r') end
-  if x.parents then post('drop', id, PARENTS, x.parents) end
-  if x.dependants then post('drop', id, DEPENDANTS, x.dependants) end
+  if x.parents then start_fan_out('drop', id, PARENTS, x.parents) end
+  if x.dependants then start_fan_out('drop', id, DEPENDANTS, x.dependants) end
 end
 
 -- As many of the jobs as one command may delete, records and all.
 function deletable(ids)
   local records = 0
-  prefetch(ids)
+  load_rows(ids)
   for n, id in ipairs(ids) do
     if records >= RECORDS_AT_ONCE then return {unpack(ids, 1, n - 1)} end
     local job = load_job(id)
@@ -168,14 +169,16 @@ function deletable(ids)
   return ids
 end
 
-function remove(job, quietly)
+function remove(job, silently)
   leave(job)
-  let_go(job)
+  release_held(job)
   local id, x = job.id, job.x
-  if not quietly and x.dependants and not is_finished(job.state) then
-    post('broke', id, DEPENDANTS, x.dependants, 'dependency ' .. id .. ' was removed')
+  if not silently and not is_kept(job.state) then
+    if x.dependants and job.state ~= DEAD then
+      start_fan_out('broke', id, DEPENDANTS, x.dependants, 'dependency ' .. id .. ' was removed')
+    end
+    start_fan_out('release', id, PARENTS, x.parents)
   end
-  if not quietly and not is_kept(job.state) then post('release', id, PARENTS, x.parents) end
   changed[#changed + 1] = id
   wake = true
   if job.state == ACTIVE then x.leaked = true end
@@ -226,12 +229,12 @@ end
 -- Ids that an index lists but whose rows someone deleted by hand.
 missing = {}
 
--- Mend what such a job held. The data hash notes the group of a job that took a limited slot.
-function write_off(id, state)
+-- Release what such a job held. The data hash notes the group of a job that took a limited slot.
+function forget_missing(id, state)
   missing[#missing + 1] = id
   local group = read('HGET', K.data, id .. 'g')
   if group then
-    give_up_line(group, id)
+    release_order(group, id)
     if state == ACTIVE then count_active(group, -1) end
   end
   for _, suffix in ipairs({'g', 'p', 'r'}) do defer('HDEL', K.data, id .. suffix) end
@@ -239,12 +242,12 @@ end
 
 -- Call `visit` with each of the jobs that were read from the index of `state`.
 function each_indexed(state, ids, visit)
-  prefetch(ids)
+  load_rows(ids)
   for _, id in ipairs(ids) do
     local job = load_job(id)
     if not job then
       defer('ZREM', INDEX[state], id)
-      write_off(id, state)
+      forget_missing(id, state)
     elseif visit(job) then
       return true
     end

@@ -6,18 +6,18 @@
 -- ARGV[3]  the time in microseconds, or '' for the server's
 -- ARGV[4]  msgpack: the events channel, the default cap on outcomes, and the command's fields
 -- ARGV[5+] bodies, which the fields name by position to spare a copy
--- Uses: lanes, rows, store
+-- Uses: limits, rows, store
 
-head = call('HMGET', K.meta, 'format', 'number', 'name', 'minted')
-queue_number = tonumber(head[2])
-queue_name = head[3]
-is_foreign = head[1] and head[1] ~= FORMAT  -- Then nothing of it may be decoded.
+meta = call('HMGET', K.meta, 'format', 'number', 'name', 'minted')
+queue_number = tonumber(meta[2])
+queue_name = meta[3]
+is_other_format = meta[1] and meta[1] ~= FORMAT  -- Then nothing of it may be decoded.
 
 -- Set when an idle worker should look again.
 wake = false
 
 function refuse_format()
-  return is_foreign and redis.error_reply('ECHOMQ_FORMAT ' .. head[1])
+  return is_other_format and redis.error_reply('ECHOMQ_FORMAT ' .. meta[1])
 end
 
 -- Run `transition` unless this request has been run. It gives a reply and, if the reply is too
@@ -75,27 +75,27 @@ function attach(name, value)
   attachments[#attachments + 1] = value or ''
 end
 
-function answer(value)
+function pack_reply(value)
   attachments[1] = cmsgpack.pack(value)
   return #attachments > 1 and attachments or attachments[1]
 end
 
 function reading(query)
-  return refuse_format() or answer(query(fields()))
+  return refuse_format() or pack_reply(query(fields()))
 end
 
 function writing(transition)
   return once(function()
     local reply = transition(fields())
     commit()
-    return answer(reply or false)
+    return pack_reply(reply or false)
   end)
 end
 
 -- The queue's counters and limits.
-packed_state = not is_foreign and call('HGET', K.meta, 'state')
+packed_state = not is_other_format and call('HGET', K.meta, 'state')
 Q = packed_state and cmsgpack.unpack(packed_state) or {
-  own = {}, defaults = {}, turn = 0, ungrouped_turn = 0, kept = 0, floor = 0, posted = 0,
+  own = {}, defaults = {}, turn = 0, ungrouped_turn = 0, kept = 0, floor = 0, [LAST_MESSAGE] = 0,
   completed = 0, cancelled = 0, failed = 0, claimed = 0, waited = 0,
 }
 
@@ -104,9 +104,9 @@ function kept_cap()
 end
 
 function commit()
-  if lane_list[1] then
+  if limiter_list[1] then
     review_touched()
-    save_lanes()
+    save_limiters()
   end
   if unsaved[1] then save_rows() end
   if changed[1] then publish_changes() end

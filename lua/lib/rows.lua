@@ -8,6 +8,8 @@
 
 HEAD = '>c1I4I8I4HH'
 HEAD_SIZE = 21
+LEASE_HEAD = '>c1I4I8'  -- The start of HEAD, which is all that a new lease changes.
+LEASE_HEAD_SIZE = 13
 INLINE = 512
 LONG = 16384
 
@@ -24,6 +26,10 @@ INDEX = {
   c = K.completed, d = K.dead, x = K.cancelled,
 }
 
+function state_in(row)  -- Inline
+  return string.sub(row, 1, 1)
+end
+
 function is_kept(state)
   return state == COMPLETED or state == CANCELLED
 end
@@ -35,7 +41,7 @@ end
 rows = {}  -- By id; false if absent.
 decoded = {}
 unsaved = {}
-prefetched = false
+last_loaded = false
 
 function stored_row(id)
   local row = rows[id]
@@ -46,9 +52,9 @@ function stored_row(id)
   return row
 end
 
-function prefetch(ids)
-  if #ids == 0 or ids == prefetched then return end
-  prefetched = ids
+function load_rows(ids)
+  if #ids == 0 or ids == last_loaded then return end
+  last_loaded = ids
   local found = call('HMGET', K.rows, unpack(ids))
   for n = 1, #ids do
     local id = ids[n]
@@ -73,14 +79,14 @@ function load_job(id)
   return job
 end
 
-extras_by_form = {}
+extras_cache = {}
 
 -- Many rows have the same extras and share the table, so it is for reading only.
 function peek_extras(row, size)
-  local form = string.sub(row, HEAD_SIZE + 1, HEAD_SIZE + size)
-  local x = extras_by_form[form] or cmsgpack.unpack(form)
-  extras_by_form[form] = x
-  return x, form
+  local packed = string.sub(row, HEAD_SIZE + 1, HEAD_SIZE + size)
+  local x = extras_cache[packed] or cmsgpack.unpack(packed)
+  extras_cache[packed] = x
+  return x, packed
 end
 
 function save(job)
@@ -114,16 +120,16 @@ function save_rows()
 end
 
 function payload_field(id, x)
-  return x.stowed or id .. 'p'
+  return x[UPLOADED] or id .. 'p'
 end
 
--- `payload` is the bytes or, if the client has stowed them in the data hash, their field and size.
+-- `payload` is the bytes or, if the client uploaded them to the data hash, their field and size.
 function set_payload(job, payload)
   local x = job.x
   if x.payload_size then defer('HDEL', K.data, payload_field(job.id, x)) end
-  job.payload, x.payload_size, x.stowed = '', nil, nil
+  job.payload, x.payload_size, x[UPLOADED] = '', nil, nil
   if type(payload) == 'table' then
-    x.payload_size, x.stowed = payload.size, payload.field
+    x.payload_size, x[UPLOADED] = payload.size, payload.field
   elseif #payload > INLINE then
     defer('HSET', K.data, job.id .. 'p', payload)
     x.payload_size = #payload
@@ -181,7 +187,7 @@ function publish_changes()
         local id = changed[first + n - 1]
         local row = stored_row(id)
         ids[#ids + 1], found[#ids + 1] = id, row
-        if not row or is_finished(string.sub(row, 1, 1)) then defer('SREM', K.watched, id) end
+        if not row or is_finished(state_in(row)) then defer('SREM', K.watched, id) end
       end
     end
   end

@@ -1,11 +1,18 @@
--- The clock, the shared bounds, and batched access to keys.
+-- The clock, the stored names, and batched access to keys.
 -- Files in lib/ are not run as they stand: docs/development.md says how scripts are linked.
+-- Uses: tuning
 
 SECOND = 1000000
 FOREVER = 9e15
-BATCH = 256
-BYTES = 1048576
 FORMAT = '1'
+
+-- Keys and fields that are stored under another name.
+FAN_OUTS = K.walks
+GROUP_ORDER = K.lines
+LAST_MESSAGE = 'posted'
+UPLOADED = 'stowed'
+VERSION = 'edition'
+VERSIONS = 'editions'
 
 call = redis.call
 
@@ -30,28 +37,28 @@ deferred = {}
 absent = {}  -- Keys that are known not to exist.
 
 function flush(key)
-  local batch = deferred[key]
-  if batch then
+  local write = deferred[key]
+  if write then
     deferred[key] = nil
-    call(unpack(batch))
+    call(unpack(write))
   end
 end
 
 function defer(command, key, first, second)
-  local batch = deferred[key]
+  local write = deferred[key]
   -- `unpack` fails at 8,000 values.
-  if not batch or batch[1] ~= command or batch.size > 4000 then
+  if not write or write[1] ~= command or write.size > 4000 then
     flush(key)
-    batch = {command, key, size = 2}
-    deferred[key], absent[key], firsts[key] = batch, nil, nil
+    write = {command, key, size = 2}
+    deferred[key], absent[key], firsts[key] = write, nil, nil
   end
-  local size = batch.size + 1
-  batch[size] = first
+  local size = write.size + 1
+  write[size] = first
   if second then
     size = size + 1
-    batch[size] = second
+    write[size] = second
   end
-  batch.size = size
+  write.size = size
 end
 
 function flush_all()

@@ -1,5 +1,5 @@
 -- What time alone calls for.
--- Uses: lanes, lifecycle, links, request, rows, store
+-- Uses: lifecycle, limits, links, request, rows, store, tuning
 
 function promote()  -- Lazy
   local due = due_in(K.scheduled, now)
@@ -20,9 +20,9 @@ function fire_timer(kind, name)
     leave(job)
     ready(job, now)
   elseif kind == 'g' then
-    local lane = lane_of(name)
-    lane.listed_timer = nil
-    touch(lane)
+    local limiter = limiter_of(name)
+    limiter.listed_timer = nil
+    touch(limiter)
   elseif kind == 't' then
     defer('HDEL', K.uniques, name)
   elseif kind == 'f' then

@@ -12,7 +12,7 @@ from tests.contract.machine import ModelAgainstServer, compare
 from tests.lua.planting import planted
 
 BREAKAGES = {
-    "fence": ("job.state == ACTIVE and job.attempts == token", "job.attempts == token"),
+    "fence": ("state == ACTIVE and attempts == token", "attempts == token"),
     "order": ("0 - (job.x.priority or 0)", "(job.x.priority or 0)"),
     "counter": ("Q.completed = Q.completed + 1", "Q.completed = Q.completed + 2"),
 }

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 # Each function gives a wrong answer before it does anything else.
 PLANTED = {
-    "function fence(job, token)": "job and job.state == ACTIVE and 'ok' or 'stale'",
+    "function holds_lease(state, attempts, token)": "state == ACTIVE",
     "function rules_of(r)": "nil, nil, nil",
     "function free_key(job)": "nil",
 }

@@ -162,7 +162,7 @@ def linker():
     ("right", "fault"),
     [
         ("local last_keep, ", "local _ = {} + 1"),  # In a fast path.
-        ("local function note(", "error('planted')"),  # In a lazy function.
+        ("local function end_lease(", "error('planted')"),  # In a lazy function.
         ("local refused = settle(", "call('HGET', K.meta)"),  # A command, in the script's own file.
     ],
 )

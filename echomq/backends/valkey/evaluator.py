@@ -152,7 +152,7 @@ def _with_upload(call: bytes, upload: commands.Upload, data_key: bytes) -> list[
     """
     write = _pack_in_parts([b"HSET", data_key, *(part for pair in upload.items() for part in pair)])
     # Sent whole, as it must run though the server has forgotten its scripts.
-    clean_up = pack(("EVAL", script("unstow").source, 1, data_key, *upload))
+    clean_up = pack(("EVAL", script("discard_upload").source, 1, data_key, *upload))
     return [_MULTI, *write, call, clean_up, _EXEC]
 
 

@@ -1,5 +1,5 @@
 -- Pages of jobs.
--- Uses: request, rows, store
+-- Uses: request, rows, store, tuning
 
 function range_of(key, offset, limit)
   if limit <= 0 then return {} end
@@ -29,7 +29,7 @@ end
 -- Replies with the joined ids and a row, or false, for as many as fit.
 function page_of_jobs(ids, payloads, results)
   local found, bodies, size = {}, {}, 0
-  prefetch(ids)
+  load_rows(ids)
   for n, id in ipairs(ids) do
     if size >= BYTES then break end
     local job = load_job(id)

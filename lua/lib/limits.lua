@@ -1,38 +1,37 @@
--- Groups and limits: which lane may start a job, and when.
+-- Groups and limits: which group may start a job, and when.
 --
--- A lane wraps a group's stored record `r`. Beyond the model's fields, the record caches `top`, the
--- best rank among its pending jobs, and `timer`. A rank is minus a priority.
+-- A limiter wraps a group's stored limiter state `r`. Beyond the model's fields, that has `top`,
+-- the best rank among its pending jobs, and `timer`. A rank is minus a priority.
 --
 -- Members, all compared as bytes:
 --   grouped  the group's key, the rank, the id
---   lines    the group's key, the id, the rank; only jobs with a priority, for ordered groups
+--   order    the group's key, the id, the rank; only jobs with a priority, for ordered groups
 --   turns    the turn and the group, scored by rank
--- Uses: request, store
+-- Uses: request, store, tuning
 
-RATE_BUCKETS = 100
 RANK_BIAS = 2147483648
 
-lanes = {}
-lane_list = {}
+limiters = {}
+limiter_list = {}
 touched = {}
 
-function adopt_lane(group, packed)
+function cache_limiter(group, packed)
   local r = packed and cmsgpack.unpack(packed) or {}
-  local lane = {
+  local limiter = {
     group = group, key = struct.pack('>H', #group) .. group, r = r, packed = packed,
     listed_turn = r.turn, listed_rank = r.rank, listed_timer = r.timer, listed_pending = r.pending,
     touched = false, buffer = false, cursor = 1,
   }
-  lanes[group], lane_list[#lane_list + 1] = lane, lane
-  return lane
+  limiters[group], limiter_list[#limiter_list + 1] = limiter, limiter
+  return limiter
 end
 
-function lane_of(group)
-  return lanes[group] or adopt_lane(group, call('HGET', K.groups, group))
+function limiter_of(group)
+  return limiters[group] or cache_limiter(group, call('HGET', K.groups, group))
 end
 
-function touch(lane)
-  if not lane.touched then lane.touched, touched[#touched + 1] = true, lane end
+function touch(limiter)
+  if not limiter.touched then limiter.touched, touched[#touched + 1] = true, limiter end
 end
 
 -- The concurrency, rate and order in force for a group: its own, else the defaults.
@@ -69,7 +68,7 @@ end
 function spend(r, rate, cost, lag)
   expire_spent(r, rate)
   local log, floor = r.spent or {}, math.floor
-  local size, stamp = #log, now + math.min(lag, floor(rate[2] / 50))
+  local size, stamp = #log, now + math.min(lag, floor(rate[2] / WINDOW_PER_LAG))
   local bucket = math.max(1, floor(rate[2] / RATE_BUCKETS))
   if size > 0 and floor(stamp / bucket) <= floor(log[size - 1] / bucket) then
     log[size - 1], log[size] = math.max(stamp, log[size - 1]), log[size] + cost
@@ -89,41 +88,41 @@ function unpack_member(member)
   return rank - RANK_BIAS, id
 end
 
-function join_group(lane, rank, id)
-  local r, packed_rank = lane.r, pack_rank(rank)
-  defer('ZADD', K.grouped, '0', lane.key .. packed_rank .. id)
-  if rank ~= 0 then defer('ZADD', K.lines, '0', lane.key .. id .. packed_rank) end
+function join_group(limiter, rank, id)
+  local r, packed_rank = limiter.r, pack_rank(rank)
+  defer('ZADD', K.grouped, '0', limiter.key .. packed_rank .. id)
+  if rank ~= 0 then defer('ZADD', GROUP_ORDER, '0', limiter.key .. id .. packed_rank) end
   if not r.pending or (r.top and rank < r.top) then r.top = rank end
   if r.holder == id then r.holder_rank = rank end
-  r.pending, r.rest, lane.buffer = plus(r.pending, 1), nil, false
-  touch(lane)
+  r.pending, r.rest, limiter.buffer = plus(r.pending, 1), nil, false
+  touch(limiter)
 end
 
-function leave_group(lane, rank, id, known_member)
-  local r, member = lane.r, known_member or lane.key .. pack_rank(rank) .. id
+function leave_group(limiter, rank, id, known_member)
+  local r, member = limiter.r, known_member or limiter.key .. pack_rank(rank) .. id
   defer('ZREM', K.grouped, member)
-  if rank ~= 0 then defer('ZREM', K.lines, lane.key .. id .. pack_rank(rank)) end
-  if lane.buffer and lane.buffer[lane.cursor] == member then
-    lane.cursor = lane.cursor + 1
+  if rank ~= 0 then defer('ZREM', GROUP_ORDER, limiter.key .. id .. pack_rank(rank)) end
+  if limiter.buffer and limiter.buffer[limiter.cursor] == member then
+    limiter.cursor = limiter.cursor + 1
   else
-    lane.buffer = false
+    limiter.buffer = false
   end
   if r.holder == id then r.holder_rank = nil end
   r.pending, r.top, r.rest = plus(r.pending, -1), nil, nil
-  touch(lane)
+  touch(limiter)
 end
 
 function count_active(group, change)
-  local lane = lane_of(group)
-  lane.r.active = plus(lane.r.active, change)
-  touch(lane)
+  local limiter = limiter_of(group)
+  limiter.r.active = plus(limiter.r.active, change)
+  touch(limiter)
 end
 
-function give_up_line(group, id)
-  local lane = lane_of(group)
-  if lane.r.holder == id then
-    lane.r.holder = nil
-    touch(lane)
+function release_order(group, id)
+  local limiter = limiter_of(group)
+  if limiter.r.holder == id then
+    limiter.r.holder = nil
+    touch(limiter)
   end
 end
 
@@ -131,8 +130,8 @@ function members_from(key, prefix, count)
   return read('ZRANGEBYLEX', key, '[' .. prefix, '(' .. prefix .. '\255', 'LIMIT', '0', count)
 end
 
-function fill_buffer(lane, count)
-  lane.buffer, lane.cursor = members_from(K.grouped, lane.key, digits(count)), 1
+function fill_buffer(limiter, count)
+  limiter.buffer, limiter.cursor = members_from(K.grouped, limiter.key, digits(count)), 1
 end
 
 -- Lua's `<` follows the server's locale, and ids are in byte order.
@@ -144,16 +143,16 @@ function is_lower(a, b)
 end
 
 -- The rank and id of the job that a group with pending jobs would start.
-function next_of(lane, ordered)
+function next_of(limiter, ordered)
   if not ordered then
-    if not (lane.buffer and lane.buffer[lane.cursor]) then
-      fill_buffer(lane, lane.buffer and #lane.buffer * 2 or 1)
+    if not (limiter.buffer and limiter.buffer[limiter.cursor]) then
+      fill_buffer(limiter, limiter.buffer and #limiter.buffer * 2 or 1)
     end
-    return unpack_member(lane.buffer[lane.cursor])
+    return unpack_member(limiter.buffer[limiter.cursor])
   end
-  if lane.r.holder then return lane.r.holder_rank, lane.r.holder end
-  local plain = members_from(K.grouped, lane.key .. pack_rank(0), '1')[1]
-  local ranked = members_from(K.lines, lane.key, '1')[1]
+  if limiter.r.holder then return limiter.r.holder_rank, limiter.r.holder end
+  local plain = members_from(K.grouped, limiter.key .. pack_rank(0), '1')[1]
+  local ranked = members_from(GROUP_ORDER, limiter.key, '1')[1]
   if ranked then
     local id, rank = struct.unpack('>c14I4', ranked, #ranked - 17)
     if not plain or is_lower(id, string.sub(plain, -14)) then return rank - RANK_BIAS, id end
@@ -170,11 +169,11 @@ function opens_at(r, rate)
   return math.max(r.held or 0, r.rest or 0, rate and fits_at(r, rate, 1) or 0)
 end
 
-function review(lane, served)
-  local r = lane.r
+function review(limiter, served)
+  local r = limiter.r
   local concurrency, rate, ordered = rules_of(r)
   local turn, rank, timer
-  lane.touched = false
+  limiter.touched = false
   expire_spent(r, rate)
   if r.held and r.held <= now then r.held = nil end
   if r.rest and r.rest <= now then r.rest = nil end
@@ -186,7 +185,7 @@ function review(lane, served)
         turn = Q.turn + 1
         Q.turn = turn
       end
-      rank = not ordered and r.top or next_of(lane, ordered)
+      rank = not ordered and r.top or next_of(limiter, ordered)
       if not ordered then r.top = rank end
     end
     wake = true
@@ -197,48 +196,49 @@ function review(lane, served)
 end
 
 function review_touched()  -- Lazy
-  for _, lane in ipairs(touched) do
-    if lane.touched then review(lane) end
+  for _, limiter in ipairs(touched) do
+    if limiter.touched then review(limiter) end
   end
   touched = {}
-  place_lanes()
+  index_limiters()
 end
 
-function turn_member(lane, turn)
-  return struct.pack('>I7', turn) .. lane.group
+function turn_member(limiter, turn)
+  return struct.pack('>I7', turn) .. limiter.group
 end
 
--- Make `turns` and the timers agree with the lanes. Removals go first, to be one call.
-function place_lanes()
-  for _, lane in ipairs(lane_list) do
-    local r = lane.r
-    if lane.listed_turn and lane.listed_turn ~= r.turn then
-      defer('ZREM', K.turns, turn_member(lane, lane.listed_turn))
+-- Make `turns` and the timers agree with the limiters. Removals go first, to be one call.
+function index_limiters()
+  for _, limiter in ipairs(limiter_list) do
+    local r = limiter.r
+    if limiter.listed_turn and limiter.listed_turn ~= r.turn then
+      defer('ZREM', K.turns, turn_member(limiter, limiter.listed_turn))
     end
-    if lane.listed_timer and not r.timer then set_timer('g' .. lane.group, nil) end
+    if limiter.listed_timer and not r.timer then set_timer('g' .. limiter.group, nil) end
   end
-  for _, lane in ipairs(lane_list) do
-    local r = lane.r
-    if r.turn and (lane.listed_turn ~= r.turn or lane.listed_rank ~= r.rank) then
-      defer('ZADD', K.turns, digits(r.rank), turn_member(lane, r.turn))
+  for _, limiter in ipairs(limiter_list) do
+    local r = limiter.r
+    if r.turn and (limiter.listed_turn ~= r.turn or limiter.listed_rank ~= r.rank) then
+      defer('ZADD', K.turns, digits(r.rank), turn_member(limiter, r.turn))
     end
-    if r.timer and r.timer ~= lane.listed_timer then set_timer('g' .. lane.group, r.timer) end
-    lane.listed_turn, lane.listed_rank, lane.listed_timer = r.turn, r.rank, r.timer
+    if r.timer and r.timer ~= limiter.listed_timer then set_timer('g' .. limiter.group, r.timer) end
+    limiter.listed_turn, limiter.listed_rank, limiter.listed_timer = r.turn, r.rank, r.timer
   end
 end
 
-function save_lanes()  -- Lazy
-  for _, lane in ipairs(lane_list) do
-    local r = lane.r
+function save_limiters()  -- Lazy
+  for _, limiter in ipairs(limiter_list) do
+    local r = limiter.r
     local packed = next(r) and cmsgpack.pack(r)
-    if packed and packed ~= lane.packed then defer('HSET', K.groups, lane.group, packed) end
-    if r.pending and r.pending ~= lane.listed_pending then
-      defer('ZADD', K.backlog, digits(-r.pending), lane.group)
+    if packed and packed ~= limiter.packed then defer('HSET', K.groups, limiter.group, packed) end
+    if r.pending and r.pending ~= limiter.listed_pending then
+      defer('ZADD', K.backlog, digits(-r.pending), limiter.group)
     end
   end
-  for _, lane in ipairs(lane_list) do
-    if lane.packed and not next(lane.r) then defer('HDEL', K.groups, lane.group) end
-    if lane.listed_pending and not lane.r.pending then defer('ZREM', K.backlog, lane.group) end
+  for _, limiter in ipairs(limiter_list) do
+    local r = limiter.r
+    if limiter.packed and not next(r) then defer('HDEL', K.groups, limiter.group) end
+    if limiter.listed_pending and not r.pending then defer('ZREM', K.backlog, limiter.group) end
   end
 end
 
@@ -253,22 +253,22 @@ function sweep()  -- Lazy
     local member = read('ZRANGEBYLEX', K.grouped, from, '+', 'LIMIT', '0', '1')[1]
     Q.sweep = nil
     if member then
-      local lane = lane_of(group_in(member))
-      Q.sweep, lane.r.rest = lane.key, nil
-      touch(lane)
+      local limiter = limiter_of(group_in(member))
+      Q.sweep, limiter.r.rest = limiter.key, nil
+      touch(limiter)
     end
   end
 end
 
 -- `changes` is a list of field and value; no value clears the field.
 function change_limits(scope, changes, group, hold)
-  local lane = scope == 'group' and lane_of(group)
-  local r = lane and lane.r or scope == 'queue' and Q.own or Q.defaults
+  local limiter = scope == 'group' and limiter_of(group)
+  local r = limiter and limiter.r or scope == 'queue' and Q.own or Q.defaults
   for _, change in ipairs(changes) do r[change[1]] = change[2] end
   if hold > 0 then r.held = math.max(r.held or 0, now + hold) end
-  if lane then
+  if limiter then
     r.rest = nil
-    touch(lane)
+    touch(limiter)
   elseif scope == 'groups' then
     Q.sweep = ''
     sweep()

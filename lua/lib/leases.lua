@@ -1,11 +1,9 @@
--- How a lease ends: by its holder's word, or by running out.
--- Uses: lanes, lifecycle, links, request, rows, store
-
-MAX_LOST = 10
+-- How a lease ends: by a completion, a nack, or running out.
+-- Uses: lifecycle, limits, links, request, rows, store, tuning
 
 function holds_nothing(x)
   for name in pairs(x) do
-    if name ~= 'payload_size' and name ~= 'stowed' and name ~= 'priority' then return false end
+    if name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority' then return false end
   end
   return true
 end
@@ -18,11 +16,11 @@ function complete_plain(ids, tokens, results)
   local last_keep, lapse
   for n = 1, #ids do
     local id, row, result, x, extras = ids[n], found[n], results[n] or '', nil, ''
-    local state, attempts, keep, extras_size
-    if row then state, attempts, keep, extras_size = unpack_head('>BI4xxxxxxxxI4H', row) end
+    local state, attempts, _, keep, extras_size
+    if row then state, attempts, _, keep, extras_size = unpack_head(HEAD, row) end
     if row and extras_size > 0 then x, extras = peek_extras(row, extras_size) end
-    -- 97 is the letter of ACTIVE, and a result that is a number names a large body.
-    if state ~= 97 or attempts ~= tokens[n] or type(result) == 'number'
+    -- A result that is a number names a large body.
+    if not holds_lease(state, attempts, tokens[n]) or type(result) == 'number'
       or (x and not holds_nothing(x)) then
       others[#others + 1], rows[id] = n, row
     else
@@ -51,90 +49,77 @@ function complete_plain(ids, tokens, results)
   return others
 end
 
-function complete(id, token, result)
-  local job = load_job(id)
-  local verdict = fence(job, token)
-  if verdict == 'ok' then
-    leave(job)
-    if job.x.cancelling then
-      finish(job, CANCELLED)
-    else
-      set_result(job, result)
-      finish(job, COMPLETED)
-    end
-  end
-  return verdict
+function complete(job, result)
+  if job.x.cancelling then return finish(job, CANCELLED) end
+  set_result(job, body(result or ''))
+  finish(job, COMPLETED)
 end
 
 function block(job, is_join, delay, record, tolerant, wake_on)
   local x, has_children = job.x, bit.band(wake_on, WAKE_GATHER) > 0
   local is_over = wake_on > 0 and (x.woken or (has_children and not x.waiting))
   x.woken, x.signalled = nil, nil
-  -- Its children may need the line.
-  if x.group and (is_join or has_children) then give_up_line(x.group, job.id) end
+  -- Its children may need the group's order.
+  if x.group and (is_join or has_children) then release_order(x.group, job.id) end
   if is_over or (not is_join and has_record(job.id, record)) then return ready(job, now) end
   x.wake_on = nonzero(wake_on)
   enter(job, BLOCKED, now)
   if is_join then
     x.tolerant = tolerant or nil
-    return reconsider(job)
+    return check_dependencies(job)
   end
   x.awaiting = record
   if delay > 0 then set_timer('w' .. job.id, now + delay) end
 end
 
-function take_setback(job, way, delay, text, traceback, tolerant, wake_on)
+function apply_nack(job, kind, delay, text, traceback, tolerant, wake_on)
   local x = job.x
   if x.cancelling then return finish(job, CANCELLED) end
-  if way == 'defer' then
+  if kind == 'defer' then
     x.deferred, x.last_error = x.deferred or now, text
-  elseif way == 'retry' or way == 'die' then
+  elseif kind == 'retry' or kind == 'die' then
     log_fault(job, text, traceback)
     x.failures, x.deferred = plus(x.failures, 1), nil
-  elseif way ~= 'release' or delay > 0 then
+  elseif kind ~= 'release' or delay > 0 then
     x.deferred = nil
   end
-  if way == 'die' then
+  if kind == 'die' then
     finish(job, DEAD)
-  elseif way == 'await' or way == 'join' then
-    block(job, way == 'join', delay, text, tolerant, wake_on)
+  elseif kind == 'await' or kind == 'join' then
+    block(job, kind == 'join', delay, text, tolerant, wake_on)
   else
     ready(job, now + delay)
   end
 end
 
-function set_back(id, token, ...)
-  local job = load_job(id)
-  local verdict = fence(job, token)
-  if verdict == 'ok' then
-    leave(job)
-    take_setback(job, ...)
-  end
-  return verdict
-end
-
 -- `others` are the positions of the completions that are not plain.
-function settle_others(others, ids, tokens, results, setbacks)  -- Lazy
-  local refused, setback_ids = {}, {}
-  local function note(position, verdict)
-    if verdict ~= 'ok' then refused[#refused + 1], refused[#refused + 2] = position - 1, verdict end
+function settle_others(others, ids, tokens, results, nacks)  -- Lazy
+  local refused, nack_ids = {}, {}
+  local function end_lease(position, apply, id, token, ...)
+    local verdict, job = fence(id, token)
+    if verdict == 'ok' then
+      leave(job)
+      apply(job, ...)
+    else
+      refused[#refused + 1], refused[#refused + 2] = position - 1, verdict
+    end
   end
-  for _, n in ipairs(others) do note(n, complete(ids[n], tokens[n], body(results[n] or ''))) end
-  for n, setback in ipairs(setbacks) do setback_ids[n] = setback[1] end
-  prefetch(setback_ids)
-  for n, setback in ipairs(setbacks) do note(#ids + n, set_back(unpack(setback))) end
+  for _, n in ipairs(others) do end_lease(n, complete, ids[n], tokens[n], results[n]) end
+  for n, nack in ipairs(nacks) do nack_ids[n] = nack[1] end
+  load_rows(nack_ids)
+  for n, nack in ipairs(nacks) do end_lease(#ids + n, apply_nack, unpack(nack)) end
   return refused
 end
 
 -- Gives the refusals, as a flat list of position and verdict.
-function settle(ids, tokens, results, setbacks)
+function settle(ids, tokens, results, nacks)
   local others = ids[1] and complete_plain(ids, tokens, results) or ids
-  return (others[1] or setbacks[1]) and settle_others(others, ids, tokens, results, setbacks) or {}
+  return (others[1] or nacks[1]) and settle_others(others, ids, tokens, results, nacks) or {}
 end
 
 function reap(time)  -- Lazy
-  local lapsed = due_in(K.active, time)
-  each_indexed(ACTIVE, lapsed, function(job)
+  local expired = due_in(K.active, time)
+  each_indexed(ACTIVE, expired, function(job)
     local x = job.x
     leave(job)
     log_fault(job, 'its worker lost the lease', '')
@@ -147,5 +132,5 @@ function reap(time)  -- Lazy
       ready(job, now)
     end
   end)
-  return #lapsed
+  return #expired
 end

@@ -1,38 +1,36 @@
--- The schedules and limits that each app declares. echomq/model/declarations.py has the rules.
+-- The schedules and limits that each app declares. echomq/model/workers.py has the rules.
 --
 -- An app's fields in `meta` end in a colon and its id. Those of the app whose id is empty have no
 -- suffix: workers of 0.1.0 write them too, and know nothing of other apps.
--- Uses: lanes, request, schedules, store
+-- Uses: limits, request, schedules, store, tuning
 
-MAX_EDITIONS = 32
-MAX_APPS = 32
 SCHEDULE = 'schedule '
 
 function app_field(name, id)
   return id == '' and name or name .. ':' .. id
 end
 
-function listed_edition(id, edition)
-  return id == '' and edition or id .. '/' .. edition
+function listed_version(id, version)
+  return id == '' and version or id .. '/' .. version
 end
 
--- `ids` leaves out the empty id. `edition` is that app's, as this code last saw it.
+-- `ids` leaves out the empty id. `version` is that app's, as this code last saw it.
 function load_index()
   local packed = call('HGET', K.meta, 'apps')
-  return packed and cmsgpack.unpack(packed) or {ids = {}, revision = 0, edition = ''}
+  return packed and cmsgpack.unpack(packed) or {ids = {}, revision = 0, [VERSION] = ''}
 end
 
-app_index = not is_foreign and load_index()
+app_index = not is_other_format and load_index()
 loaded_apps = {}
 
 function load_app(id)
   if loaded_apps[id] then return loaded_apps[id] end
-  local edition, packed = unpack(
-    call('HMGET', K.meta, app_field('edition', id), app_field('declared', id)))
+  local version, packed = unpack(
+    call('HMGET', K.meta, app_field(VERSION, id), app_field('declared', id)))
   if not packed then return nil end
   local app = cmsgpack.unpack(packed)
-  if app.edition ~= edition then  -- A worker of 0.1.0 put it in force.
-    app.edition, app.identity, app.digests, app.waiting = edition, app.identity or '', {}, {}
+  if app[VERSION] ~= version then  -- A worker of 0.1.0 put it in force.
+    app[VERSION], app.identity, app.digests, app.waiting = version, app.identity or '', {}, {}
     for n, name in ipairs(app.names) do app.digests[n] = (load_schedule(name) or {''})[1] end
   end
   app.id, loaded_apps[id] = id, app
@@ -49,8 +47,8 @@ end
 
 function save_app(app)
   local field = app_field('declared', app.id)
-  call('HSET', K.meta, field, cmsgpack.pack(app), app_field('edition', app.id), app.edition)
-  if app.id == '' then app_index.edition = app.edition end
+  call('HSET', K.meta, field, cmsgpack.pack(app), app_field(VERSION, app.id), app[VERSION])
+  if app.id == '' then app_index[VERSION] = app[VERSION] end
 end
 
 function next_revision()
@@ -62,15 +60,15 @@ function last_seen(app)
   return tonumber(call('HGET', K.meta, app_field('seen', app.id))) or 0
 end
 
--- The sets of apps and of listed editions that have a live worker.
+-- The sets of apps and of listed versions that have a live worker.
 function live_apps()
-  local apps, editions = {}, {}
+  local apps, versions = {}, {}
   for _, presence in ipairs(read('HVALS', K.workers)) do
-    local ends, edition = cmsgpack.unpack(presence)
-    local id = string.match(edition, '^(.*)/') or ''
-    if ends > now then apps[id], editions[edition] = true, true end
+    local ends, version = cmsgpack.unpack(presence)
+    local id = string.match(version, '^(.*)/') or ''
+    if ends > now then apps[id], versions[version] = true, true end
   end
-  return apps, editions
+  return apps, versions
 end
 
 function sorted_keys(map)
@@ -98,7 +96,7 @@ function items_of(app)
   return items
 end
 
-function held_by(app)
+function owned_by(app)
   local items = items_of(app)
   for item in pairs(app.waiting) do items[item] = nil end
   return items
@@ -115,10 +113,10 @@ end
 
 -- A worker of 0.1.0 writes over other apps' items, so those apps must take them again.
 function notice_overwrites()
-  if app_index.edition == (call('HGET', K.meta, 'edition') or '') then return end
+  if app_index[VERSION] == (call('HGET', K.meta, VERSION) or '') then return end
   local limits = limit_items({Q.own, Q.defaults})
   for _, app in ipairs(all_apps()) do
-    for item, value in pairs(app.id == '' and {} or held_by(app)) do
+    for item, value in pairs(app.id == '' and {} or owned_by(app)) do
       local name = schedule_in(item)
       local stored = name and (load_schedule(name) or {})[1] or limits[item]
       if stored ~= value then app.waiting[item] = true end
@@ -138,7 +136,7 @@ function make_room()
   end
   if chosen then
     local id = table.remove(app_index.ids, chosen)
-    call('HDEL', K.meta, app_field('edition', id), app_field('declared', id), app_field('seen', id))
+    call('HDEL', K.meta, app_field(VERSION, id), app_field('declared', id), app_field('seen', id))
   end
 end
 
@@ -148,43 +146,43 @@ function add_app(id)
     table.insert(app_index.ids, id)
     table.sort(app_index.ids)
   end
-  loaded_apps[id] = {id = id, editions = {}, names = {}, limits = {{}, {}}, waiting = {}}
+  loaded_apps[id] = {id = id, [VERSIONS] = {}, names = {}, limits = {{}, {}}, waiting = {}}
   return loaded_apps[id]
 end
 
--- Says whether the edition is the app's newest alive.
-function note_edition(app, edition)
+-- Says whether the version is the app's newest alive.
+function note_version(app, version)
   local _, live = live_apps()
   local known = false
-  for _, other in ipairs(app.editions) do
-    if known and live[listed_edition(app.id, other)] then return false end
-    known = known or other == edition
+  for _, other in ipairs(app[VERSIONS]) do
+    if known and live[listed_version(app.id, other)] then return false end
+    known = known or other == version
   end
   if not known then
-    table.insert(app.editions, edition)
-    if #app.editions > MAX_EDITIONS then table.remove(app.editions, 1) end
+    table.insert(app[VERSIONS], version)
+    if #app[VERSIONS] > MAX_VERSIONS then table.remove(app[VERSIONS], 1) end
   end
   return true
 end
 
-function give_up_items(app, before)
+function drop_items(app, before)
   local live, others, kept = live_apps(), all_apps(app.id), items_of(app)
   for _, other in ipairs(others) do
-    for item in pairs(held_by(other)) do kept[item] = true end
+    for item in pairs(owned_by(other)) do kept[item] = true end
   end
   for _, item in ipairs(sorted_keys(before)) do
     local name = schedule_in(item)
     if name and not kept[item] then
       if (load_schedule(name) or {})[4] then drop_schedules({name}) end
     elseif not kept[item] then
-      local heir
+      local taker
       for _, other in ipairs(others) do
-        if not heir and live[other.id] and other.waiting[item] then heir = other end
+        if not taker and live[other.id] and other.waiting[item] then taker = other end
       end
-      set_limit(item, heir and items_of(heir)[item])
-      if heir then
-        heir.waiting[item] = nil
-        save_app(heir)
+      set_limit(item, taker and items_of(taker)[item])
+      if taker then
+        taker.waiting[item] = nil
+        save_app(taker)
       end
     end
   end
@@ -193,25 +191,25 @@ end
 -- Says whether it took any.
 function take_items(app, before, schedules)
   local live, wanted, others = live_apps(), items_of(app), all_apps(app.id)
-  local held, taken, losers, put = {}, {}, {}, {}
-  for n, other in ipairs(others) do held[n] = held_by(other) end
+  local owned, taken, changed_apps, put = {}, {}, {}, {}
+  for n, other in ipairs(others) do owned[n] = owned_by(other) end
   for _, item in ipairs(sorted_keys(app.waiting)) do
-    local value, rivals, is_free = wanted[item], {}, true
+    local value, owners, is_free = wanted[item], {}, true
     local is_same = before[item] == value
     for n, other in ipairs(others) do
-      if held[n][item] == value then
+      if owned[n][item] == value then
         is_same = true
-      elseif held[n][item] then
-        rivals[#rivals + 1], is_free = other, is_free and not live[other.id]
+      elseif owned[n][item] then
+        owners[#owners + 1], is_free = other, is_free and not live[other.id]
       end
     end
     if is_free then
       taken[item], app.waiting[item] = true, nil
-      for _, rival in ipairs(rivals) do rival.waiting[item], losers[rival] = true, true end
+      for _, owner in ipairs(owners) do owner.waiting[item], changed_apps[owner] = true, true end
       if not schedule_in(item) and not is_same then set_limit(item, value) end
     end
   end
-  for loser in pairs(losers) do save_app(loser) end
+  for other in pairs(changed_apps) do save_app(other) end
   for _, schedule in ipairs(schedules) do
     if taken[SCHEDULE .. schedule[1]] then put[#put + 1] = schedule end
   end
@@ -219,16 +217,16 @@ function take_items(app, before, schedules)
   return next(taken) ~= nil
 end
 
-function declare(id, identity, edition, schedules, limits, is_first)
+function declare(id, identity, version, schedules, limits, is_first)
   notice_overwrites()
   local app = load_app(id) or add_app(id)
-  local before, is_changed = held_by(app), false
-  if edition ~= app.edition then
-    if not note_edition(app, edition) then return end
-    app.edition, app.limits, app.names, app.digests, app.waiting = edition, limits, {}, {}, {}
+  local before, is_changed = owned_by(app), false
+  if version ~= app[VERSION] then
+    if not note_version(app, version) then return end
+    app[VERSION], app.limits, app.names, app.digests, app.waiting = version, limits, {}, {}, {}
     for n, schedule in ipairs(schedules) do app.names[n], app.digests[n] = unpack(schedule) end
     for item in pairs(items_of(app)) do app.waiting[item] = true end
-    give_up_items(app, before)
+    drop_items(app, before)
     app.identity, is_changed = identity, true
   elseif is_first and app.identity ~= identity then
     app.identity, is_changed = identity, true
