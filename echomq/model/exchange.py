@@ -1,6 +1,6 @@
-"""A consumer's one round trip: settle what it finished, do the upkeep, and claim more.
+"""A worker's one round trip: settle what it finished, do the upkeep, and claim more.
 
-Upkeep is what time alone calls for. Every exchange can do it, so it needs no process of its own.
+Upkeep is what time alone calls for. It needs no process of its own.
 """
 
 from collections.abc import Sequence

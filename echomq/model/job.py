@@ -1,4 +1,4 @@
-"""A job, and the values that commands take and give.
+"""A job, and the values that describe it.
 
 Inside the store, times and durations are whole microseconds, and 0 means "none".
 """

@@ -1,4 +1,4 @@
-"""The steps that every transition is made of: leave a state, enter one, end, be deleted."""
+"""The steps of every transition: leave a state, enter one, end, be deleted."""
 
 from collections.abc import Iterable
 

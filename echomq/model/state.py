@@ -1,4 +1,4 @@
-"""The state of one queue, and how a command turns one state into the next."""
+"""The state of one queue, and the draft that a command edits."""
 
 from dataclasses import FrozenInstanceError
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -226,6 +226,6 @@ class Draft(_Fields):
 
 
 class Command(Protocol[Reply]):
-    """A frozen value that knows its own transition. Each has a script of the same name."""
+    """A transition, with a Lua script of the same name."""
 
     def apply(self, q: Draft) -> Reply: ...

@@ -1,4 +1,4 @@
-"""The model as plain functions: each takes a state and gives the next one and a verdict.
+"""The model as plain functions: each takes a state, and gives the next and a reply.
 
 `now` and durations are in seconds here. Any other command runs through `apply`.
 """

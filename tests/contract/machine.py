@@ -1,7 +1,7 @@
 """A state machine that sends the same commands to the model and to a server, and compares.
 
 Rules read the model's state to aim at the jobs that matter, and do several things in a row where
-chance alone would seldom line them up. `situations.py` lists what a run has to meet.
+chance alone would seldom put them in order. `situations.py` lists what a run has to meet.
 """
 
 import secrets
@@ -155,8 +155,9 @@ class ModelAgainstServer(RuleBasedStateMachine):
         job = self.broker.snapshot(queue).rows.get(id)
         return (id, job.attempts) if job and job.state is State.ACTIVE else None
 
-    def start_new(self, queue, group=None):
-        [id] = self.both(queue, model.Enqueue([(Options(100, 10**9, group), [b"new"])])).ids
+    def start_new(self, queue, group=None, unique=None):
+        options = Options(100, 10**9, group, unique=unique)
+        [id] = self.both(queue, model.Enqueue([(options, [b"new"])])).ids
         self.ids[queue].append(id)
         return self.start(queue, id)
 
@@ -239,9 +240,16 @@ class ModelAgainstServer(RuleBasedStateMachine):
                 self.both(queue, model.Record(*lease, *write))
             self.both(queue, model.Records(lease[0]))
 
-    @rule(queue=queues, group=st.none() | groups, times=st.sampled_from([1, MAX_LOST]))
-    def lose_leases(self, queue, group, times):
+    @rule(
+        queue=queues,
+        group=st.none() | groups,
+        times=st.sampled_from([1, MAX_LOST]),
+        cancel=st.booleans(),
+    )
+    def lose_leases(self, queue, group, times, cancel):
         lease = self.start_new(queue, group)
+        if lease and cancel:
+            self.both(queue, model.Cancel(lease[:1]))
         for _ in range(times):
             if lease:
                 self.both(queue, model.Extend([lease], 1))
@@ -289,14 +297,53 @@ class ModelAgainstServer(RuleBasedStateMachine):
 
     @rule(
         queue=queues,
-        group=st.none() | groups,
-        costs=st.lists(st.sampled_from([2, 3, 1, 6]), min_size=2, max_size=4),
+        group=st.sampled_from([*GROUPS, None]),
+        costs=st.lists(st.sampled_from([3, 2, 1, 6]), min_size=2, max_size=4),
     )
     def use_up_a_rate(self, queue, group, costs):
         scope = Scope.GROUP if group else Scope.QUEUE
-        self.both(queue, model.Limit(scope, {"rate": (4, SECOND)}, group or ""))
-        self.enqueue(queue, [(Options(0, 2, group, cost), [b"x"]) for cost in costs])
-        self.claim(queue, 6, 0, 0)
+        self.both(queue, model.Limit(scope, {**NO_LIMITS, "rate": (4, SECOND)}, group or ""))
+        self.enqueue(queue, [(Options(0, 10**9, group, cost), [b"x"]) for cost in costs])
+        for span in (SECOND // 2, SECOND // 2, 1000):
+            self.claim(queue, 6, 0, 0)
+            self.pass_time(span)
+
+    @rule(queue=queues, group=groups, kind=st.sampled_from(NackKind), delay=spans)
+    def nack_in_an_ordered_group(self, queue, group, kind, delay):
+        self.both(queue, model.Limit(Scope.GROUP, {"ordered": True}, group))
+        if lease := self.start_new(queue, group):
+            self.enqueue(queue, [(Options(group=group), [b"next"])])
+            self.exchange(queue, model.Exchange(nacks=[model.Nack(*lease, kind, delay, "n")]))
+            self.claim(queue, 6, 0, 0)
+
+    @rule(queue=queues, kind=st.sampled_from([None, *NackKind]))
+    def cancel_a_running_job(self, queue, kind):
+        if lease := self.start_new(queue):
+            self.both(queue, model.Cancel(lease[:1]))
+            self.both(queue, model.Extend([lease], SECOND))
+            self.run_to_end(queue, lease[0], kind)
+            self.admit(queue, [(queue, self.new_member(queue))], lease)  # Too late to adopt.
+
+    @rule(queue=queues, key=keys, by_child=st.booleans(), taken=st.booleans())
+    def revive_a_unique_job(self, queue, key, by_child, taken):
+        if not (lease := self.start_new(queue, unique=key)):
+            return
+        failing = lease[0]
+        if by_child:
+            child = self.new_member(queue)
+            self.admit(queue, [(queue, child)], lease)
+            self.exchange(queue, model.Exchange(nacks=[model.Nack(*lease, NackKind.JOIN)]))
+            failing = child.id
+        self.run_to_end(queue, failing, NackKind.DIE)
+        if taken:
+            self.enqueue(queue, [(Options(unique=key), [b"other"])])
+        self.both(queue, model.Replay([failing]))
+
+    @rule(queue=queues, payloads=st.lists(bodies, min_size=1, max_size=3), expires_in=spans)
+    def prefetch(self, queue, payloads, expires_in):
+        self.enqueue(queue, [(Options(), payloads)])
+        self.enqueue(queue, [(Options(expires_in=expires_in), [b"x"])])
+        self.claim(queue, 1, 30, 0)
 
     @rule(queue=queues, scope=st.sampled_from(Scope), changes=limits, group=groups)
     def limit(self, queue, scope, changes, group):
@@ -342,14 +389,18 @@ class ModelAgainstServer(RuleBasedStateMachine):
             parts = [member._replace(parents=()), member._replace(payload=None, dependants=())]
             self.both(queue, model.Stage(home, self.now, parts if pick % 2 else [member]))
             self.ids[queue] += pages[n].ids
-        if ending != "abandon":
+        if ending == "abandon":  # As a slow producer would: too late, or for a member that is gone.
+            self.both(queue, model.Stage(home, self.now - 1, [member]))
+            self.both(queue, model.Stage(home, self.now, [model.Member(gate, options, None)]))
+        else:
             adoption = holder and model.Adoption(*holder, pages[-1:], gate, b"children")
             self.both(home, model.Commit(gate, ending == "abort", adoption))
 
     def admit(self, home, members, adopter=None):
         """Admit (queue, member) pairs as one flow, or as the children of a lease's job."""
         [gate] = self.both(home, model.Mint(1))
-        pages = [Page(queue, (member.id,)) for queue, member in members]
+        by_queue = {queue: tuple(m.id for q, m in members if q == queue) for queue in QUEUES}
+        pages = [Page(queue, ids) for queue, ids in by_queue.items() if ids]
         self.both(home, model.Gate(gate, pages, SECOND))
         for queue, member in members:
             if adopter:
@@ -433,7 +484,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
                 command = kind(job.id, name, b"s") if kind is model.Signal else kind([job.id])
                 self.both(queue, command)
 
-    @rule(queue=queues, acknowledged=st.booleans(), skip=st.sampled_from([[], [], ["b"]]))
+    @rule(queue=queues, acknowledged=st.booleans(), skip=st.sampled_from([[], ["a"], ["b"]]))
     def relay(self, queue, acknowledged, skip):
         messages = self.both(queue, model.Relay({}, skip)).messages
         if messages:
@@ -484,18 +535,18 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(
         queue=queues,
         beats=st.lists(
-            st.tuples(st.sampled_from(["p", "q", ""]), st.sampled_from([1, 2, None]), spans),
-            min_size=3,
-            max_size=6,
+            st.tuples(st.sampled_from(["p", "q", ""]), st.sampled_from([None, 1, 2]), spans),
+            min_size=1,
+            max_size=4,
         ),
     )
     def deploy_apps_that_conflict(self, queue, beats):
-        """Each app has one worker, which declares one limit and one schedule, or nothing."""
-        for app, value, pause in beats:
+        """Each version declares one limit and one schedule, or nothing, and has one worker."""
+        for app, value, pause in [("p", 1, 0), ("q", 2, 0), *beats]:
             saved = [model.Schedule("x", str(value), b"spec")] if value else []
             declared = (LimiterState(), LimiterState(concurrency=value))
             fields = (f"v{value}", saved, declared, app)
-            self.both(queue, model.Heartbeat(f"of {app}", 2 * SECOND, b"", *fields))
+            self.both(queue, model.Heartbeat(f"{app}{value}", 2 * SECOND, b"", *fields))
             self.both(queue, model.Apps())
             self.both(queue, model.Schedules())
             self.pass_time(pause)
@@ -522,6 +573,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.both(queue, model.Watch(self.ids[queue][:50]))
         for name in State:
             self.both(queue, model.List(name, 2, 3, results=False))
+        self.both(queue, model.List(State.PENDING, 0, 0))
         for command in (model.Groups(), model.Schedules(), model.Workers(), model.History(9)):
             self.both(queue, command)
 

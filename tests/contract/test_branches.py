@@ -144,7 +144,7 @@ def test_a_step_beside_a_sleep_runs_once(world, start, note, join, executor):
     world.later(60, "a")
     assert (handle.result(0), world.ran) == (["charge", None], ["charge"])
     assert handle.status().attempts == 2
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @every_join
@@ -161,7 +161,7 @@ def test_a_job_that_waits_for_two_signals_needs_both(world, start, join, order):
         handle.signal(name, f"{name} agrees")
     world.work("a")
     assert handle.result(0) == ["legal agrees", "finance agrees"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @every_join
@@ -210,7 +210,7 @@ def test_each_branch_goes_on_when_its_own_wait_ends(world, start, note):
         world.work("a")
         assert world.ran == expected
     assert (handle.result(0), handle.status().attempts) == (None, 7)
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("winner", ["approve", "reject", "timer", "children"])
@@ -244,7 +244,7 @@ def test_a_race_goes_to_the_first_and_keeps_its_winner(world, start, note, winne
     world.work("a")
     assert handle.result(0) == winner
     assert [name for name in world.ran if name != "child"] == [winner]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("loser", ["is cancelled", "finishes"])
@@ -495,7 +495,7 @@ def test_children_that_lost_a_race_neither_hold_up_nor_fail_a_later_gather(world
     assert handle.result(0) == [["next"]]
 
 
-def test_a_job_with_branches_gives_up_its_ordered_line_for_its_children(world, start):
+def test_a_job_with_branches_gives_up_its_groups_order_for_its_children(world, start):
     async def job(job):
         children = job.agather("children", [world.node("child", group="g")])
         return await race(children=children, signal=job.await_for("stop"))

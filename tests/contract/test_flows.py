@@ -38,7 +38,7 @@ def test_each_call_runs_once_with_the_results_of_its_parents(world, shape, queue
     world.work()
     assert handle.result(0) == values[name]
     assert sorted(world.ran) == sorted(shape)
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_calls_enqueued_together_share_a_parent(world):
@@ -58,7 +58,7 @@ def test_a_flow_wider_than_a_page_or_a_batch_keeps_its_order(world):
     world.work()
     assert handle.result(0) == ["all", *([n, ["source"]] for n in range(420))]
     assert len(handle.flow().jobs) == 422
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_chain_may_be_longer_than_the_recursion_limit(world):
@@ -181,7 +181,7 @@ def test_a_dead_dependant_keeps_its_inputs_until_it_is_cancelled_or_removed(worl
     assert parent.result(0) == ["source"]
     assert getattr(world.app.queue("b"), verb)(child.id)
     assert world.app.queue("a").get(parent.id) is None
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_inputs_are_fetched_in_pages_and_never_enter_the_payload(world):
@@ -228,7 +228,7 @@ def test_cancelling_a_flow_ends_what_has_not_finished(world):
     assert (counts[State.COMPLETED], counts[State.CANCELLED], world.ran) == (1, 2, ["done"])
     with pytest.raises(JobCancelled, match=re.escape(handle.id)):
         handle.result(0)
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_cancelling_a_flow_starts_none_of_its_callbacks(world):
@@ -247,4 +247,4 @@ def test_cancelling_only_the_last_job_lets_its_parents_run(world):
     assert handle.cancel()
     world.work()
     assert world.ran == ["first"]
-    world.assert_tidy()
+    world.assert_no_leftovers()

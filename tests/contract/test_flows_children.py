@@ -27,7 +27,7 @@ def test_a_parent_holds_no_slot_and_spends_no_retry_while_its_children_run(world
     assert len(handle.flow().jobs) == 4
     world.work()
     assert handle.result(0) == [["c"], ["b"], ["a"]]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_many_children_keep_their_order_in_a_small_record(world):
@@ -44,7 +44,7 @@ def test_children_may_be_flows_and_one_listed_twice_runs_once(world):
     world.work()
     assert handle.result(0) == [["second", ["first"], ["hidden"]], ["first"], ["first"]]
     assert sorted(world.ran) == ["first", "hidden", "second"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_children_may_have_children_on_one_slot(world):
@@ -56,7 +56,7 @@ def test_children_may_have_children_on_one_slot(world):
     handle = fibonacci.using(keep=60).enqueue(6)
     world.work(concurrency=1)
     assert handle.result(0) == 8
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_job_in_a_flow_keeps_its_inputs_through_its_gathers(world):
@@ -70,7 +70,7 @@ def test_a_job_in_a_flow_keeps_its_inputs_through_its_gathers(world):
     world.work()
     assert handle.result(0) == ["last", (["input"], [["one more"]])]
     assert world.ran == ["input", "one", "one more", "last"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_gathers_may_run_side_by_side(world):
@@ -106,7 +106,7 @@ def test_a_parent_that_allows_failures_is_given_the_errors(world):
     handle = parent_of(world, children, allow_failures=True).enqueue()
     world.work()
     assert handle.result(0) == ["JobFailed", ["good"]]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_cancelling_the_flow_of_a_parent_cancels_its_children(world):
@@ -115,10 +115,10 @@ def test_cancelling_the_flow_of_a_parent_cancels_its_children(world):
     handle.cancel(flow=True)
     world.work()
     assert (handle.flow().counts[State.CANCELLED], world.ran) == (2, [])
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
-def test_a_parent_gives_up_its_ordered_line_so_that_its_children_can_have_it(world):
+def test_a_parent_gives_up_its_groups_order_so_that_its_children_can_have_it(world):
     world.app.limit_groups("a", ordered=True)
     handle = parent_of(world, [world.node("child", group="g")], group="g").enqueue()
     world.work()
@@ -164,7 +164,7 @@ def test_a_crash_at_any_step_of_a_gather_runs_each_child_once(world):
         if step not in died:
             break
     assert len(died) > 12
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_parent_that_lost_its_lease_cannot_add_children(world):
@@ -176,7 +176,7 @@ def test_a_parent_that_lost_its_lease_cannot_add_children(world):
     with world.hooked(freeze_once):
         world.work()
     assert (handle.result(0), world.ran) == ([["child"]], ["child"])
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("allowed", [True, False], ids=["allowed second", "allowed first"])
@@ -222,7 +222,7 @@ def test_a_child_that_was_tolerated_cannot_fail_its_parent_when_it_is_replayed(w
     assert handle.result(0) == [["second"]]
 
 
-def test_a_job_admitted_under_a_used_id_does_not_hear_the_old_jobs_children(world):
+def test_a_job_admitted_under_a_used_id_ignores_the_old_jobs_children(world):
     @world.app.task(queue="a", retries=0)
     def parent(delay):
         return current().gather("children", [world.node("child", delay=delay)])
@@ -239,14 +239,14 @@ def test_a_job_admitted_under_a_used_id_does_not_hear_the_old_jobs_children(worl
     assert handle.result(0) == [["child"]]
 
 
-@pytest.mark.parametrize("rival", [False, True])
-def test_a_parent_comes_back_to_life_only_with_its_unique_key(world, rival):
+@pytest.mark.parametrize("key_is_taken", [False, True])
+def test_a_parent_comes_back_to_life_only_with_its_unique_key(world, key_is_taken):
     world.failing.add("child")
     parent = parent_of(world, [world.node("child", queue="b")], unique="k")
     first = parent.enqueue()
     world.work()
     assert first.status().state == State.DEAD
-    holder = parent.enqueue() if rival else first
+    holder = parent.enqueue() if key_is_taken else first
     world.app.queue("b").replay_all()
-    assert first.status().state == (State.DEAD if rival else State.BLOCKED)
+    assert first.status().state == (State.DEAD if key_is_taken else State.BLOCKED)
     assert parent.enqueue().id == holder.id

@@ -1,4 +1,4 @@
-"""A flow is admitted whole or not at all, and its news arrives once, whoever dies and when."""
+"""A flow is admitted whole or not at all, and its events arrive once, whoever dies and when."""
 
 import threading
 from itertools import count
@@ -113,7 +113,7 @@ def test_a_member_that_ends_while_the_flow_is_written_strands_nobody(world, vict
     world.work()
     assert victim not in world.ran
     assert len(world.jobs(State.DEAD)) == (2 if victim == "a" else 1)
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def complete_unannounced(world):
@@ -173,7 +173,7 @@ def test_a_notice_that_is_delivered_again_counts_once(world):
     assert "outbox" in world.leftovers()["a"]
     world.work()
     assert handle.result(0) == ["last", None, ["two"]]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_queue_that_is_away_gets_its_notice_later_and_delays_no_other(world):

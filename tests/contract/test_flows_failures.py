@@ -56,7 +56,7 @@ def test_however_a_leaf_ends_each_dependant_follows_its_policy(world, queue, end
             handle.result(0)
     assert tolerant.result(0) == ["callback", error, "JobFailed"]
     assert set(world.ran) <= {"leaf", "callback"}
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_result_removed_by_hand_fails_the_job_that_needed_it(world):
@@ -69,7 +69,7 @@ def test_a_result_removed_by_hand_fails_the_job_that_needed_it(world):
     with pytest.raises(JobFailed, match=f"dependency {first.id} was removed"):
         strict.result(0)
     assert tolerant.result(0) == ["child", "ResultExpired"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_dependant_fails_at_once_but_a_callback_waits_for_all(world):
@@ -113,7 +113,7 @@ def test_replaying_the_dead_job_resumes_the_flow(world, queues):
     world.work()
     assert handle.result(0) == ["last", ["next", ["bad", ["good"]], ["good"]]]
     assert world.ran == ["good", "bad", "bad", "bad", "next", "last"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_flow_resumes_only_when_all_its_dead_jobs_are_replayed(world):
@@ -138,4 +138,4 @@ def test_a_replay_does_not_run_a_finished_callback_again(world):
     world.only(State.DEAD).replay()
     world.work()
     assert world.ran == ["bad", "callback", "bad"]
-    world.assert_tidy()
+    world.assert_no_leftovers()

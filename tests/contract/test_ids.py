@@ -36,7 +36,7 @@ def test_ids_keep_rising_when_the_clock_steps_back(backend_url):
         assert minted == sorted(set(minted)) == ids_of(queue.claim_many(20))
 
 
-def test_a_callers_id_takes_its_place_in_line_by_its_value(queue):
+def test_a_callers_id_takes_its_place_in_the_queue_by_its_value(queue):
     queue.enqueue(b"minted")
     queue.enqueue(b"largest", id="JOBAzL8n0Y58m7")
     queue.enqueue(b"smallest", id="JOB00000000000")

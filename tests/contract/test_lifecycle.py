@@ -108,7 +108,7 @@ def test_a_huge_or_broken_error_text_is_cut_to_valid_text_with_both_ends(queue):
         assert len(kept.encode()) <= limit
 
 
-def test_a_release_spends_no_retry_and_keeps_the_place_in_line(queue, clock):
+def test_a_release_spends_no_retry_and_keeps_the_place_in_the_queue(queue, clock):
     job = started(queue, b"first")
     queue.enqueue(b"second")
     queue.release(job.id, job.attempts)

@@ -259,7 +259,7 @@ def test_new_defaults_reach_more_groups_than_one_batch(queue):
         queue.enqueue_many(numbered(2), group=str(n))
     assert payloads(queue.claim_many(MANY)) == [b"0"] * MANY
     queue.limit_groups(concurrency=1)
-    queue.enqueue(b"free", group="the last in line")
+    queue.enqueue(b"free", group="the last group")
     assert queue.claim().payload == b"free"
     assert queue.claim() is None
     queue.limit_groups(concurrency=2)

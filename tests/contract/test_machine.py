@@ -1,5 +1,6 @@
 import random
 import re
+from collections import Counter
 from itertools import product
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from echomq import model
 from echomq.model import lifecycle
 from echomq.model.job import SECOND
+from echomq.model.tuning import BYTES, MAX_APPS, MAX_RECORDS, MAX_VERSIONS
 from tests.contract import situations
 from tests.contract.machine import ModelAgainstServer, compare
 from tests.lua.planting import planted
@@ -23,6 +25,7 @@ def specified_transitions():
     return {pair for old, new in rows for pair in product(old.split(", "), new.split(", "))}
 
 
+@pytest.mark.timeout(300)
 def test_the_server_agrees_with_the_model_on_every_reply_and_state(server, monkeypatch):
     transitions, save = set(), lifecycle.save
 
@@ -33,9 +36,15 @@ def test_the_server_agrees_with_the_model_on_every_reply_and_state(server, monke
         save(q, job)
 
     monkeypatch.setattr(lifecycle, "save", record_and_save)
-    met = compare(server, examples=80)
+    met = Counter()
+    # What a seed draws changes with Hypothesis and with the source, so there are some to spare.
+    for seed in range(8):
+        met += compare(server, examples=25, seed=seed)
+        missed = [name for name in situations.NAMES if not met[name]]
+        if seed >= 2 and not missed and transitions >= specified_transitions():
+            break
+    assert missed == []
     assert transitions == specified_transitions()
-    assert [name for name in situations.NAMES if not met[name]] == []
 
 
 @pytest.mark.parametrize(("right", "wrong"), BREAKAGES.values(), ids=BREAKAGES)
@@ -45,11 +54,10 @@ def test_the_comparison_notices_a_fault_planted_in_the_lua(server, tmp_path, rig
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_server_agrees_with_the_model_on_many_groups(server, seed):
+def test_the_server_agrees_with_the_model_on_many_groups(pair, seed):
     """The state machine's queues are small; these pass a batch, and make each turn a quantum."""
     draw = random.Random(seed)
-    pair = ModelAgainstServer(server)
-    groups = [None] * 20 + [f"g{n}" for n in range(draw.choice([90, 300]))]
+    groups = [None] * 20 + [f"g{n}" for n in range(draw.choice([90, 400]))]
     for _ in range(8):
         options = [
             model.Options(
@@ -74,4 +82,34 @@ def test_the_server_agrees_with_the_model_on_many_groups(server, seed):
         jobs = pair.both("a", model.Exchange(done, (), True, 0, want, prefetch, 99 * SECOND)).jobs
     pair.states_agree()
     assert pair.both("a", model.Stats()).totals.completed > 500
+
+
+@pytest.fixture
+def pair(server):
+    pair = ModelAgainstServer(server)
+    yield pair
     pair.close()
+
+
+def test_the_server_agrees_with_the_model_past_the_bounds_on_apps_and_versions(pair):
+    for n in range(MAX_APPS + 3):
+        limits = (model.LimiterState(concurrency=n % 3 or None), model.LimiterState())
+        pair.both("a", model.Heartbeat(f"w{n}", SECOND, b"", "1", (), limits, f"app{n}"))
+        pair.pass_time(SECOND // 2)
+    for n in [*range(MAX_VERSIONS + 2), 0]:
+        pair.both("a", model.Heartbeat("w", SECOND, version=f"v{n}", app="app9"))
+    assert len(pair.both("a", model.Apps()).apps) == MAX_APPS
+
+
+def test_the_server_agrees_with_the_model_past_the_bounds_on_records_and_bytes(pair):
+    large = b"x" * (BYTES // 2)
+    ids = pair.both("a", model.Enqueue([(model.Options(keep=1), [large] * 3)])).ids
+    assert len(pair.both("a", model.Get(ids))) == 2
+    jobs = pair.both("a", model.Exchange(want=3, lease=SECOND)).jobs
+    for n in range(MAX_RECORDS + 1):
+        verdict = pair.both("a", model.Signal(ids[0], f"s{n}", large if n < 3 else b""))
+    assert verdict is model.Verdict.FULL
+    assert len(pair.both("a", model.Records(ids[0]))) == 2
+    pair.both("a", model.Exchange([(job.id, job.attempts, b"") for job in jobs]))
+    pair.pass_time(SECOND)
+    assert pair.both("a", model.Exchange()).trim_due

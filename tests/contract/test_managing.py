@@ -49,7 +49,7 @@ def test_cancelling_ends_what_waits_marks_what_runs_and_is_too_late_for_the_rest
     }
 
 
-def test_a_cancelled_holder_hears_of_it_and_its_result_is_dropped(queue):
+def test_a_cancelled_holder_is_told_and_its_result_is_dropped(queue):
     job = started(queue, keep=60)
     queue.cancel(job.id)
     assert queue.extend(job.id, job.attempts) is True

@@ -33,7 +33,7 @@ def test_groups_run_side_by_side_and_one_can_opt_out(queue):
     assert sorted(claimable(queue)) == [b"None", b"None", b"a", b"b", b"loose", b"loose"]
 
 
-def test_a_delayed_job_joins_the_line_only_when_it_is_due(queue, clock):
+def test_a_delayed_job_joins_the_order_only_when_it_is_due(queue, clock):
     queue.enqueue(b"delayed", group="g", delay=5)
     job = started(queue, group="g")
     queue.enqueue(b"later id", group="g")
@@ -44,7 +44,7 @@ def test_a_delayed_job_joins_the_line_only_when_it_is_due(queue, clock):
 
 
 @pytest.mark.parametrize("come_back", RETURNS.values(), ids=RETURNS)
-def test_a_started_job_holds_the_line_even_against_a_lower_id(queue, clock, come_back):
+def test_a_started_job_holds_the_order_even_against_a_lower_id(queue, clock, come_back):
     job = started(queue, b"holder", group="g")
     queue.enqueue(b"lower", group="g", id=EARLIER_ID, priority=5)
     come_back(queue, clock, job)
@@ -78,7 +78,7 @@ def test_ending_the_order_lets_the_rest_pass_a_waiting_holder(queue):
     assert claimable(queue) == numbered(2)
 
 
-def test_more_lines_than_one_batch_keep_their_order_through_lost_leases(queue, clock):
+def test_more_groups_than_one_batch_keep_their_order_through_lost_leases(queue, clock):
     for n in range(MANY):
         queue.enqueue_many(numbered(2), group=str(n))
     for _ in range(2):

@@ -142,7 +142,7 @@ def test_a_schedule_that_is_removed_stops_and_leaves_nothing(world):
     assert not world.app.unschedule("tenant", queue="b")
     assert world.app.unschedule("tenant", queue="a")
     assert not world.app.unschedule("tenant", queue="a")
-    world.assert_tidy()
+    world.assert_no_leftovers()
     assert world.ran == ["tick"]
 
 

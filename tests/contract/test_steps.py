@@ -48,7 +48,7 @@ def test_a_retry_skips_the_steps_that_finished(world, start, note):
         return done
 
     assert start(job).result(0) == world.ran == ["a", "b", "c"]
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_async_steps_may_run_side_by_side_and_take_plain_functions(world, start, note):
@@ -82,10 +82,10 @@ def test_a_replay_skips_finished_steps_too(world, start, note):
         return current().step("a", note, "a"), 1 / (len(world.ran) - 1)
 
     handle = start(job, retries=0)
-    world.ran.append("mended")
+    world.ran.append("fixed")
     handle.replay()
     world.work("a")
-    assert (handle.result(0), world.ran) == (("a", 1), ["a", "mended"])
+    assert (handle.result(0), world.ran) == (("a", 1), ["a", "fixed"])
 
 
 def test_an_attempt_that_lost_its_lease_saves_no_step(world, start, note):
@@ -161,7 +161,7 @@ def test_a_sleep_frees_the_slot_spends_no_retry_and_outlives_its_worker(world, s
     assert handle.status().since == world.clock.now + timedelta(days=1)
     world.later(86_400, "a")
     assert (handle.result(0), world.ran) == (1, ["first", "second"])
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_crash_on_the_way_into_a_sleep_does_not_lengthen_it(world, start):
@@ -178,7 +178,7 @@ def test_a_crash_on_the_way_into_a_sleep_does_not_lengthen_it(world, start):
     assert (status.lost, status.since) == (1, began + timedelta(seconds=100))
 
 
-def test_a_sleeping_job_keeps_its_ordered_line_but_not_its_groups_slot(world):
+def test_a_sleeping_job_keeps_its_groups_order_but_not_its_slot(world):
     @world.app.task(queue="a")
     def sleeper():
         current().sleep("nap", 10)
@@ -216,7 +216,7 @@ def test_a_job_waits_for_a_signal_to_its_id(world, start, timeout):
     world.work("a")
     assert handle.result(0) == ("yes", 1)
     assert not handle.signal("late")
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_signal_sent_before_the_job_starts_counts(world):
@@ -241,7 +241,7 @@ def test_a_wait_that_timed_out_stays_timed_out(world, start):
     assert not handle.signal("approval", "yes")
     world.later(5, "a")
     assert handle.result(0) == "too late"
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("verb", ["cancel", "remove"])
@@ -249,7 +249,7 @@ def test_a_waiting_job_can_be_ended(world, start, verb):
     handle = start(approval(10**6))
     assert getattr(world.app.queue("a"), verb)(handle.id)
     assert not handle.signal("approval")
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_signals_cannot_pile_up_without_bound(world):
@@ -270,7 +270,7 @@ def test_one_command_deletes_a_bounded_number_of_steps(world, command):
     world.clock.advance(2)
     queue.backend.run("a", command)
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_record_that_is_replaced_keeps_its_place_and_counts_once(world):
@@ -283,7 +283,7 @@ def test_a_record_that_is_replaced_keeps_its_place_and_counts_once(world):
     queue.complete(id, token)
     assert [*queue.records(id).items()] == [("order", b"short"), ("step", b"1")]
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT + 6
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("timeout", [None, 2 * 86_400], ids=["sleep", "signal"])

@@ -46,7 +46,7 @@ def test_a_small_tenant_starts_within_a_round_of_a_large_one(queue):
     assert b"small" in payloads(queue.claim_many(2))
 
 
-def test_a_group_that_keeps_refilling_does_not_jump_the_line(queue):
+def test_a_group_that_keeps_refilling_does_not_jump_its_turn(queue):
     queue.enqueue_many([b"steady"] * 5, group="steady")
     order = []
     for _ in range(6):

@@ -59,7 +59,7 @@ def test_why_names_the_limit_in_the_way_and_when_it_lifts(queue, clock, scope):
     assert reason() == ("no-worker", None)
 
 
-def test_why_names_the_job_that_holds_an_ordered_line(queue):
+def test_why_names_the_job_that_holds_an_ordered_group(queue):
     queue.limit_groups(ordered=True)
     holder = started(queue, group="g")
     id = queue.enqueue(b"", group="g").id

@@ -147,7 +147,7 @@ class World:
         found = {queue: leftovers(self.tap.inner, queue) for queue in QUEUES}
         return {queue: names for queue, names in found.items() if names}
 
-    def assert_tidy(self):
+    def assert_no_leftovers(self):
         """Once the dead are removed and every `keep` has passed, nothing may remain."""
         for queue in QUEUES:
             self.direct.queue(queue).purge(State.DEAD)

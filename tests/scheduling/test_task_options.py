@@ -100,7 +100,7 @@ def test_a_throttle_lets_one_through_a_window_for_each_key(world, declare, key, 
         world.app.enqueue_many(send.prepare(tenant, str(n)) for tenant in "ab")
         world.later(30)
     assert sorted(world.ran) == expected
-    world.assert_tidy()
+    world.assert_no_leftovers()
 
 
 def test_a_debounce_runs_the_newest_arguments_after_a_quiet_time(world, declare):
