@@ -22,7 +22,7 @@ help:
 	@echo 'make test-hosts                    test the client under uWSGI, gunicorn, uvicorn and gevent'
 	@echo 'make test-python314                test tasks and workers on Python 3.14'
 	@echo 'make lua-coverage                  run the contract suite, and list the Lua that it misses'
-	@echo 'make chaos [ARGS=...]              check the guarantees under a storm of faults'
+	@echo 'make chaos [ARGS=...]              check the guarantees under injected faults'
 	@echo 'make differential [ARGS=...]       compare the model with the Lua on fresh seeds'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
 	@echo 'make bench [ARGS=...]              run the benchmarks'

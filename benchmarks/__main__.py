@@ -98,7 +98,7 @@ def main(
         raise click.ClickException(str(error)) from None
     with server:
         facts = machine.describe(plan, server)
-        results = runner.carry_out(plan, server, _console(stderr=True), patience * 60)
+        results = runner.run_plan(plan, server, _console(stderr=True), patience * 60)
     facts["Runs that lost CPU"] = f"{results.repeated} repeated, {results.disturbed} kept"
 
     report = Report(results, plan.systems, facts)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.child.settings import Caller, Handler
-from benchmarks.rig import Reply, Rig, Run, Verb
+from benchmarks.processes import Processes, Reply, Run, Verb
 
 _MOST_JOBS = 1_000_000
 _MOST_BYTES = 200_000_000
@@ -31,76 +31,78 @@ def drain(run: Run, handler: Handler, *, tuned: bool = True, share: float = 1) -
     `share` shrinks the backlog for a workload that is slower than the system's usual pace.
     """
     jobs = _bounded(run, run.system.pace * run.seconds * share)
-    with run.rig(handler=handler, results=not tuned, tuned=tuned, report_from=jobs) as rig:
-        rig.ask("enqueue_many", jobs)
-        rig.expect("the backlog", rig.ask("unfinished").value, jobs)
+    with run.processes(
+        handler=handler, results=not tuned, tuned=tuned, report_from=jobs
+    ) as processes:
+        processes.ask("enqueue_many", jobs)
+        processes.expect("the backlog", processes.ask("unfinished").value, jobs)
         cpu = _server_cpu(run)
-        rig.start_worker()
-        began = rig.next_report(1).time
-        rig.next_report(jobs)
-        ended = rig.wait_until_settled()
+        processes.start_worker()
+        began = processes.next_report(1).time
+        processes.next_report(jobs)
+        ended = processes.wait_until_settled()
         cpu = _server_cpu(run) - cpu
-        rig.expect_no_more_reports()
+        processes.expect_no_more_reports()
     return Drained(jobs / (ended - began), cpu / jobs)
 
 
 def enqueue(run: Run, verb: Verb, caller: Caller | None = None, callers: int = 1) -> Enqueued:
     """Time a producer with no worker running."""
-    with run.rig(caller=caller) as rig:
-        sent, jobs = _warm_up(run, lambda jobs: rig.ask(verb, jobs, callers=callers))
-        reply = rig.ask(verb, jobs, callers=callers)
-        rig.expect("the backlog", rig.ask("unfinished").value, sent + jobs)
+    with run.processes(caller=caller) as processes:
+        sent, jobs = _warm_up(run, lambda jobs: processes.ask(verb, jobs, callers=callers))
+        reply = processes.ask(verb, jobs, callers=callers)
+        processes.expect("the backlog", processes.ask("unfinished").value, sent + jobs)
     return Enqueued(jobs / reply.seconds, _bytes_freed_by_flush(run) / (sent + jobs))
 
 
 def pickup(run: Run) -> list[float]:
     """Time single jobs on an idle worker, from before the enqueue until the handler begins."""
     untimed = run.system.jit_jobs
-    with run.rig(latency=True, report_from=untimed + 1) as rig:
-        _start_warm_worker(run, rig)
+    with run.processes(latency=True, report_from=untimed + 1) as processes:
+        _start_warm_worker(run, processes)
         samples = []
         for number in _idle_moments(run):
             # The producer lingers so that the harness does not wake and take a core meanwhile.
-            began = rig.ask("enqueue", linger=0.001).began
-            samples.append(rig.next_report(untimed + number).time - began)
-        rig.wait_until_settled()
-        rig.expect_no_more_reports()
+            began = processes.ask("enqueue", linger=0.001).began
+            samples.append(processes.next_report(untimed + number).time - began)
+        processes.wait_until_settled()
+        processes.expect_no_more_reports()
     return samples[_WARM_UP_SAMPLES:]
 
 
 def round_trip(run: Run) -> list[float]:
     """Time single jobs on an idle worker, from before the enqueue until the result is back."""
-    with run.rig(latency=True, results=True) as rig:
-        _start_warm_worker(run, rig)
-        samples = [_results(run, rig, "call", 1).seconds for _ in _idle_moments(run)]
+    with run.processes(latency=True, results=True) as processes:
+        _start_warm_worker(run, processes)
+        samples = [_results(run, processes, "call", 1).seconds for _ in _idle_moments(run)]
     return samples[_WARM_UP_SAMPLES:]
 
 
 def fan_in(run: Run) -> float:
     """Give the parts a second of one flow, from building it until the caller has its total."""
     parts = _bounded(run, run.system.pace * run.seconds / 2)
-    with run.rig(results=True) as rig:
-        rig.start_worker()
-        _results(run, rig, "fan_in", 10)
-        return parts / _results(run, rig, "fan_in", parts).seconds
+    with run.processes(results=True) as processes:
+        processes.start_worker()
+        _results(run, processes, "fan_in", 10)
+        return parts / _results(run, processes, "fan_in", parts).seconds
 
 
 def percentile(samples: list[float], rank: int) -> float:
     return statistics.quantiles(samples, n=100, method="inclusive")[rank - 1]
 
 
-def _results(run: Run, rig: Rig, verb: Verb, jobs: int) -> Reply:
-    reply = rig.ask(verb, jobs)
-    rig.expect("the result", reply.value, jobs * run.payload_size)
+def _results(run: Run, processes: Processes, verb: Verb, jobs: int) -> Reply:
+    reply = processes.ask(verb, jobs)
+    processes.expect("the result", reply.value, jobs * run.payload_size)
     return reply
 
 
-def _start_warm_worker(run: Run, rig: Rig) -> None:
-    rig.start_worker()
+def _start_warm_worker(run: Run, processes: Processes) -> None:
+    processes.start_worker()
     if run.system.jit_jobs:
-        rig.ask("enqueue", run.system.jit_jobs, callers=100)
-        rig.next_report(1)
-        rig.wait_until_settled()
+        processes.ask("enqueue", run.system.jit_jobs, callers=100)
+        processes.next_report(1)
+        processes.wait_until_settled()
 
 
 def _warm_up(run: Run, send: Callable[[int], Reply]) -> tuple[int, int]:

@@ -15,8 +15,8 @@ from benchmarks import environments, machine
 from benchmarks.errors import BenchmarkError
 from benchmarks.figures import Figure, Metric, rounded
 from benchmarks.plan import Plan
+from benchmarks.processes import Run
 from benchmarks.results import Failure, Results
-from benchmarks.rig import Run
 from benchmarks.scenarios import Scenario
 from benchmarks.systems import ECHOMQ, System
 from benchmarks.workloads import METRICS, Workload
@@ -31,7 +31,7 @@ class _Turn(NamedTuple):
     take: Callable[[], dict[Metric, float]]
 
 
-class _Calm:
+class _QuietMachine:
     """Repeats a run, whoever's it is, if a hypervisor took CPU from it; for so long in all."""
 
     def __init__(self, server: Server, results: Results, patience: float) -> None:
@@ -52,10 +52,10 @@ class _Calm:
             self._results.repeated += 1
 
 
-def carry_out(plan: Plan, server: Server, console: Console, patience: float) -> Results:
+def run_plan(plan: Plan, server: Server, console: Console, patience: float) -> Results:
     """A system that fails is reported, and does not cost the others their figures."""
     results = Results()
-    calm = _Calm(server, results, patience)
+    quiet = _QuietMachine(server, results, patience)
     missing = _install(plan, results, console)
     failed: set[tuple[System, str]] = set()
     for number in range(plan.rounds):
@@ -64,7 +64,7 @@ def carry_out(plan: Plan, server: Server, console: Console, patience: float) -> 
                 continue
             label = f"round {number + 1}/{plan.rounds}  {name:<17}{system.title:<20}"
             try:
-                figures = calm.take(take)
+                figures = quiet.take(take)
             except Exception as error:
                 reason = str(error) if isinstance(error, BenchmarkError) else traceback.format_exc()
                 results.failures.append(Failure(system.name, name, reason))

@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import measures
 from benchmarks.child.settings import SLEEP, SLEEP_CONCURRENCY, Caller, Handler
 from benchmarks.figures import Metric
-from benchmarks.rig import Run
+from benchmarks.processes import Run
 from benchmarks.systems import System
 
 _DRAINS = ("drain-async", "drain-def")

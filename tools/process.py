@@ -35,14 +35,14 @@ class Child:
     def alive(self) -> bool:
         if self._process.poll() is None:
             return True
-        self._dismiss_guard()
+        self._stop_guard()
         return False
 
     def kill(self) -> None:
         """Send SIGKILL and wait for the end."""
         self._process.kill()
         self._process.wait()
-        self._dismiss_guard()
+        self._stop_guard()
 
     def stop(self) -> None:
         """Send SIGTERM and wait for the end, with SIGKILL if it is slow to come."""
@@ -51,7 +51,7 @@ class Child:
             self._process.wait(15)
         self.kill()
 
-    def _dismiss_guard(self) -> None:
+    def _stop_guard(self) -> None:
         """Once the child is reaped its pid may be reused, so the guard must never fire."""
         self._guard.kill()
         self._guard.wait()

@@ -53,7 +53,7 @@ def fair_start(server: Server) -> Iterator[Figure]:
         drain(app, BACKLOG + 2)
     yield Figure("jobs started before a small group's first", started.index("small"), "jobs")
     ahead = started.index("newcomer") - BACKLOG // 2
-    yield Figure("the same in mid-drain, with those already claimed ahead", ahead, "jobs")
+    yield Figure("the same in mid-drain, with those already prefetched", ahead, "jobs")
 
 
 @scenario

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MANY_DEAD = 100
 _NEARLY_FULL = 0.9
 
-# Each with as many arguments as the server needs to judge it. "K" stands for a key.
+# Each with as many arguments as the server needs to check it. "K" stands for a key.
 NEEDED = (
     *("PING", "INFO", "TIME", "WAIT 0 0", "SCRIPT LOAD x", "EVAL x 1 K", "EVALSHA x 1 K", "MULTI"),
     *("EXEC", "PUBLISH C x", "SUBSCRIBE C", "EXISTS K", "GET K", "SET K x", "BZPOPMIN K 1"),

@@ -113,7 +113,7 @@ def test_a_narrow_terminal_loses_the_least_needed_columns_and_never_an_id(queue,
     assert "group" not in heading
 
 
-def test_top_prints_a_line_of_json_for_each_look(cli, queue):
+def test_top_prints_a_line_of_json_for_each_refresh(cli, queue):
     queue.enqueue(b"x")
     lines = cli("top --json -n 2 -i 0.1").stdout.splitlines()
     assert [json.loads(line)["queues"][0]["counts"]["pending"] for line in lines] == [1, 1]

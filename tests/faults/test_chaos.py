@@ -23,7 +23,7 @@ def chaos(folder, *options):
     return run
 
 
-def test_a_short_storm_with_every_fault_of_one_server_breaks_no_promise(monkeypatch, tmp_path):
+def test_a_short_run_with_every_fault_of_one_server_breaks_no_promise(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     run = chaos(ROOT, "--jobs=3000", "--faults=8")
     assert run.returncode == 0

@@ -42,8 +42,8 @@ def job(serial, start, end, queue="bulk", group=None, **sent):
 
 def sound():
     events = job(1, 10, 20) | job(2, 10, 5000) | job(3, 50, 60, delay=40 * STEP)
-    lapse = 10 + LEASE // STEP
-    nacks = Nack(1, at(lapse), lost=True), Nack(2, at(3500), raised_by=2)
+    expiry = 10 + LEASE // STEP
+    nacks = Nack(1, at(expiry), lost=True), Nack(2, at(3500), raised_by=2)
     events["row 2"] = replace(events["row 2"], token=3, returned_by=3, nacks=nacks)
     events["retry 2"] = Started(id_of(2), 2, at(3000), LEASE)
     events["last try 2"] = Started(id_of(2), 3, at(4000), LEASE)
@@ -90,9 +90,9 @@ PLANTED = {
     "twice under one token": {"retry 2": {"token": 1}},
     "ran under token 4, and ended under 3": {"last try 2": {"token": 4}},
     "took the result of token 1": {"row 2": {"returned_by": 1}},
-    "took the error of token 1": {"row 2": {"setbacks": (LOST, Nack(2, at(3500), False, 1))}},
-    "ended twice": {"row 1": {"setbacks": (LOST,)}},
-    "token 2 neither failed nor was lost": {"row 2": {"setbacks": (LOST,)}},
+    "took the error of token 1": {"row 2": {"nacks": (LOST, Nack(2, at(3500), False, 1))}},
+    "ended twice": {"row 1": {"nacks": (LOST,)}},
+    "token 2 neither failed nor was lost": {"row 2": {"nacks": (LOST,)}},
     "token 1 neither failed nor was lost": {"suspended": None},
     "while token 2 held it": {"last try 2": {"at": at(3499)}},
     "before its lease ran out": {"start 2": {"at": at(11)}},

@@ -4,7 +4,7 @@ import pytest
 
 import echomq
 from echomq import ids
-from tests.faults.rig import Holds
+from tests.faults.held_jobs import Holds
 from tests.support import PATIENCE, both_styles, connected, working
 from tools.servers import Server
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import Holds, assert_ran_once
+from tests.faults.held_jobs import Holds, assert_ran_once
 from tests.support import PATIENCE, calls_of, connected, falls_idle, working
 from tools.proxy import Proxy
 from tools.servers import Server

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import echomq
-from tests.faults.rig import Holds, assert_ran_once
+from tests.faults.held_jobs import Holds, assert_ran_once
 from tests.support import PATIENCE, connected, working
 from tests.topologies.workload import exercise
 from tools.topologies import SentinelSet

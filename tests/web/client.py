@@ -34,7 +34,7 @@ class Page(HTMLParser):
         return next((a["href"] for _, a in self.elements if a.get("rel") == "next"), None)
 
 
-class Visitor(TestClient):
+class Browser(TestClient):
     def __init__(self, site, **options):
         super().__init__(site, base_url="http://localhost", **options)
 

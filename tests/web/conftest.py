@@ -2,7 +2,7 @@ import pytest
 
 import echomq
 from echomq.web import Dashboard
-from tests.web.client import Visitor
+from tests.web.client import Browser
 
 
 @pytest.fixture
@@ -12,5 +12,5 @@ def app(url, clock):
 
 
 @pytest.fixture
-def visitor(app):
-    return Visitor(Dashboard(app, authorize=lambda request: True))
+def browser(app):
+    return Browser(Dashboard(app, authorize=lambda request: True))

@@ -6,7 +6,7 @@ from starlette.routing import Mount
 import echomq
 from echomq.web import Dashboard, Site, access, pages
 from tests.inspection.support import bury
-from tests.web.client import OWN, SECRET, SECTIONS, Page, Visitor
+from tests.web.client import OWN, SECRET, SECTIONS, Browser, Page
 
 
 @pytest.mark.parametrize(
@@ -37,15 +37,15 @@ def test_off_loopback_it_refuses_to_listen_without_a_password(host, monkeypatch)
 
 
 def test_every_path_needs_the_password(app, server):
-    visitor = Visitor(Dashboard(app, password="pässword:1"))
+    browser = Browser(Dashboard(app, password="pässword:1"))
     wrong = [{}, {"auth": ("me", "pässword")}, {"headers": {"Authorization": "Basic %"}}]
     for path in [*SECTIONS, "/static/live.js", "/nowhere", "/api/jobs"]:
         for credentials in wrong:
-            response = visitor.get(path, **credentials)
+            response = browser.get(path, **credentials)
             assert response.status_code == 401
             assert response.headers["WWW-Authenticate"].startswith("Basic")
             assert server.address not in response.text
-    assert visitor.get("/", auth=("anyone", "pässword:1")).status_code == 200
+    assert browser.get("/", auth=("anyone", "pässword:1")).status_code == 200
 
 
 async def admit_later(request):
@@ -69,8 +69,8 @@ async def refuse_later(request):
 )
 def test_only_true_from_the_hosts_callback_admits(app, authorize, status):
     site = Dashboard(app, authorize=authorize)
-    visitor = Visitor(site, follow_redirects=False, raise_server_exceptions=False)
-    assert visitor.get("/").status_code == status
+    browser = Browser(site, follow_redirects=False, raise_server_exceptions=False)
+    assert browser.get("/").status_code == status
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_only_true_from_the_hosts_callback_admits(app, authorize, status):
     ],
 )
 def test_with_no_password_it_answers_only_as_localhost(app, client, headers, status):
-    visitor = Visitor(Dashboard(app, authorize=access.is_local), client=(client, 1))
-    assert visitor.get("/", headers=headers).status_code == status
+    browser = Browser(Dashboard(app, authorize=access.is_local), client=(client, 1))
+    assert browser.get("/", headers=headers).status_code == status
 
 
 def test_it_answers_only_under_the_host_names_given(app):
-    visitor = Visitor(Dashboard(app, authorize=admit_later, hosts=["Queues.example"]))
-    assert visitor.get("/", headers={"Host": "queues.example:443"}).status_code == 200
-    assert visitor.get("/").status_code == 403
+    browser = Browser(Dashboard(app, authorize=admit_later, hosts=["Queues.example"]))
+    assert browser.get("/", headers={"Host": "queues.example:443"}).status_code == 200
+    assert browser.get("/").status_code == 403
 
 
 def changes(id):
@@ -111,48 +111,48 @@ def changes(id):
         {"Sec-Fetch-Site": "same-site"},
     ],
 )
-def test_a_change_from_another_origin_is_refused(visitor, queue, headers):
+def test_a_change_from_another_origin_is_refused(browser, queue, headers):
     [id] = bury(queue, "boom")
-    assert {visitor.post(path, headers=headers).status_code for path in changes(id)} == {403}
+    assert {browser.post(path, headers=headers).status_code for path in changes(id)} == {403}
     assert queue.get(id).state == "dead"
 
 
-def test_a_change_by_get_is_refused(visitor, queue):
+def test_a_change_by_get_is_refused(browser, queue):
     [id] = bury(queue, "boom")
-    assert {visitor.get(path, headers=OWN).status_code for path in changes(id)} == {405}
+    assert {browser.get(path, headers=OWN).status_code for path in changes(id)} == {405}
     assert queue.get(id).state == "dead"
 
 
-def test_a_change_passes_a_proxy_that_rewrites_the_host(visitor, queue):
+def test_a_change_passes_a_proxy_that_rewrites_the_host(browser, queue):
     [id] = bury(queue, "boom")
     headers = {"Origin": "https://queues.example", "Sec-Fetch-Site": "same-origin"}
-    visitor.post("/replay?queue=default", headers=headers)
+    browser.post("/replay?queue=default", headers=headers)
     assert queue.get(id).state == "pending"
 
 
 @pytest.mark.parametrize("back", ["//other.example", "https://other.example", "/\\other.example"])
-def test_a_change_never_leads_to_another_site(visitor, queue, back):
+def test_a_change_never_leads_to_another_site(browser, queue, back):
     queue.enqueue(b"")
     query = {"queue": "default", "back": back}
-    response = visitor.post("/pause", params=query, headers=OWN, follow_redirects=False)
+    response = browser.post("/pause", params=query, headers=OWN, follow_redirects=False)
     assert response.headers["Location"] == "/?did=pause"
 
 
 def test_read_only_shows_no_button_and_takes_no_change(app, queue):
     [id] = bury(queue, "boom")
     queue.enqueue(b"", group="acme")
-    visitor = Visitor(Dashboard(app, authorize=admit_later, read_only=True, token=SECRET))
-    for page in map(visitor.open, [*SECTIONS, f"/jobs/{id}", "/jobs?state=dead"]):
+    browser = Browser(Dashboard(app, authorize=admit_later, read_only=True, token=SECRET))
+    for page in map(browser.open, [*SECTIONS, f"/jobs/{id}", "/jobs?state=dead"]):
         assert (page.status, page.buttons) == (200, {})
     headers = {**OWN, "Authorization": f"Bearer {SECRET}"}
     for path in [*changes(id), "/api/jobs"]:
-        assert visitor.post(path, headers=headers, json={"task": "add"}).status_code == 403
-    assert visitor.get(f"/api/jobs/{id}", headers=headers).json()["state"] == "dead"
+        assert browser.post(path, headers=headers, json={"task": "add"}).status_code == 403
+    assert browser.get(f"/api/jobs/{id}", headers=headers).json()["state"] == "dead"
 
 
-def test_every_response_has_a_strict_policy_and_no_page_has_inline_code(visitor, queue):
+def test_every_response_has_a_strict_policy_and_no_page_has_inline_code(browser, queue):
     [id] = bury(queue, "boom")
-    pages = [*map(visitor.open, [*SECTIONS, f"/jobs/{id}", "/nowhere"]), Page(visitor.post("/"))]
+    pages = [*map(browser.open, [*SECTIONS, f"/jobs/{id}", "/nowhere"]), Page(browser.post("/"))]
     for page in pages:
         policy = page.response.headers["Content-Security-Policy"]
         assert "default-src 'none'" in policy
@@ -167,12 +167,12 @@ def test_mounted_it_keeps_every_link_under_its_path(app, queue):
     [id] = bury(queue, "boom")
     dashboard = Dashboard(app, authorize=lambda request: request.app is host)
     host = Starlette(routes=[Mount("/ops", routes=[Mount("/job queues", dashboard)])])
-    visitor, root = Visitor(host), "/ops/job%20queues"
+    browser, root = Browser(host), "/ops/job%20queues"
     for path in ["", *SECTIONS, f"/search?id={id}"]:
-        page = visitor.open(root + path)
+        page = browser.open(root + path)
         links = {*page.values("href"), *page.values("src"), *page.values("action")} - {"#main"}
         assert page.status == 200
         assert {link[: len(root) + 1] for link in links} == {root + "/"}
-    assert {visitor.get(link).status_code for link in page.values("src")} == {200}
-    assert visitor.press(page, f"Replay {id}").response.url.path == f"/ops/job queues/jobs/{id}"
+    assert {browser.get(link).status_code for link in page.values("src")} == {200}
+    assert browser.press(page, f"Replay {id}").response.url.path == f"/ops/job queues/jobs/{id}"
     assert queue.get(id).state == "pending"

@@ -7,13 +7,13 @@ from starlette.routing import Mount, Router
 import echomq
 from echomq.web import Dashboard, JobsAPI
 from tests.inspection.support import bury
-from tests.web.client import SECRET, Visitor
+from tests.web.client import SECRET, Browser
 from tools.proxy import Proxy
 from tools.servers import Server
 
 
 def client_of(site):
-    return Visitor(site, headers={"Authorization": f"Bearer {SECRET}"})
+    return Browser(site, headers={"Authorization": f"Bearer {SECRET}"})
 
 
 @pytest.fixture
@@ -56,13 +56,13 @@ def test_given_only_a_bus_it_takes_any_task_and_reads_any_job(app, queue):
 
 
 def test_only_the_token_opens_the_api_and_it_opens_nothing_else(app):
-    visitor = Visitor(Dashboard(app, password="the-password", token=SECRET))
+    browser = Browser(Dashboard(app, password="the-password", token=SECRET))
     wrong = [{}, {"auth": ("", "the-password")}, {"headers": {"Authorization": "Bearer other"}}]
     for credentials in wrong:
-        response = visitor.post("/api/jobs", json=BILL, **credentials)
+        response = browser.post("/api/jobs", json=BILL, **credentials)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "unauthorized")
-        assert visitor.get("/api/jobs/JOB0NbAb1xcFCy", **credentials).status_code == 401
-    assert client_of(visitor.app).get("/").status_code == 401
+        assert browser.get("/api/jobs/JOB0NbAb1xcFCy", **credentials).status_code == 401
+    assert client_of(browser.app).get("/").status_code == 401
 
 
 @pytest.mark.parametrize(

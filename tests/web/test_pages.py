@@ -9,7 +9,7 @@ from echomq import model
 from echomq.inspection.listing import SCAN_JOBS
 from echomq.web import Dashboard, pages
 from tests.inspection.support import beat, bury
-from tests.web.client import OWN, SECTIONS, Page, Visitor
+from tests.web.client import OWN, SECTIONS, Browser, Page
 from tools.servers import Server
 
 
@@ -17,15 +17,15 @@ def listed(page):
     return re.findall(r"JOB\w{11}", page.text)
 
 
-def test_an_empty_server_says_what_would_be_there_and_stays_empty(visitor, app):
+def test_an_empty_server_says_what_would_be_there_and_stays_empty(browser, app):
     titles = ["queues yet", "pending jobs", "dead jobs", "group has", "schedules", "workers"]
     for path, title in zip(SECTIONS, titles, strict=True):
-        assert f"No {title}" in visitor.open(path).text
-    assert visitor.post("/pause?queue=typo", headers=OWN).status_code == 404
+        assert f"No {title}" in browser.open(path).text
+    assert browser.post("/pause?queue=typo", headers=OWN).status_code == 404
     assert app.bus.queue_names() == []
 
 
-def test_the_overview_shows_counts_limits_and_a_missing_worker(visitor, queue, clock):
+def test_the_overview_shows_counts_limits_and_a_missing_worker(browser, queue, clock):
     bury(queue, "boom", 2)
     queue.enqueue_many([b""] * 1200)
     queue.limit(concurrency=8, rate="100/s")
@@ -34,70 +34,70 @@ def test_the_overview_shows_counts_limits_and_a_missing_worker(visitor, queue, c
     row = (
         "default No worker 1,200 0 0 0 2 \N{EN DASH} 1.5 min 0 8 at once, 100/s; in order per group"
     )
-    assert row in visitor.open("/").text
-    assert "Whole queue 8 at once, 100/s" in visitor.open("/", queue="default").text
+    assert row in browser.open("/").text
+    assert "Whole queue 8 at once, 100/s" in browser.open("/", queue="default").text
 
 
 @pytest.mark.parametrize("name", ["default", "..", "a:b"])
-def test_a_queue_is_paused_and_resumed(visitor, app, name):
+def test_a_queue_is_paused_and_resumed(browser, app, name):
     queue = app.queue(name)
     queue.enqueue(b"")
-    paused = visitor.press(visitor.open("/", queue=name), f"Pause {name}")
+    paused = browser.press(browser.open("/", queue=name), f"Pause {name}")
     assert queue.claim() is None
-    visitor.press(paused, f"Resume {name}")
+    browser.press(paused, f"Resume {name}")
     assert queue.claim()
 
 
-def test_groups_come_by_backlog_and_one_can_be_paused(visitor, queue):
+def test_groups_come_by_backlog_and_one_can_be_paused(browser, queue):
     for group, count in {"small": 1, "a&b=c/d": 3, "middle": 2}.items():
         queue.enqueue_many([b""] * count, group=group)
-    page = visitor.open("/groups")
+    page = browser.open("/groups")
     assert [*page.buttons] == ["Pause a&b=c/d", "Pause middle", "Pause small"]
-    visitor.press(page, "Pause a&b=c/d")
+    browser.press(page, "Pause a&b=c/d")
     assert {job.group for job in queue.claim_many(6)} == {"small", "middle"}
     queue.purge()
-    assert "Resume a&b=c/d" in visitor.open("/groups", group="a&b=c/d").buttons
+    assert "Resume a&b=c/d" in browser.open("/groups", group="a&b=c/d").buttons
 
 
-def test_pages_of_jobs_hold_each_job_once(visitor, queue):
+def test_pages_of_jobs_hold_each_job_once(browser, queue):
     ids = [receipt.id for receipt in queue.enqueue_many([b""] * 120)]
     seen, address = [], "/jobs"
     while address:
-        page = visitor.open(address)
+        page = browser.open(address)
         seen, address = seen + listed(page), page.next
     assert seen == ids
 
 
-def test_jobs_are_chosen_by_state_task_and_queue(visitor, app, queue):
+def test_jobs_are_chosen_by_state_task_and_queue(browser, app, queue):
     add = queue.enqueue(b'["maths.add",[1,2],{}]').id
     later = queue.enqueue(b'["maths.add",[3,4],{}]', delay=60).id
     mail = app.queue("mail").enqueue(b'["send",[],{}]').id
-    assert listed(visitor.open("/jobs")) == [add, mail]
-    assert listed(visitor.open("/jobs", task="add")) == [add]
-    assert listed(visitor.open("/jobs", queue="mail")) == [mail]
-    assert listed(visitor.open("/jobs", state="scheduled", task="")) == [later]
+    assert listed(browser.open("/jobs")) == [add, mail]
+    assert listed(browser.open("/jobs", task="add")) == [add]
+    assert listed(browser.open("/jobs", queue="mail")) == [mail]
+    assert listed(browser.open("/jobs", state="scheduled", task="")) == [later]
 
 
-def test_a_search_of_a_long_queue_stops_and_offers_to_go_on(visitor, queue):
+def test_a_search_of_a_long_queue_stops_and_offers_to_go_on(browser, queue):
     queue.enqueue_many([b""] * SCAN_JOBS)
     needle = queue.enqueue(b'["needle"]').id
-    first = visitor.open("/jobs", task="needle")
+    first = browser.open("/jobs", task="needle")
     assert "None of the 5,000 jobs searched so far matches" in first.text
-    assert listed(visitor.open(first.next)) == [needle]
+    assert listed(browser.open(first.next)) == [needle]
 
 
-def test_with_many_queues_the_fullest_are_shown(visitor, app):
+def test_with_many_queues_the_fullest_are_shown(browser, app):
     for n in range(pages.MAX_CARDS + 2):
         app.queue(f"q{n}").enqueue_many([b""] * (n + 1))
-    page = visitor.open("/jobs")
+    page = browser.open("/jobs")
     assert "Not shown: 2 smaller queues" in page.text
     assert "q11" in page.values("aria-label")
     assert "q1" not in page.values("aria-label")
 
 
-def test_a_job_is_found_by_its_id_alone(visitor, app):
+def test_a_job_is_found_by_its_id_alone(browser, app):
     id = app.queue("far").enqueue(b"the payload", id="JOB0NbAb1xcFCy").id
-    assert "the payload" in visitor.open("/search", id=f" {id} ").text
+    assert "the payload" in browser.open("/search", id=f" {id} ").text
 
 
 @pytest.mark.parametrize(
@@ -112,14 +112,14 @@ def test_a_job_is_found_by_its_id_alone(visitor, app):
         ("/static/absent.js", 404, "no such page"),
     ],
 )
-def test_a_bad_address_is_explained(visitor, queue, address, status, message):
+def test_a_bad_address_is_explained(browser, queue, address, status, message):
     queue.enqueue(b"")
-    page = visitor.open(address)
+    page = browser.open(address)
     assert page.status == status
     assert message in page.text
 
 
-def test_a_jobs_page_tells_its_story(visitor, app):
+def test_a_jobs_page_tells_its_story(browser, app):
     @app.task(name="charge", retries=1, backoff=0)
     def charge(amount: Decimal, currency: str):
         job = echomq.current()
@@ -129,28 +129,28 @@ def test_a_jobs_page_tells_its_story(visitor, app):
         return amount * 2
 
     id = charge.enqueue(Decimal("1.50"), currency="ISK").id
-    assert "No worker is serving its queue" in visitor.open(f"/jobs/{id}").text
+    assert "No worker is serving its queue" in browser.open(f"/jobs/{id}").text
     echomq.Worker(app).run(burst=True)
-    text = visitor.open(f"/jobs/{id}").text
+    text = browser.open(f"/jobs/{id}").text
     assert "Decimal('1.50'), currency='ISK'" in text
     assert 'raise LookupError("no rate")' in text
     assert "reserve step '3 items'" in text
     assert "Decimal('3.00')" in text
 
 
-def test_progress_with_a_total_is_a_bar(visitor, app, queue):
+def test_progress_with_a_total_is_a_bar(browser, app, queue):
     queue.enqueue(b"")
     job = queue.claim()
     queue.progress(job.id, job.attempts, app.codec.encode({"done": 3, "total": 12}))
-    assert "25.0%" in visitor.open(f"/jobs/{job.id}").values("width")
+    assert "25.0%" in browser.open(f"/jobs/{job.id}").values("width")
 
 
-def test_a_flow_is_drawn_with_each_job_right_of_its_inputs(visitor, app):
+def test_a_flow_is_drawn_with_each_job_right_of_its_inputs(browser, app):
     add = app.task(name="add")(lambda *numbers: sum(numbers))
     first, second = add.prepare(1), add.using(queue="other").prepare(2)
     middle = add.prepare(first.output)
     handles = app.enqueue_many([first, second, middle, add.prepare(middle.output, second.output)])
-    page = visitor.open(f"/jobs/{handles[2].id}")
+    page = browser.open(f"/jobs/{handles[2].id}")
     links = [a["href"][6:20] for _, a in page.elements if a.get("class", "").startswith("node")]
     places = [tuple(map(float, re.findall(r"[\d.]+", at))) for at in page.values("transform")]
     xs = [dict(zip(links, places, strict=True))[handle.id][0] for handle in handles]
@@ -159,47 +159,47 @@ def test_a_flow_is_drawn_with_each_job_right_of_its_inputs(visitor, app):
     assert (len({*places}), page.values("class").count("edge")) == (4, 3)
 
 
-def test_a_job_is_replayed_cancelled_and_removed(visitor, queue):
+def test_a_job_is_replayed_cancelled_and_removed(browser, queue):
     [id] = bury(queue, "boom", keep=60)
-    dead = visitor.open(f"/jobs/{id}")
-    pending = visitor.press(dead, f"Replay {id}")
+    dead = browser.open(f"/jobs/{id}")
+    pending = browser.press(dead, f"Replay {id}")
     assert "Replayed 1 job." in pending.text
-    again = visitor.press(dead, f"Replay {id}")
+    again = browser.press(dead, f"Replay {id}")
     assert again.status == 409
     assert "it is not dead" in again.text
-    cancelled = visitor.press(pending, f"Cancel job {id}")
+    cancelled = browser.press(pending, f"Cancel job {id}")
     assert queue.get(id).state == "cancelled"
-    assert "Nothing changed" in visitor.press(pending, f"Cancel job {id}").text
-    assert "Removed the job." in visitor.press(cancelled, f"Remove {id}").text
+    assert "Nothing changed" in browser.press(pending, f"Cancel job {id}").text
+    assert "Removed the job." in browser.press(cancelled, f"Remove {id}").text
     assert queue.get(id) is None
 
 
-def test_cancelling_a_job_that_is_not_kept_does_not_end_on_an_error(visitor, queue):
+def test_cancelling_a_job_that_is_not_kept_does_not_end_on_an_error(browser, queue):
     id = queue.enqueue(b"").id
-    page = visitor.press(visitor.open(f"/jobs/{id}"), f"Cancel job {id}")
+    page = browser.press(browser.open(f"/jobs/{id}"), f"Cancel job {id}")
     assert (page.status, queue.counts().cancelled) == (200, 1)
 
 
-def test_dead_jobs_are_grouped_by_error_and_replayed_together(visitor, queue):
+def test_dead_jobs_are_grouped_by_error_and_replayed_together(browser, queue):
     bury(queue, "order # was declined", 3)
     others = bury(queue, "no rate\nfor ISK", 2)
-    page = visitor.open("/dead")
+    page = browser.open("/dead")
     assert "order <n> was declined 3" in page.text
-    page = visitor.press(page, "Replay order <n> was declined")
+    page = browser.press(page, "Replay order <n> was declined")
     assert "Replayed 3 jobs." in page.text
     assert [job.id for job in queue.jobs("dead")] == others
-    assert "No dead jobs" in visitor.press(page, "Replay no rate\nfor ISK").text
+    assert "No dead jobs" in browser.press(page, "Replay no rate\nfor ISK").text
 
 
-def test_a_replay_from_a_filtered_list_takes_only_what_matches(visitor, queue):
+def test_a_replay_from_a_filtered_list_takes_only_what_matches(browser, queue):
     kept = bury(queue, "boom", payload=b'["keep"]')
     bury(queue, "boom", 2, payload=b'["again"]')
-    page = visitor.open("/jobs", state="dead", task="again")
-    visitor.press(page, "Replay all that match on default")
+    page = browser.open("/jobs", state="dead", task="again")
+    browser.press(page, "Replay all that match on default")
     assert [job.id for job in queue.jobs("dead")] == kept
 
 
-def test_the_charts_add_up_the_queues(visitor, app, clock):
+def test_the_charts_add_up_the_queues(browser, app, clock):
     queues = {app.queue("a"): 20, app.queue("b"): 10}
     for _ in range(8):
         for queue, count in queues.items():
@@ -212,26 +212,26 @@ def test_the_charts_add_up_the_queues(visitor, app, clock):
                 queue.complete(job.id, job.attempts)
             beat(queue)
     for span in ("5m", "1h", "6h"):
-        page = visitor.open("/", span=span)
+        page = browser.open("/", span=span)
         assert page.values("data-value") == ["3/s", "0.2/s", "10 s"]
         drawn = [{point[1] for point in json.loads(text)} for text in page.values("data-points")]
         assert drawn == [{value, "\N{EN DASH}"} for value in page.values("data-value")]
 
 
-def test_a_schedule_shows_its_next_tick_and_that_no_worker_took_it(visitor, app, clock):
+def test_a_schedule_shows_its_next_tick_and_that_no_worker_took_it(browser, app, clock):
     call = app.task(name="sync")(lambda: None).prepare()
     app.schedule(echomq.Recurring("rates", call, every=900, overlap="skip"))
     assert (
-        "rates sync Every 15 min in 15 min Run the latest Skip" in visitor.open("/schedules").text
+        "rates sync Every 15 min in 15 min Run the latest Skip" in browser.open("/schedules").text
     )
     clock.advance(1020)
-    assert "2 min ago No worker" in visitor.open("/schedules").text
+    assert "2 min ago No worker" in browser.open("/schedules").text
 
 
-def test_a_stalled_worker_is_marked(visitor, queue):
+def test_a_stalled_worker_is_marked(browser, queue):
     for host, silent_for in {"well": 1, "ill": 95}.items():
         beat(queue, host, host=host, pid=7, running=3, concurrency=16, silent_for=silent_for)
-    text = visitor.open("/workers").text
+    text = browser.open("/workers").text
     assert "well pid 7 Healthy default 3 of 16" in text
     assert "ill pid 7 Stalled Its claim loop has not turned for 95 s" in text
 
@@ -239,7 +239,7 @@ def test_a_stalled_worker_is_marked(visitor, queue):
 MARKUP = "</pre>\"'><marquee id=x>\x1b[31m\u202e"
 
 
-def test_markup_and_escapes_are_shown_as_text(visitor, app, queue):
+def test_markup_and_escapes_are_shown_as_text(browser, app, queue):
     payload = json.dumps([MARKUP + "\ud800", [MARKUP], {}, {MARKUP: MARKUP}]).encode()
     options = {"payload": payload, "group": MARKUP, "traceback": MARKUP}
     [dead] = bury(queue, MARKUP, unique=MARKUP, **options)
@@ -249,8 +249,8 @@ def test_markup_and_escapes_are_shown_as_text(visitor, app, queue):
     call = app.task(name=MARKUP)(lambda: None).prepare()
     app.schedule(echomq.Recurring(MARKUP, call, every=60))
     queue.backend.run(queue.name, model.Heartbeat(MARKUP, 60 * 10**6))
-    shown = [*map(visitor.open, [*SECTIONS[1:], f"/jobs/{dead}", f"/jobs/{done}"])]
-    for page in [*shown, visitor.open("/jobs", state="dead", kind=MARKUP, task=MARKUP)]:
+    shown = [*map(browser.open, [*SECTIONS[1:], f"/jobs/{dead}", f"/jobs/{done}"])]
+    for page in [*shown, browser.open("/jobs", state="dead", kind=MARKUP, task=MARKUP)]:
         assert "</pre>\"'><marquee id=x>\\x1b[31m\\u202e" in page.text
         assert "x" not in page.values("id")
         assert "\x1b" not in page.response.text
@@ -259,8 +259,8 @@ def test_markup_and_escapes_are_shown_as_text(visitor, app, queue):
 def test_while_the_server_is_down_pages_say_so_without_its_password():
     with Server(password="s3cret/pass") as server, echomq.App(server.url, timeout=0.05) as app:
         server.kill()
-        visitor = Visitor(Dashboard(app, authorize=lambda request: True))
-        for page in (visitor.open("/"), Page(visitor.post("/pause?queue=q", headers=OWN))):
+        browser = Browser(Dashboard(app, authorize=lambda request: True))
+        for page in (browser.open("/"), Page(browser.post("/pause?queue=q", headers=OWN))):
             assert page.status == 503
             assert f"Cannot reach {server.address}" in page.text
             assert "s3cret" not in page.response.text

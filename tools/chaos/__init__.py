@@ -1,1 +1,1 @@
-"""Real workers and servers under a seeded storm of faults, and a check of what they did."""
+"""Real workers and servers under seeded faults, and a check of what they did."""

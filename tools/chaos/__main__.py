@@ -11,8 +11,8 @@ import click
 
 from tools.chaos import history
 from tools.chaos.checker import History, check
-from tools.chaos.stages import STAGES
-from tools.chaos.storm import blow
+from tools.chaos.deployments import DEPLOYMENTS
+from tools.chaos.runner import run_rounds
 from tools.chaos.summary import summarise
 
 _COUNT = click.IntRange(min=1)
@@ -25,14 +25,14 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--topology",
     "topologies",
-    type=click.Choice(list(STAGES)),
+    type=click.Choice(list(DEPLOYMENTS)),
     multiple=True,
-    default=list(STAGES),
+    default=list(DEPLOYMENTS),
     help="Repeat for more. They share the jobs and faults.",
 )
 @click.option("--keep", is_flag=True, help="Keep the history and logs of a run that passes.")
 def main(seed: int | None, jobs: int, faults: int, topologies: list[str], keep: bool) -> None:
-    """Run a workload under a storm of faults, and exit with 1 if a promise was broken."""
+    """Run a workload under injected faults, and exit with 1 if a promise was broken."""
     seed = secrets.randbelow(10**6) if seed is None else seed
     root, passed = Path(tempfile.mkdtemp(prefix="echomq-chaos-")), True
     click.echo(f"seed {seed}; history and logs in {root}")
@@ -40,8 +40,8 @@ def main(seed: int | None, jobs: int, faults: int, topologies: list[str], keep: 
     for name in dict.fromkeys(topologies):
         began, folder = time.monotonic(), root / name
         folder.mkdir()
-        with STAGES[name]() as stage:
-            blow(stage, folder, seed, shares[0], shares[1], _show_progress)
+        with DEPLOYMENTS[name]() as deployment:
+            run_rounds(deployment, folder, seed, shares[0], shares[1], _show_progress)
         recorded = History(history.read(folder))
         violations = check(recorded)
         click.echo(f"\n{name}, {time.monotonic() - began:.0f} s")

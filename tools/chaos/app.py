@@ -42,13 +42,13 @@ def _note_parts(parts: list[Signed]) -> None:
 
 @_on_bulk
 async def work(
-    serial: int, seconds: float = 0, failures: int = 0, doomed: bool = False, ballast: bytes = b""
+    serial: int, seconds: float = 0, failures: int = 0, fatal: bool = False, padding: bytes = b""
 ) -> Signed:
     signed = _begin(serial)
     if seconds:
         await asyncio.sleep(seconds)
-    if doomed or (failures and current().job.failures < failures):
-        raise (Fail if doomed else RuntimeError)(f"{SIGNATURE}{signed[0]}")
+    if fatal or (failures and current().job.failures < failures):
+        raise (Fail if fatal else RuntimeError)(f"{SIGNATURE}{signed[0]}")
     return signed
 
 

@@ -1,4 +1,4 @@
-"""Reading what the servers hold once the storm has passed and the workers have gone."""
+"""Reading what the servers hold once the faults are over and the workers have gone."""
 
 import itertools
 import time
@@ -9,9 +9,9 @@ import msgpack
 import echomq
 from echomq import Job, Queue, State
 from tools.chaos.app import SIGNATURE
+from tools.chaos.deployments import Deployment
 from tools.chaos.history import Counted, Event, Left, Nack, Stored
 from tools.chaos.rules import QUEUES
-from tools.chaos.stages import Stage
 
 _PAGE = 5000
 _LATER = 600  # Seconds by which every timer has run out, such as a half-written flow's.
@@ -19,8 +19,8 @@ _FIXTURES = {"queues", "meta", "history", "peers", "marker"}  # These do not gro
 _OUTCOMES = {"rows", "data", "completed", "dead"}
 
 
-def take(stage: Stage) -> Iterator[list[Event]]:
-    with echomq.connect(stage.url, timeout=60, clock=lambda: time.time() + _LATER) as bus:
+def take(deployment: Deployment) -> Iterator[list[Event]]:
+    with echomq.connect(deployment.url, timeout=60, clock=lambda: time.time() + _LATER) as bus:
         queues = [bus.queue(name) for name in QUEUES]
         for queue in queues:
             queue.promote()
@@ -30,15 +30,18 @@ def take(stage: Stage) -> Iterator[list[Event]]:
                     break
                 yield [_stored(queue, job) for job in jobs]
         yield [Counted(queue.name, queue.counts().completed) for queue in queues]
-        yield [Left(key, "when every job had ended") for key in _keys(stage, _FIXTURES | _OUTCOMES)]
+        yield [
+            Left(key, "when every job had ended")
+            for key in _keys(deployment, _FIXTURES | _OUTCOMES)
+        ]
         for queue in queues:
             queue.purge()
-        yield [Left(key, "after the outcomes were purged") for key in _keys(stage, _FIXTURES)]
+        yield [Left(key, "after the outcomes were purged") for key in _keys(deployment, _FIXTURES)]
 
 
 def _stored(queue: Queue, job: Job) -> Stored:
     arguments = msgpack.unpackb(job.payload)[1]
-    nacks = tuple(map(_setback, queue.errors(job.id))) if job.faults else ()
+    nacks = tuple(map(_nack, queue.errors(job.id))) if job.faults else ()
     return Stored(
         id=job.id,
         queue=queue.name,
@@ -53,15 +56,15 @@ def _stored(queue: Queue, job: Job) -> Stored:
     )
 
 
-def _setback(fault: echomq.model.Fault) -> Nack:
+def _nack(fault: echomq.model.Fault) -> Nack:
     token = fault.error.partition(SIGNATURE)[2]
     lost = "lost the lease" in fault.error
     return Nack(fault.token, fault.at, lost, int(token) if token else None)
 
 
-def _keys(stage: Stage, expected: set[str]) -> Iterator[str]:
+def _keys(deployment: Deployment, expected: set[str]) -> Iterator[str]:
     """Those that are not expected, and that will not expire."""
-    for server in stage.primaries():
+    for server in deployment.primaries():
         with server.client(decode_responses=True) as client:
             for key in client.scan_iter(count=1000):
                 if key.rpartition(":")[2] not in expected and client.ttl(key) == -1:

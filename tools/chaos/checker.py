@@ -53,7 +53,7 @@ def one_outcome(history: History) -> Iterator[str]:
             yield f"{sent.id or sent.serial} was acknowledged and is lost"
         elif job and sent.answer in ("not written", "duplicate"):
             yield f"{job.id} exists, though its producer was told: {sent.answer}"
-        elif job and job.state == "dead" and not sent.doomed and _lost(job) < MAX_LOST:
+        elif job and job.state == "dead" and not sent.fatal and _lost(job) < MAX_LOST:
             yield f"{job.id} is dead for no reason"
     serials = Counter(job.serial for job in history.jobs.values() if job.serial is not None)
     yield from (f"call {serial} became {n} jobs" for serial, n in serials.items() if n > 1)
@@ -149,7 +149,7 @@ def unique_keys(history: History) -> Iterator[str]:
             owners[sent.unique][job.id] = job
     for key, jobs in owners.items():
         for earlier, later in pairwise(sorted(jobs)):
-            if _born(later) + 1000 <= jobs[earlier].at:
+            if _created(later) + 1000 <= jobs[earlier].at:
                 yield f"{later} was admitted while {earlier} held the key {key!r}"
     for sent in keyed:
         if sent.answer == "duplicate" and sent.id not in owners[sent.unique]:
@@ -160,7 +160,7 @@ def timing(history: History) -> Iterator[str]:
     """A delay is served in full, and a schedule makes one job for each tick."""
     for sent in history.sent:
         starts = history.starts.get(sent.id) if sent.delay else None
-        if starts and starts[0].at < _born(sent.id) + sent.delay:
+        if starts and starts[0].at < _created(sent.id) + sent.delay:
             yield f"{sent.id} started before its delay had passed"
     ticks = sorted(starts[0].tick for starts in history.starts.values() if starts[0].tick)
     for earlier, later in pairwise(ticks):
@@ -217,6 +217,6 @@ def _lost(job: Stored) -> int:
     return job.forgotten + sum(nack.lost for nack in job.nacks)
 
 
-def _born(id: str) -> int:
+def _created(id: str) -> int:
     """When the server minted an id, rounded down to the millisecond."""
     return round(ids.time_of(id).timestamp() * SECOND)

@@ -23,7 +23,7 @@ class Sent(_Event):
     serial: int
     answer: Answer = "enqueued"
     id: str = ""  # Of a flow, only the last job's is known.
-    doomed: bool = False
+    fatal: bool = False
     delay: int = 0
     unique: str = ""
     parts: tuple[int, ...] = ()  # The serials of the jobs that it depends on.
@@ -75,7 +75,7 @@ class Stored(_Event):
     returned_by: int | None = None  # The token that the handler wrote into its result.
     group: str | None = None
     nacks: tuple[Nack, ...] = ()
-    forgotten: int = 0  # Setbacks older than the ten that the server keeps.
+    forgotten: int = 0  # Nacks older than the ten that the server keeps.
 
 
 class Counted(_Event):
@@ -92,18 +92,18 @@ class Left(_Event):
     when: str
 
 
-class Struck(_Event):
+class Injected(_Event):
     fault: str
     seconds: float
 
 
 class Exited(_Event):
-    """A worker ended, and not by the storm's hand."""
+    """A worker ended, and no fault made it."""
 
     code: int
 
 
-Event = Sent | Started | Suspended | Joined | Stored | Counted | Left | Struck | Exited
+Event = Sent | Started | Suspended | Joined | Stored | Counted | Left | Injected | Exited
 
 _encoder = msgspec.json.Encoder()
 

@@ -1,4 +1,4 @@
-"""A producer process: it runs errands, and records what it was told of each job."""
+"""A producer process: it sends requests, and records what it was told of each job."""
 
 import asyncio
 import os
@@ -11,11 +11,11 @@ from echomq import NotWritten, PartialEnqueue, StoreError
 from echomq.worker.orphans import when_parent_dies
 from tools.chaos import history
 from tools.chaos.app import app
-from tools.chaos.errands import Errand, Errands
-from tools.chaos.rules import HAUNTED
-from tools.chaos.zombie import haunt
+from tools.chaos.rules import STALE
+from tools.chaos.stale_tokens import complete_twice
+from tools.chaos.workload import Request, Workload
 
-_SERIALS_A_SHIFT = 10**8
+_SERIALS_A_TURN = 10**8
 
 
 def prepare(url: str, folder: Path) -> None:
@@ -24,48 +24,48 @@ def prepare(url: str, folder: Path) -> None:
     app.use(url)
 
 
-def produce(seed: int, shift: int, quota: int) -> int:
-    """Have at least `quota` jobs acknowledged, and give how many. Odd shifts use asyncio."""
-    errands = Errands(random.Random(f"{seed} {shift}"), shift * _SERIALS_A_SHIFT + 1)
+def produce(seed: int, turn: int, quota: int) -> int:
+    """Have at least `quota` jobs acknowledged, and give how many. Odd turns use asyncio."""
+    workload = Workload(random.Random(f"{seed} {turn}"), turn * _SERIALS_A_TURN + 1)
 
     async def work() -> int:
-        blocking, done = shift % 2 == 0, 0
-        assorted = errands.assorted()
-        for place, errand in enumerate(assorted):
+        blocking, done = turn % 2 == 0, 0
+        assorted = workload.assorted()
+        for place, request in enumerate(assorted):
             share = (quota - done) // (len(assorted) - place)
-            done += await _run_all([errand, *errands.bulk(share)], blocking)
+            done += await _run_all([request, *workload.bulk(share)], blocking)
             await asyncio.sleep(0.01)  # So that the fault finds it still at work.
         while done < quota:
-            done += await _run_all(errands.bulk(quota - done), blocking)
+            done += await _run_all(workload.bulk(quota - done), blocking)
         return done
 
     acknowledged = asyncio.run(work())
-    if shift % 2:
-        exorcise()
+    if turn % 2:
+        drain_stale_queue()
     return acknowledged
 
 
-def exorcise() -> None:
+def drain_stale_queue() -> None:
     events: list[history.Event] = []
     with suppress(StoreError):
-        haunt(app.queue(HAUNTED), events)
+        complete_twice(app.queue(STALE), events)
     history.record(*events)
 
 
-async def _run_all(errands: Iterable[Errand], blocking: bool) -> int:
+async def _run_all(requests: Iterable[Request], blocking: bool) -> int:
     acknowledged = 0
-    for errand in errands:
-        await _run(errand, blocking)
-        for part in errand.parts:
-            part.answer = errand.sent[0].answer
-        jobs = [*errand.sent, *errand.parts]
+    for request in requests:
+        await _run(request, blocking)
+        for part in request.parts:
+            part.answer = request.sent[0].answer
+        jobs = [*request.sent, *request.parts]
         history.record(*jobs)
         acknowledged += sum(job.answer == "enqueued" for job in jobs)
     return acknowledged
 
 
-async def _run(errand: Errand, blocking: bool) -> None:
-    calls, unknown = errand.calls, range(0)
+async def _run(request: Request, blocking: bool) -> None:
+    calls, unknown = request.calls, range(0)
     try:
         if len(calls) == 1:
             handles = [calls[0].enqueue() if blocking else await calls[0].aenqueue()]
@@ -75,7 +75,7 @@ async def _run(errand: Errand, blocking: bool) -> None:
         handles, unknown = error.receipts, error.unknown
     except StoreError as error:
         handles, unknown = [], range(0 if isinstance(error, NotWritten) else 1)
-    for place, sent in enumerate(errand.sent):
+    for place, sent in enumerate(request.sent):
         if place < len(handles):
             sent.id = handles[place].id
             sent.answer = "enqueued" if handles[place].admission == "enqueued" else "duplicate"

@@ -25,5 +25,5 @@ RULES = {
     "ordered": Rules(group=Limits(concurrency=1), ordered=True),
     "sums": Rules(),
 }
-HAUNTED = "haunted"  # No worker serves it: see `zombie.py`.
-QUEUES = (*RULES, HAUNTED)
+STALE = "stale"  # No worker serves it: see `stale_tokens.py`.
+QUEUES = (*RULES, STALE)

@@ -1,19 +1,19 @@
-"""What a history shows, for people: how hard the storm blew, and what was found."""
+"""What a history shows, for people: the faults that were injected, and what was found."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from tools.chaos.checker import History, Violation
-from tools.chaos.history import Joined, Struck
-from tools.chaos.rules import HAUNTED
+from tools.chaos.history import Injected, Joined
+from tools.chaos.rules import STALE
 
 _SHOWN = 5
 
 
 def summarise(history: History, violations: list[Violation]) -> Iterator[str]:
-    jobs = [job for job in history.jobs.values() if job.queue != HAUNTED]
+    jobs = [job for job in history.jobs.values() if job.queue != STALE]
     nacks = Counter("lost" if s.lost else "failed" for job in jobs for s in job.nacks)
-    yield _row("faults", Counter(struck.fault for struck in history.of[Struck]))
+    yield _row("faults", Counter(injected.fault for injected in history.of[Injected]))
     yield _row("calls", Counter(sent.answer for sent in history.sent))
     yield _row("outcomes", Counter(job.state for job in history.jobs.values()))
     yield _row("workers' leases that ended badly", nacks)

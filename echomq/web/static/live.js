@@ -1,7 +1,7 @@
 // Keeps a page current: fetches it again and changes only what differs, so that focus,
 // scrolling and open sections stay as they are.
 const EVERY = 2000;
-const PATIENCE = 20000;
+const TIMEOUT = 20000;
 const toggle = document.querySelector("#live");
 const banner = document.querySelector("#stale");
 
@@ -41,7 +41,7 @@ function warn(cause) {
 async function refresh() {
   // The address may hold a user name and password, which fetch refuses.
   const url = location.origin + location.pathname + location.search;
-  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE) });
+  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT) });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const [old, fresh] = [document, page].map((each) => each.querySelector("main[data-live]"));
   if (!fresh) return warn("The dashboard refused to update this page: reload it.");

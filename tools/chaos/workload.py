@@ -1,4 +1,4 @@
-"""The mix of jobs. An errand is one call to the API, with what to record of each of its jobs."""
+"""The mix of jobs. A request is one call to the API, with what to record of each of its jobs."""
 
 import itertools
 import random
@@ -10,44 +10,44 @@ from echomq.backends.valkey.rows import LONG
 from echomq.model.job import SECOND
 from tools.chaos.app import join, spawn, work, work_on_a_thread
 from tools.chaos.history import Sent
-from tools.chaos.rules import HAUNTED
+from tools.chaos.rules import STALE
 
 _BULK = 250
 
 
-class Errand(NamedTuple):
+class Request(NamedTuple):
     calls: list[Call[Any]]
     sent: list[Sent]  # One for each call.
     parts: tuple[Sent, ...] = ()  # The other jobs of a flow, if it is one.
 
 
-class Errands:
+class Workload:
     def __init__(self, rng: random.Random, first_serial: int) -> None:
         self._rng = rng
         self._serials = itertools.count(first_serial)
 
-    def assorted(self) -> list[Errand]:
+    def assorted(self) -> list[Request]:
         """A little of every feature: enough to press on each limit, whatever a run's size."""
         rng = self._rng
-        errands = [
+        requests = [
             self._batch(16, seconds=0.02, queue="tenants", groups=2),
             self._batch(20, queue="metered", groups=3),
             self._batch(10, seconds=0.005, failures=rng.randrange(2), queue="ordered", groups=3),
             self._batch(4, seconds=rng.uniform(0.3, 1.5)),
             self._batch(4, seconds=0.1, failures=2, priority=1),
             self._batch(2, task=work_on_a_thread, seconds=rng.uniform(0.1, 1)),
-            *(self._batch(2, ballast=bytes(LONG)) for _ in range(3)),
-            self._batch(2, queue=HAUNTED),
-            self._one(doomed=True),
+            *(self._batch(2, padding=bytes(LONG)) for _ in range(3)),
+            self._batch(2, queue=STALE),
+            self._one(fatal=True),
             *(self._one(delay=rng.randrange(SECOND)) for _ in range(3)),
             *(self._one(unique=f"key {rng.randrange(3)}") for _ in range(10)),
             *(self._flow() for _ in range(3)),
-            self._family(),
+            self._parent(),
         ]
-        rng.shuffle(errands)
-        return errands
+        rng.shuffle(requests)
+        return requests
 
-    def bulk(self, count: int) -> Iterator[Errand]:
+    def bulk(self, count: int) -> Iterator[Request]:
         kinds: list[dict[str, Any]] = [
             {},
             {"task": work_on_a_thread},
@@ -68,28 +68,28 @@ class Errands:
         groups: int = 0,
         priority: int = 0,
         **arguments: Any,
-    ) -> Errand:
+    ) -> Request:
         serials, task = self._take(count), task.using(queue=queue, priority=priority)
         tasks = [task.using(group=f"group {n}") for n in range(groups)] or [task]
         calls = [self._rng.choice(tasks).prepare(serial, **arguments) for serial in serials]
-        return Errand(calls, [Sent(serial) for serial in serials])
+        return Request(calls, [Sent(serial) for serial in serials])
 
-    def _one(self, doomed: bool = False, delay: int = 0, unique: str = "") -> Errand:
+    def _one(self, fatal: bool = False, delay: int = 0, unique: str = "") -> Request:
         [serial] = self._take(1)
         task = work.using(delay=delay / SECOND, unique=unique or None)
-        call = task.prepare(serial, seconds=0.05, doomed=doomed)
-        return Errand([call], [Sent(serial, doomed=doomed, delay=delay, unique=unique)])
+        call = task.prepare(serial, seconds=0.05, fatal=fatal)
+        return Request([call], [Sent(serial, fatal=fatal, delay=delay, unique=unique)])
 
-    def _flow(self) -> Errand:
+    def _flow(self) -> Request:
         serial, *parts = self._take(5)
         queues = itertools.cycle(["bulk", "tenants", "sums"])
         leaves = [work.using(queue=next(queues)).prepare(part, seconds=0.02) for part in parts]
         return _tree(join.prepare(serial, [leaf.output for leaf in leaves]), serial, parts)
 
-    def _family(self) -> Errand:
+    def _parent(self) -> Request:
         serial, *parts = self._take(4)
         return _tree(spawn.prepare(serial, parts), serial, parts)
 
 
-def _tree(call: Call[Any], serial: int, parts: list[int]) -> Errand:
-    return Errand([call], [Sent(serial, parts=tuple(parts))], tuple(map(Sent, parts)))
+def _tree(call: Call[Any], serial: int, parts: list[int]) -> Request:
+    return Request([call], [Sent(serial, parts=tuple(parts))], tuple(map(Sent, parts)))

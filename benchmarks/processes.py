@@ -47,7 +47,7 @@ class _Child:
     process: subprocess.Popen[bytes]
     log: Path
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         text = self.log.read_text(errors="replace")[-1500:].strip()
         return f"\nThe {self.role} said:\n{text}" if text else ""
 
@@ -57,14 +57,14 @@ class _Child:
             os.killpg(self.process.pid, signal.SIGKILL)
 
 
-class Rig:
+class Processes:
     def __init__(
-        self, system: System, settings: Settings, patience: float, stack: ExitStack
+        self, system: System, settings: Settings, timeout: float, stack: ExitStack
     ) -> None:
         self._system = system
         self._settings = settings
-        self._patience = patience
-        self._deadline = time.monotonic() + patience
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
         self._stack = stack
         self._children: list[_Child] = []
         os.mkfifo(settings.report_path)
@@ -131,7 +131,7 @@ class Rig:
         data = self._unread.get(pipe, b"")
         while b"\n" not in data:
             if time.monotonic() > self._deadline:
-                raise self._failure(f"still waiting for {awaited} after {self._patience:.0f} s")
+                raise self._failure(f"still waiting for {awaited} after {self._timeout:.0f} s")
             if select.select([pipe], [], [], 0.25)[0] and (more := os.read(pipe, 65536)):
                 data += more
                 continue
@@ -142,7 +142,7 @@ class Rig:
         return line
 
     def _failure(self, reason: str) -> BenchmarkError:
-        return BenchmarkError(reason + "".join(child.last_words() for child in self._children))
+        return BenchmarkError(reason + "".join(child.log_tail() for child in self._children))
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Run:
     payload_size: int
 
     @contextmanager
-    def rig(
+    def processes(
         self,
         *,
         handler: Handler | None = None,
@@ -164,7 +164,7 @@ class Run:
         tuned: bool = True,
         latency: bool = False,
         report_from: int = _NEVER,
-    ) -> Iterator[Rig]:
+    ) -> Iterator[Processes]:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             settings = Settings(
                 url=f"redis://{self.server.address}",
@@ -178,4 +178,4 @@ class Run:
                 report_from=report_from,
                 payload_size=self.payload_size,
             )
-            yield Rig(self.system, settings, patience=30 + 30 * self.seconds, stack=stack)
+            yield Processes(self.system, settings, timeout=30 + 30 * self.seconds, stack=stack)

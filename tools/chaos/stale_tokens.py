@@ -1,4 +1,4 @@
-"""A holder that outlives its lease on purpose.
+"""A consumer that outlives its lease on purpose.
 
 A frozen worker does so too, but it seldom wakes at the moment when fencing matters most: while
 the job is active under the next token.
@@ -17,7 +17,7 @@ from tools.chaos.rules import LEASE
 _BRIEF = 1000
 
 
-def haunt(queue: Queue, events: list[Event]) -> None:
+def complete_twice(queue: Queue, events: list[Event]) -> None:
     """Claim each job twice, and complete it under both tokens, the stale one first."""
 
     def claim(lease: int) -> Job | None:

@@ -1,4 +1,4 @@
-"""The deployments that a storm is staged on, each with the faults that can strike it."""
+"""The deployments to run on, each with the faults that can be injected into it."""
 
 import random
 import time
@@ -17,18 +17,18 @@ _NOTICE = 2.1  # Until every client has seen that a replica is online.
 
 class Fault(NamedTuple):
     name: str
-    strike: Callable[[random.Random], object]
+    inject: Callable[[random.Random], object]
     weight: int = 1
 
 
-class Stage(NamedTuple):
+class Deployment(NamedTuple):
     url: str
     primaries: Callable[[], list[Server]]
     faults: list[Fault]
 
 
 @contextmanager
-def single() -> Iterator[Stage]:
+def single() -> Iterator[Deployment]:
     with Server(*SYNCED) as server, Proxy(server) as proxy:
 
         def drop_replies(rng: random.Random) -> None:
@@ -46,33 +46,33 @@ def single() -> Iterator[Stage]:
             Fault("replies dropped", drop_replies, 2),
             Fault("sockets stalled", stall),
         ]
-        yield _stage(proxy.url, lambda: [server], faults)
+        yield _deployment(proxy.url, lambda: [server], faults)
 
 
 @contextmanager
-def sentinel() -> Iterator[Stage]:
+def sentinel() -> Iterator[Deployment]:
     """Nothing is saved to disk, so only the replica can keep a job."""
     with SentinelSet(down_after=2) as servers:
         for watcher in servers.sentinels:  # Or each failover waits ten seconds more for the last.
             watcher.call("SENTINEL", "DEBUG", "INFO-PERIOD", 1000)
 
         def fail_over(rng: random.Random) -> None:
-            way = rng.choice(["request", "kill", "freeze"])
+            how = rng.choice(["request", "kill", "freeze"])
             servers.wait_until_settled()
             time.sleep(_NOTICE)
             old = servers.primary
-            if way == "freeze":
+            if how == "freeze":
                 with frozen(old):
                     servers.wait_for_new_primary(old)
             else:
-                servers.failover(kill=way == "kill")
+                servers.failover(kill=how == "kill")
                 old.start()
 
-        yield _stage(servers.url, lambda: [servers.primary], [Fault("failover", fail_over)])
+        yield _deployment(servers.url, lambda: [servers.primary], [Fault("failover", fail_over)])
 
 
 @contextmanager
-def cluster() -> Iterator[Stage]:
+def cluster() -> Iterator[Deployment]:
     with Cluster(*SYNCED) as nodes:
 
         def migrate(rng: random.Random) -> None:
@@ -86,24 +86,24 @@ def cluster() -> Iterator[Stage]:
             nodes.wait_until_ok()
 
         faults = [Fault("slot migrated", migrate, 3), Fault("server killed", crash)]
-        yield _stage(nodes.url, lambda: [*nodes.nodes], faults)
+        yield _deployment(nodes.url, lambda: [*nodes.nodes], faults)
 
 
-STAGES: dict[str, Callable[[], AbstractContextManager[Stage]]] = {
+DEPLOYMENTS: dict[str, Callable[[], AbstractContextManager[Deployment]]] = {
     "single": single,
     "sentinel": sentinel,
     "cluster": cluster,
 }
 
 
-def _stage(url: str, primaries: Callable[[], list[Server]], faults: list[Fault]) -> Stage:
+def _deployment(url: str, primaries: Callable[[], list[Server]], faults: list[Fault]) -> Deployment:
     def repeatedly(*command: str) -> Callable[[random.Random], None]:
-        def strike(rng: random.Random) -> None:
+        def inject(rng: random.Random) -> None:
             for _ in range(5):
                 rng.choice(primaries()).call(*command)
                 time.sleep(rng.uniform(0, 0.05))
 
-        return strike
+        return inject
 
     def freeze(rng: random.Random) -> None:
         with frozen(rng.choice(primaries())):
@@ -114,7 +114,7 @@ def _stage(url: str, primaries: Callable[[], list[Server]], faults: list[Fault])
         Fault("connections cut", repeatedly("CLIENT", "KILL", "TYPE", "normal"), 2),
         Fault("server frozen", freeze),
     ]
-    return Stage(url, primaries, faults + everywhere)
+    return Deployment(url, primaries, faults + everywhere)
 
 
 def _crash(servers: list[Server], rng: random.Random) -> None:
