@@ -32,6 +32,14 @@ def deployment(request):
         yield topology
 
 
+@pytest.fixture
+def primary(deployment):
+    """The server that holds the keys of the queue "jobs"."""
+    if isinstance(deployment, Cluster):
+        return deployment.owner(deployment.slot_of("jobs"))
+    return deployment.primary if isinstance(deployment, SentinelSet) else deployment
+
+
 @pytest.fixture(params=["memory", "wire"])
 def backend_url(request, prefix):
     if request.param == "memory":
@@ -70,12 +78,7 @@ def stored(request, backend_url, bus, prefix):
         return {name for name, v in fields if isinstance(v, Champ | SortedSet | Timeline) and v}
 
     def on_the_wire():
-        deployment = request.getfixturevalue("deployment")
-        if isinstance(deployment, Cluster):
-            deployment = deployment.owner(deployment.slot_of("jobs"))
-        elif isinstance(deployment, SentinelSet):
-            deployment = deployment.primary
-        keys = deployment.call("KEYS", f"{prefix}:{{jobs}}:*")
+        keys = request.getfixturevalue("primary").call("KEYS", f"{prefix}:{{jobs}}:*")
         return {key.decode().split(":")[2] for key in keys} - {"meta", "marker", "sender"}
 
     return in_memory if backend_url == "memory://" else on_the_wire
