@@ -46,7 +46,7 @@ local function exchange()
     now, refused, batch.costly, promoted, reaped, reap_due, trim_due, more, soonest, has_messages(),
     tick <= now, missing,
   }
-  commit()
+  save_all()
   -- A worker that got all it wanted may be too busy for the next deadline: tell another.
   wake = more or (batch.count >= want and soonest > 0 and soonest <= now + SECOND)
   local claimed = table.concat(batch.ids, ' ')

@@ -34,6 +34,6 @@ return once(function()
   end
   fire_timers()
   fan_out()
-  commit()
+  save_all()
   return message_batch(), ''
 end, message_batch)

@@ -94,7 +94,7 @@ function stop_expiry(job)
   end
 end
 
-function release_held(job)
+function release_all(job)
   if job.x.group then release_order(job.x.group, job.id) end
   if job.x.noted then
     defer('HDEL', K.data, job.id .. 'g')
@@ -119,7 +119,7 @@ function finish(job, state)
       start_fan_out('broke', job.id, DEPENDANTS, x.dependants, cause_of(job, state))
     end
   end
-  release_held(job)
+  release_all(job)
   changed[#changed + 1] = job.id
   if state == DEAD then return enter(job, state, now) end
   if x.parents then start_fan_out('release', job.id, PARENTS, x.parents) end
@@ -171,7 +171,7 @@ end
 
 function remove(job, silently)
   leave(job)
-  release_held(job)
+  release_all(job)
   local id, x = job.id, job.x
   if not silently and not is_kept(job.state) then
     if x.dependants and job.state ~= DEAD then

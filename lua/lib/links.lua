@@ -124,7 +124,7 @@ function count_children(x, gate, change)
   return counts[gate]
 end
 
-function count_child(job, event, gate)
+function apply_child_event(job, event, gate)
   local left = count_children(job.x, gate, event == 'again' and 1 or -1)
   local events = event == 'broke' and WAKE_FAILURE or 0
   if not (left and job.x.waiting) then events = events + WAKE_GATHER end
@@ -146,7 +146,7 @@ function apply_event(event, joined_ids, cause, gate)
         start_expiry(job)
       end
       count_event(job.x, event, cause)
-      if gate ~= '-' then count_child(job, event, gate) end
+      if gate ~= '-' then apply_child_event(job, event, gate) end
       check_dependencies(job)
     end
   end

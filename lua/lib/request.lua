@@ -87,7 +87,7 @@ end
 function writing(transition)
   return once(function()
     local reply = transition(fields())
-    commit()
+    save_all()
     return pack_reply(reply or false)
   end)
 end
@@ -103,7 +103,7 @@ function kept_cap()
   return Q.cap or request[2]
 end
 
-function commit()
+function save_all()
   if limiter_list[1] then
     review_touched()
     save_limiters()

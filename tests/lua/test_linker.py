@@ -92,6 +92,11 @@ def test_an_inline_function_is_called_only_if_an_argument_needs_working_out(serv
     assert server.call("EVAL", link("return scaled(1 + 1, 2)", a=lib), 0) == 22
 
 
+def test_the_fast_paths_make_no_call_for_the_fence(linker):
+    assert "holds_lease" in (LUA / "lib/leases.lua").read_text()
+    assert "holds_lease" not in linker.link("exchange")[0]
+
+
 def variables(count):
     return "".join(f"v{n} = {{}}\n" for n in range(count))
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Container, Iterable
 from importlib import resources
 from importlib.resources.abc import Traversable
+from itertools import zip_longest
 from typing import NamedTuple
 
 _MAX_LOCALS, _MAX_UPVALUES = 200, 60  # Lua's limits for one function.
@@ -87,6 +88,7 @@ class Linker:
     def __init__(self, folder: Traversable) -> None:
         self._folder = folder
         self._library: dict[str, _Chunk] = {}
+        self._inlined = functools.cache(self._inline)
         files = [f"lib/{f.name}" for f in folder.joinpath("lib").iterdir()]
         texts = {f: folder.joinpath(f).read_text("utf-8") for f in files if f.endswith(".lua")}
         chunks = {file: self._define(file, text) for file, text in texts.items()}
@@ -128,11 +130,13 @@ class Linker:
             raise LinkError(f"{file} uses nothing of {min(unused)}: remove it from `Uses:`")
 
     def _inline(self, code: str) -> str:
+        """Put constants and the calls of inline functions in place."""
+
         def call(match: re.Match[str]) -> str:
             chunk = self._library.get(match[1])
             if not (chunk and chunk.mark == "Inline" and (parts := _INLINE.fullmatch(chunk.code))):
                 return match[0]
-            values = dict(zip(parts[1].split(", "), match[2].split(", "), strict=True))
+            values = dict(zip_longest(parts[1].split(", "), match[2].split(", "), fillvalue="nil"))
             return f"({_NAME.sub(lambda name: values.get(name[0], name[0]), parts[2])})"
 
         def constant(match: re.Match[str]) -> str:
@@ -146,7 +150,7 @@ class Linker:
     def _used_by(self, code: str, seen: set[str], opaque: Container[str] = ()) -> list[str]:
         """Names of definitions, each after those that it uses, unless it is `opaque`."""
         used = []
-        for name in _NAME.findall(self._inline(code)):
+        for name in _NAME.findall(self._inlined(code)):
             if name in self._library and name not in seen:
                 seen.add(name)
                 inner = "" if name in opaque else self._library[name].code
@@ -172,7 +176,7 @@ class Linker:
         if stubs := [name for name in eager if name in lazy]:
             later = self._used_by("\n".join(self._library[name].code for name in stubs), seen)
             inner = self._declare(later, later + stubs)
-            outer = {*eager} & {*_NAME.findall(" ".join(self._inline(c.code) for c in inner))}
+            outer = {*eager} & {*_NAME.findall(" ".join(self._inlined(c.code) for c in inner))}
             _check_limit(f"the lazy part of {file}", len(later), _MAX_LOCALS, "locals")
             _check_limit(f"the lazy part of {file}", len(outer) + 2, _MAX_UPVALUES, "upvalues")
             chunks += [_Chunk("local function define_lazy()"), *inner, _Chunk("end")]
@@ -180,7 +184,7 @@ class Linker:
             chunks += [_Chunk(stub.format(name)) for name in stubs]
         lines, origins = [shebang], [""]
         for chunk in (*chunks, body):
-            for number, line in enumerate(self._inline(chunk.code).split("\n"), chunk.line):
+            for number, line in enumerate(self._inlined(chunk.code).split("\n"), chunk.line):
                 lines.append(line.rstrip())
                 origins.append(chunk.file and f"lua/{chunk.file}:{number}")
         code = "\n".join(lines)
