@@ -7,9 +7,9 @@ States
   scheduled  Waits for its time.
   blocked    Waits for its flow to be committed, for other jobs, or for a signal.
   pending    Waits for a claim.
-  active     Leased. Its `attempts` is the token that the holder's writes must show.
+  active     Leased. Its `attempts` is the token that its worker's writes must show.
   dead       Failed for good. It stays until it is replayed, cancelled or removed.
-  completed, cancelled  Outcomes. They are kept for `keep`, or while a dependant needs them.
+  completed, cancelled  Outcomes, kept for `keep` at most unless a dependant needs them.
 
 Transitions (`Remove` and `Purge` also delete jobs in any state)
   new -> pending, scheduled       `Enqueue`, or a schedule's tick
@@ -18,7 +18,7 @@ Transitions (`Remove` and `Purge` also delete jobs in any state)
   pending -> scheduled            A debounce puts it off
   pending -> active               A claim
   pending -> dead                 It costs more than a rate ever allows
-  active -> completed             Its holder completes it
+  active -> completed             Its worker completes it
   active -> pending, scheduled    A retry, release or deferral; a lost lease
   active -> blocked               It waits for a signal or for its children
   active -> dead                  A final failure; too many lost leases
