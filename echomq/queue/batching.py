@@ -63,7 +63,7 @@ def chunks(items: Iterable[T], size_of: Callable[[T], int] | None = None) -> Ite
 def next_enqueue(
     options: Sequence[Options], payloads: Sequence[bytes], start: int = 0
 ) -> tuple[Enqueue, int]:
-    """The command for the jobs from `start` on, and how many of them it carries."""
+    """The command for the jobs from `start` on, and how many of them it holds."""
     kinds = options[start : start + PLAIN_BATCH]
     is_uniform = kinds.count(kinds[0]) == len(kinds)
     most = PLAIN_BATCH if is_uniform and kinds[0].is_plain else BATCH

@@ -217,10 +217,8 @@ def _message_batch(value: Any, *_: Any) -> model.MessageBatch:
     for member in value[0]:
         queue, tail = member.split(b" ", 1)
         event, ids, *rest = msgpack.unpackb(tail[16:])
-        number = int(tail[:16])
-        messages.append(
-            model.Message(queue.decode(), number, model.LinkEvent(event), tuple(ids.split()), *rest)
-        )
+        head = queue.decode(), int(tail[:16]), model.LinkEvent(event)
+        messages.append(model.Message(*head, tuple(ids.split()), *rest))
     return model.MessageBatch(messages, value[1])
 
 

@@ -68,9 +68,7 @@ class Connection(ABC):
         self._target, self._address = target, address
         self.socket_timeout = target.socket_timeout
         self.deadline = deadline  # That of the call that is using it.
-        self.least_left = (
-            self.socket_timeout - _LEEWAY
-        )  # With less time than this, waits are cut short.
+        self.least_left = self.socket_timeout - _LEEWAY  # With less time left, waits are cut short.
         self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
         self.replicas = 0
         self.waits: list[bytes] = []  # What confirms a write.
@@ -221,9 +219,7 @@ class BlockingConnection(Connection):
         self._buffer = bytearray(_READ_SIZE)
         self._is_plain = os.name == "posix" and type(self._socket).__module__ == "socket"
         if self._is_plain:
-            timeval = struct.pack(
-                "ll", int(self.socket_timeout), int(self.socket_timeout % 1 * 1_000_000)
-            )
+            timeval = struct.pack("ll", *divmod(int(self.socket_timeout * 1e6), 1_000_000))
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
             self._poller = select.poll()
@@ -335,10 +331,9 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     async def _open(self) -> None:
         target, (host, port) = self._target, self._address
+        allowed = self.time_allowed(max(self.socket_timeout, target.timeout / 4))
         try:
-            async with asyncio.timeout(
-                self.time_allowed(max(self.socket_timeout, target.timeout / 4))
-            ):
+            async with asyncio.timeout(allowed):
                 if target.kind == "unix":
                     await self._loop.create_unix_connection(lambda: self, host)
                 else:
@@ -384,10 +379,9 @@ class LoopConnection(Connection, asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         # The loop hands over whatever was raised while it read, be it a signal handler's error.
-        is_host_error = error and is_interrupt(error)
-        self._fail(
-            error if error and is_host_error else redis.ConnectionError(str(error or _CLOSED))
-        )
+        if not (error and is_interrupt(error)):
+            error = redis.ConnectionError(str(error or _CLOSED))
+        self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         self._is_lost = True

@@ -240,8 +240,10 @@ class _BlockingFetch:
     `cancel` disconnects. The usual resend then learns whether it had taken any jobs.
     """
 
-    def __init__(self, with_retries: Callable[..., Any], evaluator: Evaluator, queue: str) -> None:
-        self._with_retries, self._evaluator, self._queue = with_retries, evaluator, queue
+    def __init__(
+        self, send: Callable[..., Coroutine[Any, Any, Exchanged]], evaluator: Evaluator, queue: str
+    ) -> None:
+        self._with_retries, self._evaluator, self._queue = send, evaluator, queue
         self._sent: tuple[Sender, BlockingConnection] | None = None
         self._timeout = 0.0
         self._is_cancelled = False
@@ -249,12 +251,9 @@ class _BlockingFetch:
     def fetch(self, command: Exchange, timeout: float) -> Exchanged:
         self._timeout = timeout
         try:
-            reply: Exchanged = block(
-                self._with_retries(BLOCKING, True, self._send, self._queue, command)
-            )
+            return block(self._with_retries(BLOCKING, True, self._send, self._queue, command))
         finally:
             self._sent = None
-        return reply
 
     def _send(
         self, sender: Sender, connection: Connection, queue: str, command: Exchange

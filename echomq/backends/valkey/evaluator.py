@@ -136,21 +136,16 @@ def _pack_after(start: Start, arguments: tuple[bytes, ...]) -> bytes:
     return b"*%d\r\n%b%b" % (start[0] + len(arguments), start[1], rest)
 
 
-def _pack_in_parts(arguments: list[bytes]) -> list[bytes]:
-    """What `pack` gives, in parts to join later, as it would copy each argument twice."""
-    parts = [b"*%d\r\n" % len(arguments)]
-    for argument in arguments:
-        parts += b"$%d\r\n" % len(argument), argument, b"\r\n"
-    return parts
-
-
 def _with_upload(call: bytes, upload: commands.Upload, data_key: bytes) -> list[bytes]:
     """A transaction that writes long payloads with `HSET`, as Lua hashes every string it is given.
 
     The script removes the upload's id if it takes them, and they are deleted if the id is still
     there. So no failure leaves a payload with no job.
     """
-    write = _pack_in_parts([b"HSET", data_key, *(part for pair in upload.items() for part in pair)])
+    words = [b"HSET", data_key, *(word for pair in upload.items() for word in pair)]
+    write = [b"*%d\r\n" % len(words)]
+    for word in words:  # `pack` would copy each payload twice.
+        write += b"$%d\r\n" % len(word), word, b"\r\n"
     # Sent whole, as it must run though the server has forgotten its scripts.
     clean_up = pack(("EVAL", script("discard_upload").source, 1, data_key, *upload))
     return [_MULTI, *write, call, clean_up, _EXEC]
