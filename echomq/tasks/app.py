@@ -26,7 +26,7 @@ from echomq.queue.validation import Duration
 from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
 from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
-from echomq.tasks.codec.instances import Conversion, conversion_of
+from echomq.tasks.codec.values import Conversion, conversion_of
 from echomq.tasks.context import Context
 from echomq.tasks.enqueue import Outgoing, submit_many, submit_wrapped
 from echomq.tasks.handle import Handle

@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from echomq.tasks.codec.hints import advice_on, is_pydantic, unresolved_in
-from echomq.tasks.codec.instances import is_secret, validated
+from echomq.tasks.codec.values import is_secret, validated
 from echomq.tasks.signatures import BY_KEYWORD
 from echomq.tasks.task import Task
 

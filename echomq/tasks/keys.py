@@ -18,8 +18,7 @@ from typing import Any
 from echomq.errors import InvalidArguments, InvalidInput
 from echomq.tasks.codec import Classless, Shown, renamed
 from echomq.tasks.codec.hints import is_pydantic
-from echomq.tasks.codec.instances import is_secret
-from echomq.tasks.codec.values import Unencodable, from_numpy
+from echomq.tasks.codec.values import Unencodable, from_numpy, is_secret
 from echomq.tasks.naming import names_of
 from echomq.tasks.signatures import BY_KEYWORD, Parameters, parameters_of
 

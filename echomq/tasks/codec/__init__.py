@@ -13,8 +13,18 @@ import msgpack
 
 from echomq.interrupts import is_interrupt
 from echomq.tasks.codec.hints import Unresolved, advice_on, classes_in, is_pydantic, unresolved_in
-from echomq.tasks.codec.instances import SECRET, Conversion, as_base, conversion_of, model_as_json
-from echomq.tasks.codec.values import FORMS, JOINS, Unencodable, Unknown, from_numpy
+from echomq.tasks.codec.values import (
+    FORMS,
+    JOINS,
+    SECRET,
+    Conversion,
+    Unencodable,
+    Unknown,
+    as_base,
+    conversion_of,
+    from_numpy,
+    model_as_json,
+)
 from echomq.tasks.naming import Names, names_of
 
 MAX_DEPTH = 100
