@@ -15,8 +15,8 @@ from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.context import Context
 from echomq.tasks.enqueue import Outgoing
+from echomq.worker.retries import predict_outcome
 from echomq.worker.run import Run
-from echomq.worker.verdicts import foresee
 
 _instrumented: weakref.WeakSet[App] = weakref.WeakSet()
 
@@ -80,7 +80,7 @@ class _Spans:
                 raised = error
                 raise
             finally:
-                kind, failure = foresee(run, raised)
+                kind, failure = predict_outcome(run, raised)
                 span.set_attribute("messaging.echomq.outcome", str(kind or "complete"))
                 if failure:
                     _mark_failed(span, failure)

@@ -48,8 +48,9 @@ class ThreadEvent:
                 if is_interrupt(error):
                     raise
 
-    def block(self, timeout: float | None = None) -> None:
-        self._lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), 86_400))
+    def block(self, timeout: float | None = None) -> bool:
+        """False if the time ran out."""
+        return self._lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), 86_400))
 
     async def wait(self, timeout: float | None) -> None:
         self.block(timeout)

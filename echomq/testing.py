@@ -19,6 +19,7 @@ from echomq.tasks.codec import shown_output
 from echomq.tasks.task import Task
 from echomq.worker.heartbeat import Listing
 from echomq.worker.run import Run
+from echomq.worker.runtime import Host
 from echomq.worker.worker import Worker
 
 _MOST_SKIPS = 10_000
@@ -103,9 +104,8 @@ class Kit:
 
         for _ in range(_MOST_SKIPS):
             queues = [*self.app.declared_queues(), *self.app.bus.queue_names()]
-            worker = Worker(self.app, queues, concurrency=1)
-            worker.use_processes, worker.observers = False, [observe]
-            await worker.arun(burst=True)
+            host = Host(use_processes=False, observer=observe)
+            await Worker(self.app, queues, concurrency=1, host=host).arun(burst=True)
             if not (self._has_new_queue(queues) or (skip_waits and self._skip_to_next())):
                 break
         else:

@@ -12,7 +12,7 @@ from echomq import inspection
 from echomq.cli.exits import Exit
 from echomq.cli.session import COUNT, Session, operation, queues_option, views
 from echomq.inspection.doctor import Level, diagnose
-from echomq.inspection.staff import STALLED_AFTER
+from echomq.inspection.workers import STALLED_AFTER
 from echomq.wording import many
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     "--within",
     type=click.FloatRange(min=2),
     default=STALLED_AFTER,
-    help="Seconds since each claim loop last turned, at most.",
+    help="Seconds for which a worker may make no progress.",
 )
 def health(
     session: Session,
@@ -38,18 +38,20 @@ def health(
     at_least: int,
     within: float,
 ) -> None:
-    """For probes: are this host's workers there, and claiming?"""
+    """For probes: are this host's workers there, and making progress?"""
     host = host or socket.gethostname()
     found = [w for w in inspection.workers(session.bus, queues) if any_host or w.host == host]
     where = "" if any_host else f" on {host}"
     problems = [f"{worker.id}: {why}" for worker in found if (why := worker.problem(within))]
     if len(found) < at_least:
         problems.append(f"{many(len(found), 'live worker')}{where}, of {at_least} needed")
-    served = {name for worker in found for name in worker.queues}
+    served = {name for worker in found for name in worker.queues if name not in worker.unserved}
     problems += [f"no worker{where} serves {name}" for name in queues if name not in served]
+    warnings = [f"{worker.id}: {text}" for worker in found for text in worker.warnings(within)]
     lines = [f"unhealthy: {problem}" for problem in problems]
-    data = {"healthy": not problems, "problems": problems, "workers": found}
-    session.say(data, *lines or [f"healthy: {many(len(found), 'worker')}{where}"])
+    lines = lines or [f"healthy: {many(len(found), 'worker')}{where}"]
+    data = {"healthy": not problems, "problems": problems, "warnings": warnings, "workers": found}
+    session.say(data, *lines, *(f"warning: {warning}" for warning in warnings))
     if problems:
         sys.exit(Exit.NO)
 

@@ -18,8 +18,8 @@ from echomq.tasks.context import current
 from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import declare_parameters, is_async, parameters_of
 from echomq.worker.forking import exit_child
+from echomq.worker.retries import predict_outcome
 from echomq.worker.run import Run
-from echomq.worker.verdicts import foresee
 
 
 def handler_for(task: Any, sender: type) -> Callable[..., Any]:
@@ -78,7 +78,7 @@ async def _finish(
 ) -> None:
     if run.is_forked:
         exit_child(raised)
-    kind, error = foresee(run, raised)
+    kind, error = predict_outcome(run, raised)
     if error is not None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         await results.record_error(style, run, path)

@@ -40,7 +40,7 @@ from echomq.inspection.queues import (
     summaries,
     summary,
 )
-from echomq.inspection.staff import WorkerInfo, workers
+from echomq.inspection.workers import WorkerInfo, workers
 from echomq.tasks.schedules import ScheduleInfo
 
 __all__ = [

@@ -11,7 +11,7 @@ from echomq.backends.valkey.rows import read_info
 from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.queues import QueueSummary, summaries
-from echomq.inspection.staff import WorkerInfo, workers
+from echomq.inspection.workers import WorkerInfo, workers
 from echomq.model import Apps, Declared, Scope, State, Stats
 from echomq.model.state import SCHEDULE
 from echomq.queue import Bus, Queue
@@ -125,9 +125,8 @@ def _removal(queue: str, item: str) -> str:
 def worker_findings(worker: WorkerInfo) -> Iterator[Finding]:
     if problem := worker.problem():
         yield Finding(Level.FAIL, "worker", worker.id, problem)
-    if worker.stuck:
-        text = f"{many(worker.stuck, 'handler')} still running past the timeout"
-        yield Finding(Level.WARN, "worker", worker.id, text, 'give the task executor="process"')
+    for text, advice in worker.warnings().items():
+        yield Finding(Level.WARN, "worker", worker.id, text, advice)
 
 
 class _Server:

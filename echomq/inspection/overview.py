@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from echomq.inspection.listing import ErrorGroup, JobRow, dead_by_error, jobs
 from echomq.inspection.queues import QueueSummary, Rates, history, summaries
-from echomq.inspection.staff import WorkerInfo, workers
+from echomq.inspection.workers import WorkerInfo, workers
 from echomq.model import Sample, State, Totals
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH

@@ -22,7 +22,7 @@ from echomq.model.queries import ids_in
 from echomq.model.state import Draft
 from echomq.model.tuning import BATCH
 
-__all__ = ["Cancel", "Purge", "Remove", "Replay", "Reschedule", "Signal", "Verdicts"]
+__all__ = ["Cancel", "Prioritize", "Purge", "Remove", "Replay", "Reschedule", "Signal", "Verdicts"]
 
 
 class Verdicts(NamedTuple):
@@ -118,6 +118,19 @@ class Reschedule(NamedTuple):
             return Verdict.STALE
         ready(q, leave(q, job), min(job.at, q.now + self.delay))
         return Verdict.OK
+
+
+class Prioritize(NamedTuple):
+    """Raise those of the jobs that are pending to at least this priority."""
+
+    ids: Sequence[str]
+    priority: int
+
+    def apply(self, q: Draft) -> None:
+        for id in self.ids:
+            job = q.rows.get(id)
+            if job and job.state is State.PENDING and job.priority < self.priority:
+                enter(q, leave(q, job)._replace(priority=self.priority), State.PENDING, job.at)
 
 
 class Signal(NamedTuple):

@@ -6,7 +6,7 @@ import copy
 import math
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from echomq.backends.base import Backend, Request
@@ -86,7 +86,11 @@ class Watcher:
         self._waiters = ProcessLocal(_Waiters)
 
     async def changes(
-        self, style: Style, keys: Iterable[Key], deadline: float
+        self,
+        style: Style,
+        keys: Iterable[Key],
+        deadline: float,
+        before_waiting: Callable[[list[Key]], Awaitable[None]] | None = None,
     ) -> AsyncGenerator[tuple[Key, Job | None]]:
         """Each job as it is and as it changes, until all have ended or are gone, or time is up."""
         waiter, all_keys = _Waiter(style.event()), list(dict.fromkeys(keys))
@@ -103,7 +107,10 @@ class Watcher:
                     return
                 if waiter.error:
                     raise copy.copy(waiter.error)
-                if not waiter.changes:
+                if before_waiting:
+                    await before_waiting([*unfinished])
+                    before_waiting = None
+                elif not waiter.changes:
                     await waiter.event.wait(min(deadline, waiter.recheck_at) - now)
         finally:
             waiters.remove(waiter, all_keys)

@@ -25,11 +25,12 @@ from echomq.model.job import FINISHED
 from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Bus, Queue, Reason, validation
 from echomq.queue.validation import Duration
-from echomq.queue.watching import deadline_after
+from echomq.queue.watching import Key, deadline_after
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate, twins
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.flow_graph import Flow, cancel_flow, read_flow
+from echomq.tasks.introspection import running
 
 R = TypeVar("R", covariant=True)
 
@@ -111,7 +112,7 @@ class Handle(Generic[R]):
     async def _watch(self, style: Style, timeout: Duration | None) -> AsyncGenerator[Job | None]:
         deadline = deadline_after(seconds_or_none(timeout))
         key = ((await self.locate(style, deadline)).name, self.id)
-        changes = self.app.bus.watcher.changes(style, [key], deadline)
+        changes = _changes(style, self.app.bus, [key], deadline)
         async with contextlib.aclosing(changes):
             async for _, job in changes:
                 yield job
@@ -246,6 +247,32 @@ class Handle(Generic[R]):
         return f"<Handle {self.id}>"
 
 
+def _changes(
+    style: Style, bus: Bus, keys: Iterable[Key], deadline: float
+) -> AsyncGenerator[tuple[Key, Job | None]]:
+    """A job that waits for others lends out its slot meanwhile, as they may need it."""
+    if (run := running.get(None)) is None:
+        return bus.watcher.changes(style, keys, deadline)
+    has_lent = False
+
+    async def lend(unfinished: list[Key]) -> None:
+        nonlocal has_lent
+        has_lent = await run.lend_slot(style, unfinished)
+
+    async def changes() -> AsyncGenerator[tuple[Key, Job | None]]:
+        try:
+            async with contextlib.aclosing(
+                bus.watcher.changes(style, keys, deadline, lend)
+            ) as found:
+                async for change in found:
+                    yield change
+        finally:
+            if has_lent:
+                await run.reclaim_slot(style)
+
+    return changes()
+
+
 def keeps_no_result(job: Job | None) -> bool:
     """Whether waiting for the job's result would be in vain."""
     return job is not None and not job.keep and job.state not in FINISHED
@@ -264,7 +291,7 @@ async def _finished(
             raise InvalidInput("the handles belong to different apps")
         queue = await handle.locate(style, deadline)
         positions.setdefault((queue.name, handle.id), []).append(position)
-    changes = bus.watcher.changes(style, positions, deadline)
+    changes = _changes(style, bus, positions, deadline)
     async with contextlib.aclosing(changes):
         async for key, job in changes:
             if job is None or job.state in FINISHED or keeps_no_result(job):

@@ -1,15 +1,30 @@
 """The worker.
 
-Its parts, each with one duty and, but for the coroutines, on threads that no handler can block:
+A job is claimed by `fetcher`, as `prefetch` allows, and `dispatcher` hands it to `slots`. One of
+the `executors` runs it through `execution`, `retries` says what becomes of it if it fails, and
+`fetcher` settles it. `runtime` builds these parts, starts their threads and shuts them down.
 
-- `claimer` settles finished jobs and claims more; `waiters` tell it when there are some.
-- `sentry` has the server claim them the moment that they come, while the worker is idle.
-- `slots` hands jobs to the executors: `coroutines`, `threads` and `processes`.
-- `keeper` renews leases; `heartbeat` lists the worker; `courier` fires schedules and relays news.
-- `watchdog` enforces timeouts, and gives back what has not started.
-- `crew` wires them together, and `shutdown` stops them in order.
-- `signals`, `forking`, `output`, `logs` and `environment` share the process with the app's code.
-- `relay` runs the commands of job processes.
+| Thread (echomq-) | How many             | What it owns                                        |
+|------------------|----------------------|-----------------------------------------------------|
+| the event loop's | 1                    | Hooks, signal handlers, and async jobs              |
+| runtime          | 1                    | Start-up, the memory limit, and shutdown            |
+| fetcher          | 1 for each server    | Its queues' claim state, under `Fetcher.lock`       |
+| waiter           | up to 8 a server     | A blocking wait. It then claims, under that lock    |
+| leases           | 1 for each server    | Renewing leases, and hearing of cancellations       |
+| heartbeat        | 1 for each server    | The listing and declarations. Only it sets `is_up`  |
+| scheduler, relay | 1 each for a server  | Their lists of queues with work. Started when used  |
+| timeouts         | 1                    | Every deadline. It does no I/O                      |
+| job              | as the jobs need     | One thread job, or one child process, at a time     |
+| stuck            | 1 a stuck handler    | That job's outcome                                  |
+| proxy            | 1, and 1 a caller    | The store commands of child processes               |
+| orphan, exit     | 1 each               | Ending the process when it must                     |
+
+A server is what one blocking wait can cover: on a cluster, one queue. So a slow or refusing server
+holds up only its own threads. What servers share is under `Prefetch._lock` and `Dispatcher._lock`,
+which nobody holds during I/O, or is handed over through a deque, as `slots` explains.
+
+`lifecycle` starts every thread, and stops the worker if one dies. The app's code runs only on the
+event loop, job threads and stuck threads.
 """
 
 from echomq.worker.worker import Worker, WornOut

@@ -25,13 +25,15 @@ from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.retries import Fail
 from echomq.tasks.steps.children import outcomes
 from echomq.worker.forking import exit_child
+from echomq.worker.retries import Misfit, classify
 from echomq.worker.run import Run
-from echomq.worker.verdicts import Misfit, judge
 
 
 async def perform(run: Run, style: Style) -> None:
     """Leaves a result or a setback on the run, or on each member of a batch."""
     running.set(run)
+    if run.stop:  # It was cancelled, or lost its lease, before it could start.
+        return None
     if run.members:
         return await _perform_batch(run, style)
     try:
@@ -41,7 +43,7 @@ async def perform(run: Run, style: Style) -> None:
         if run.job.keep or run.job.pins:
             run.result = NONE if value is None else _result(run, value)
     except BaseException as error:
-        run.nack = judge(run, error)
+        run.nack = classify(run, error)
 
 
 async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -49,7 +51,9 @@ async def _call(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any])
         value = run.task.function(*args, **kwargs)
         kind = type(value)
         if kind is CoroutineType or (kind not in PLAIN and inspect.isawaitable(value)):
-            return run.await_from_thread(_await(run, value)) if style.blocking else await value
+            if style.blocking:
+                return run.executor.run_coroutine(run, _await(run, value))
+            return await value
         return value
     finally:
         if run.is_forked:
@@ -131,12 +135,12 @@ async def _inputs(run: Run, style: Style) -> Callable[[int], Any]:
 
 async def _perform_batch(batch: Run, style: Style) -> None:
     items: dict[Run, Any] = {}
-    for run in batch.members:
+    for run in (member for member in batch.members if not member.stop):
         try:
             args, kwargs = _arguments(run, await _inputs(run, style) if run.job.parents else None)
             [items[run]] = *args, *kwargs.values()
         except BaseException as error:
-            run.nack = judge(run, error)
+            run.nack = classify(run, error)
     try:
         values = await _call_wrapped(batch, style, [list(items.values())], {}) if items else None
         values = [None] * len(items) if values is None else list(values)
@@ -147,11 +151,11 @@ async def _perform_batch(batch: Run, style: Style) -> None:
     for run, value in zip(items, values, strict=True):
         try:
             if isinstance(value, BaseException):
-                run.nack = judge(run, value)
+                run.nack = classify(run, value)
             elif run.job.keep or run.job.pins:
                 run.result = _result(run, value)
         except Exception as error:
-            run.nack = judge(run, error)
+            run.nack = classify(run, error)
 
 
 async def run_hooks(hooks: Iterable[Callable[[], Any]]) -> None:

@@ -15,10 +15,10 @@ from echomq.backends.memory import Broker
 from echomq.errors import Misconfigured
 from echomq.model import Command
 from echomq.queue import Bus
-from echomq.styles import Style
+from echomq.styles import Style, ThreadEvent
 from echomq.tasks.introspection import running
-from echomq.worker import output
-from echomq.worker.run import Line, Run
+from echomq.worker import logs
+from echomq.worker.run import Run, ServedQueue
 
 R = TypeVar("R")
 
@@ -35,7 +35,7 @@ def exit_child(error: BaseException | None) -> NoReturn:
                 print(code, file=sys.stderr)
         else:
             traceback.print_exception(error)
-        output.flush()
+        logs.flush_output()
     finally:
         os._exit(code & 255 if isinstance(code, int) else 1)
 
@@ -69,10 +69,17 @@ class _ParentsMemory(Backend):
         """There is nothing to let go of."""
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def _before() -> None:
     if running.get(None):
-        _forking.loop = asyncio._get_running_loop()
-        output.flush()  # Or both processes would write what is pending.
+        _forking.loop = running_loop()
+        logs.flush_output()  # Or both processes would write what is pending.
 
 
 def _in_child() -> None:
@@ -86,7 +93,7 @@ def _in_child() -> None:
         _forking.loop.call_soon(refuse_to_await)
     if isinstance(run.queue.backend, Broker):
         run.task.app.use(Bus(_ParentsMemory()))
-        run.line = Line(run.task.app.queue(run.queue.name))
+        run.source = ServedQueue(run.task.app.queue(run.queue.name), ThreadEvent())
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,25 +1,32 @@
-"""Heartbeats: they list the worker, put its declarations in force, and find lost queues again."""
+"""Heartbeats: they list the worker and its health, and put its app's declarations in force."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import msgpack
 
 from echomq import model
-from echomq.errors import Misconfigured, StoreError
+from echomq.errors import OutcomeUnknown, StoreError, Unavailable
 from echomq.model.job import SECOND
-from echomq.queue import Queue
+from echomq.queue import Queue, validation
 from echomq.tasks.app import App
 from echomq.tasks.ownership import conflicts, find_app, tasks_of_others
-from echomq.worker.run import Line
+from echomq.worker.run import ServedQueue
+from echomq.worker.scheduler import Relay
 
 logger = logging.getLogger("echomq.worker")
 
-_EVERY = 3.0
+EVERY = 3.0
 _LISTED_FOR = 12 * SECOND
+_RETRY_EVERY = 0.2
 _REMIND_EVERY = 60.0
+_MOST_REPORTED = 20
+_OUTAGES = (Unavailable, OutcomeUnknown)
 
 
 class Listing:
@@ -68,41 +75,73 @@ class Listing:
 
 
 class Heartbeat:
+    """For the queues of one server. It also finds out when one that was down is back."""
+
     def __init__(
         self,
         app: App,
-        lines: list[Line],
-        id: str,
-        describe: Callable[[], bytes],
-        on_answer: Callable[[list[str]], None],
+        queues: Sequence[ServedQueue],
+        worker: str,
+        report: Callable[[], dict[str, object]],
+        peers: Relay,
     ) -> None:
-        self._describe, self._on_answer = describe, on_answer
-        self._listings = {line: Listing(app, line.queue, id) for line in lines}
-        self._due = self._remind_at = 0.0
+        self._report, self._peers = report, peers
+        self._listings = {queue: Listing(app, queue.queue, worker) for queue in queues}
+        self._due = dict.fromkeys(queues, 0.0)
+        self._remind_at = dict.fromkeys(queues, 0.0)
+        self.leaving = threading.Event()
 
-    def beat(self) -> StoreError | None:
-        """Gives the error, if the lines' server could not be reached."""
-        now = time.monotonic()
-        for line, listing in self._listings.items():
-            if line.is_up and now < self._due:
-                continue
-            try:
-                peers = listing.renew(_LISTED_FOR, self._describe())
-            except StoreError as error:
-                if isinstance(error, Misconfigured) and self._due and now > self._remind_at:
-                    self._remind_at = now + _REMIND_EVERY
-                    logger.error("the queue %s cannot be served: %s", line.queue.name, error)
-                return error
-            line.tasks_of_others = listing.tasks_of_others
-            if not line.is_up:
-                line.is_up = line.more = True
-                line.look_at = 0
-            self._on_answer(peers)
-        if now >= self._due:
-            self._due = now + _EVERY
-        return None
-
-    def sign_off(self) -> None:
+    def serve(self) -> None:
+        self._beat()
+        while not self.leaving.wait(_RETRY_EVERY):
+            self._beat()
         with contextlib.suppress(StoreError):
-            for listing in self._listings.values():
-                listing.remove()
+            for queue, listing in self._listings.items():
+                if queue.was_listed:
+                    listing.remove()
+
+    def _beat(self) -> None:
+        now, info = time.monotonic(), b""
+        for queue, listing in self._listings.items():
+            is_refused = queue.listing_error and not isinstance(queue.listing_error, _OUTAGES)
+            if now < self._due[queue] and (queue.is_up or is_refused):
+                continue
+            self._due[queue] = now + EVERY
+            info = info or msgpack.packb(self._report())
+            try:
+                peers = listing.renew(_LISTED_FOR, info)
+            except _OUTAGES as error:
+                for each in self._listings:  # Asking for each would take as long again.
+                    each.listing_error, each.unreachable_at = error, time.monotonic()
+                self._due[queue] = 0
+                return
+            except StoreError as error:
+                self._note_refusal(queue, error, now)
+                continue
+            for peer in peers:
+                self._peers.add(peer)
+            queue.tasks_of_others = listing.tasks_of_others
+            if queue.listing_error:  # This beat's report still told of it.
+                self._due[queue] = 0
+            queue.listing_error, queue.was_listed = None, True
+            if not queue.is_up:
+                queue.is_up = True
+                queue.recheck()
+
+    def _note_refusal(self, queue: ServedQueue, error: StoreError, now: float) -> None:
+        # The worker stops with the error instead, if all its queues are refused at its start.
+        if now >= self._remind_at[queue] and (queue.was_listed or queue.listing_error):
+            self._remind_at[queue] = now + _REMIND_EVERY
+            logger.error("the queue %s cannot be served: %s", queue.name, error)
+        queue.listing_error = error
+
+
+def claim_health(queues: Sequence[ServedQueue], now: float, began: float) -> dict[str, object]:
+    """Whether claims get through. Time for which a server was out of reach does not count."""
+    errors = {}
+    for queue in queues:
+        # Between two fetches that failed, a heartbeat has got through.
+        if error := queue.listing_error or next(iter(queue.fetch_errors[1:]), None):
+            errors[queue.name] = validation.clipped(str(error), 200)
+    heard_at = max(began, *(max(queue.fetched_at, queue.unreachable_at) for queue in queues))
+    return {"silent_for": now - heard_at, "unserved": dict([*errors.items()][:_MOST_REPORTED])}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import gc
 import logging
@@ -20,14 +21,16 @@ import psutil
 from echomq.backends.memory import Broker
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.tasks.app import App
-from echomq.worker import logs, output, signals, supervisor
+from echomq.worker import logs, signals, supervisor
 from echomq.worker.environment import Environment
-from echomq.worker.orphans import when_parent_dies
+from echomq.worker.lifecycle import CANNOT_START, Lifecycle, when_parent_dies
+from echomq.worker.runtime import Host
 from echomq.worker.worker import Worker, WornOut
 
 logger = logging.getLogger("echomq.worker")
 
 _EXIT_WITHIN = 3.0  # After the last job: for shutdown hooks, and a loop that is still blocked.
+_returned = threading.Event()  # The worker has stopped cleanly, shutdown hooks and all.
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,14 @@ class Launch:
 
     def run(self) -> int:
         """Gives the exit code."""
-        output.unbuffer(whole_lines=True)
-        code = 1
+        logs.unbuffer_output(whole_lines=True)
+        code, grace = 1, 0.0
         try:
             worker = self._worker()
             code = self._supervise(worker) if self.processes else self._run_alone(worker)
+            grace = 0 if code or self.processes else worker.grace
         finally:
-            _abandon_threads(code, 0 if code or self.processes else worker.grace)
+            _abandon_threads(code, grace)
         return code
 
     def _supervise(self, worker: Worker) -> int:
@@ -65,7 +69,8 @@ class Launch:
         except WornOut as reason:
             logger.info("%s", reason)
             if not worker.is_stopping:  # Else a signal came just as it ended.
-                atexit._run_exitfuncs()  # `exec` skips them, and nothing public runs them.
+                # `exec` skips them, and nothing public runs them.
+                atexit._run_exitfuncs()  # noqa: SLF001
                 self._start_afresh()
         return 0
 
@@ -79,48 +84,49 @@ class Launch:
                 "memory:// lives inside one process, so this worker would never see a job: "
                 "use a server's URL, or run Worker(app) in the program that enqueues"
             )
-        worker = Worker(app, **self.options)
-        worker.load = self.load
+
+        def exit_soon(lifecycle: Lifecycle) -> None:
+            with contextlib.suppress(*CANNOT_START):
+                lifecycle.start_thread("exit", self._exit_if_held_up, worker, lifecycle)
+
+        host = Host(self.load, second_signal_hurries=not self.processes, on_stopped=exit_soon)
+        worker = Worker(app, **self.options, host=host)
         return worker
 
+    def _exit_if_held_up(self, worker: Worker, lifecycle: Lifecycle) -> None:
+        left = lifecycle.stopped_at + worker.grace - time.monotonic()
+        time.sleep(max(0 if lifecycle.is_hurried else left, _EXIT_WITHIN))
+        has_returned = _returned.is_set()
+        if has_returned:
+            _warn_of_threads()
+        else:
+            logger.error("a handler or a shutdown hook is still running; going on without it")
+        logs.flush_output()
+        is_worn_out = lifecycle.worn_out and (
+            worker.lifecycle is lifecycle or not worker.is_stopping
+        )
+        if is_worn_out and not self.processes:
+            self._start_afresh()
+        os._exit(1 if not has_returned else supervisor.RETIRED if is_worn_out else 0)
+
     def _work(self, worker: Worker) -> None:
-        code: int | None = None  # Set once the worker has returned.
-
-        def give_up(worn_out: bool) -> None:
-            if code is None:
-                logger.error("a handler or a shutdown hook is still running; going on without it")
-            else:
-                _warn_of_threads()
-            output.flush()
-            if worn_out and not self.processes and (worker.worn_out or not worker.is_stopping):
-                self._start_afresh()
-            os._exit(1 if code is None else code)
-
-        def exit_soon() -> None:
-            left = 0 if worker.is_hurried else worker.stopped_at + worker.grace - time.monotonic()
-            timer = threading.Timer(max(left, _EXIT_WITHIN), give_up, [bool(worker.worn_out)])
-            timer.daemon = True
-            timer.start()
-
-        worker.on_stopped = exit_soon
         gc.freeze()  # What has been imported lives for good, so collections need not visit it.
         # By default, a young collection comes so soon that it finds every running job alive.
         gc.set_threshold(max(gc.get_threshold()[0], 20_000))
         try:
             worker.run(burst=self.burst)
-            code = 0
         except WornOut:
-            code = supervisor.RETIRED if self.processes else 0
+            _returned.set()
             raise
+        _returned.set()
 
     def _run_supervised(self) -> None:
         code = supervisor.FATAL
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-            output.unbuffer(whole_lines=True)
+            logs.unbuffer_output(whole_lines=True)
             with self.environment.loading_app():
                 worker = self._worker()
-            worker.second_signal_hurries = False
             when_parent_dies(functools.partial(worker.stop, hurry=True))
             with signals.handling(lambda *_: worker.stop(hurry=True), supervisor.HURRY):
                 self._work(worker)
@@ -137,7 +143,7 @@ class Launch:
 
     def _start_afresh(self) -> NoReturn:
         """The pid stays, so a service manager sees no exit."""
-        output.flush()
+        logs.flush_output()
         psutil.wait_procs(psutil.Process().children(), timeout=0)  # What earlier lives left behind.
         self.environment.restore()
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self.environment.variables)
@@ -150,10 +156,11 @@ def _abandon_threads(code: int, patience: float) -> None:
         threading.main_thread().join()
         time.sleep(max(patience, _EXIT_WITHIN))
         if _warn_of_threads():
-            output.flush()
+            logs.flush_output()
             os._exit(code)
 
-    threading.Thread(target=watch, name="echomq-exit", daemon=True).start()
+    with contextlib.suppress(*CANNOT_START):
+        Lifecycle().start_thread("exit", watch)
 
 
 def _warn_of_threads() -> bool:

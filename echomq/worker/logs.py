@@ -1,13 +1,17 @@
-"""A worker process's logs: text for people or JSON for machines, beside the app's own set-up."""
+"""A worker process's logs, as text or JSON beside the app's own set-up; and what its jobs print."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
+import os
+import select
 import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from echomq.wording import escaped
 
@@ -113,3 +117,53 @@ class _Guard(logging.Logger):
 logging.getLogger("echomq.~guard").__class__ = _Guard
 # `disabled` is not inherited, but an app that sets it on `echomq` means the worker too.
 logging.getLogger("echomq.worker").addFilter(lambda _: not logging.getLogger("echomq").disabled)
+
+
+class _Descriptor(io.FileIO):
+    """Output that no job can fail on, or close for the others.
+
+    It has no buffer, and so no lock that a fork could copy while another thread holds it.
+    """
+
+    def write(self, data: Any) -> int:
+        left = view = memoryview(data).cast("B")
+        while left:
+            try:
+                left = left[os.write(self.fileno(), left) :]
+            except BlockingIOError:  # Some other program has made the pipe non-blocking.
+                select.select([], [self], [])
+            except OSError as error:
+                if error.errno is None:  # A signal's handler raised it.
+                    raise
+                break
+        return len(view)
+
+    def close(self) -> None:
+        """It stays open."""
+
+
+def unbuffer_output(*, whole_lines: bool) -> None:
+    """Write each line as it ends or, in a process that may be killed, each piece at once."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None or stream is not getattr(sys, f"__{name}__") or stream.closed:
+            continue
+        flush_output()
+        raw = _Descriptor(stream.fileno(), "w", closefd=False)
+        raw.name = stream.name
+        at_once = stream.write_through or not whole_lines
+        text = io.TextIOWrapper(
+            raw, stream.encoding, stream.errors, line_buffering=True, write_through=at_once
+        )
+        text.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, text)
+        setattr(sys, f"__{name}__", text)
+
+
+def flush_output() -> None:
+    """Write what is pending, if the streams will take it."""
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 - it runs for each batch of outcomes.
+            stream.flush()
+        except Exception:
+            pass

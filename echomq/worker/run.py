@@ -1,86 +1,143 @@
-"""A run: one attempt at one job, from its claim until its outcome is settled."""
+"""What the worker's parts pass to each other: a run, its queue and its executor."""
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
+import contextlib
+import math
+import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from echomq.model import Job, Nack, NackKind, Reschedule
-from echomq.queue import Queue
+from echomq.errors import StoreError
+from echomq.model import Job, Nack, NackKind, Prioritize
+from echomq.queue import Queue, validation
+from echomq.queue.batching import chunks
+from echomq.queue.watching import Key, by_queue
+from echomq.styles import Event, Style, ThreadEvent
 from echomq.tasks.context import Context
-from echomq.tasks.signatures import wraps_async
 from echomq.tasks.task import Task
 
-if TYPE_CHECKING:
-    from echomq.worker.slots import Executor
-
-# From another thread, run a job's coroutine on the loop that the start-up hooks ran on.
-OnLoop = Callable[["Run", Coroutine[Any, Any, Any]], Any]
+_RESUME_WITHIN = 1.0  # How long a job whose wait has ended waits to have a slot again.
 
 
-class Line:
+class ServedQueue:
     """What a worker knows of one of its queues. Times are `time.monotonic`'s."""
 
-    def __init__(self, queue: Queue, on_loop: OnLoop | None = None) -> None:
-        self.queue = queue
-        self.on_loop = on_loop
+    def __init__(self, queue: Queue, event: ThreadEvent) -> None:
+        self.queue, self.name = queue, queue.name
+        self.event = event  # Wakes its fetcher.
+
+        # Any thread adds to these, and its fetcher takes from them.
         self.held: set[Run] = set()  # Claimed and not yet settled.
         self.ended: deque[Run] = deque()
-        # Only a heartbeat sets this, so the code's limits are in force before any claim.
+        self.is_due = False  # It needs an exchange, though there may seem nothing to do.
+        self.due_back_at = 0.0  # A burst waits for the jobs that the worker itself has put off.
+
+        # Its heartbeat sets this, so that limits hold before any claim. Its fetcher clears it.
         self.is_up = False
-        self.more = True  # There may be work, so there is no need to wait for a marker.
-        self.lapsed = False
-        self.look_at = 0.0  # When to exchange though there seems nothing to do.
-        self.was_down = False
+
+        # Its heartbeat's.
+        self.was_listed = False
+        self.listing_error: StoreError | None = None
+        self.unreachable_at = 0.0
         self.tasks_of_others: set[str] = set()  # Hashes of those that other live apps run.
-        self.hastenings: deque[Reschedule] = deque()
-        self.reap_from = float("inf")
+
+        # Its fetcher's.
+        self.more = True  # There may be work, so there is no need to wait for a marker.
+        self.poll_at = 0.0
+        self.reap_due = False
+        self.reap_from = math.inf
         self.server_time = 0
-        self.heard_at = 0.0
+        self.fetched_at = 0.0
+        self.fetch_errors: list[str] = []  # The last two, since an exchange last worked.
+        self.busy_at = self.empty_at = 0.0  # When it last had work, and was last found with none.
+
+    def recheck(self) -> None:
+        self.is_due = True
+        self.event.set()
+
+
+class Executor(ABC):
+    """Where runs that have a slot go, and what a running job may ask of its worker."""
+
+    inbox: deque[Run]
+
+    @abstractmethod
+    def wake(self) -> None:
+        """See that something starts on the inbox. Any thread may call it."""
+
+    @abstractmethod
+    def run_coroutine(self, run: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """For a handler that was called as a plain function, and gave a coroutine."""
+
+    @abstractmethod
+    def blocked_by(self, keys: Sequence[Key]) -> Sequence[Key]:
+        """Those of these jobs that may be waiting for a slot of this worker."""
+
+    @abstractmethod
+    def lend_slot(self, run: Run, keys: Sequence[Key]) -> bool:
+        """False if too many are lent already."""
+
+    @abstractmethod
+    def reclaim_slot(self, run: Run, granted: Event) -> bool:
+        """Whether `granted` will be set, when the run has a slot again."""
 
 
 class Run(Context):
+    """One attempt at one job, from its claim until its outcome is settled."""
+
     # Defaults live on the class, as a worker makes a hundred thousand of these a second.
     members: Sequence[Run] = ()  # The jobs of a batch, which takes one slot for them all.
-    executor: Executor
-    costly = False  # Its claim spent a rate or ended a deadline, so it is kept until it can start.
+    costly = False  # Its claim spent a rate or ended a deadline, so it is not given back lightly.
     is_forked = False  # This is the copy in a child that the handler forked.
     started = 0.0
     result = b""
     nack: Nack | None = None
     error: BaseException | None = None
     interrupt: Callable[[], object] | None = None  # How the executor can stop it.
+    unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.
 
-    def __init__(self, job: Job, task: Task[Any, Any, Any], line: Line, claimed: float) -> None:
+    def __init__(
+        self,
+        job: Job,
+        task: Task[Any, Any, Any],
+        source: ServedQueue,
+        executor: Executor,
+        at: float,
+    ) -> None:
         self.job = job
         self.task = task
-        self.line = line
-        self.claimed = claimed
+        self.source = source
+        self.executor = executor
+        self.claimed = at
 
     @property
     def queue(self) -> Queue:  # type: ignore[override]
-        return self.line.queue
+        return self.source.queue
 
     @classmethod
     def of_batch(cls, members: Sequence[Run], now: float) -> Run:
         first = members[0]
-        batch = cls(first.job, first.task, first.line, now)
-        batch.members, batch.executor = members, first.executor
-        batch.costly = any(member.costly for member in members)
+        batch = cls(first.job, first.task, first.source, first.executor, now)
+        batch.members, batch.costly = members, any(member.costly for member in members)
         return batch
-
-    def await_from_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """For a handler that was called as a plain function, and gave a coroutine."""
-        task, on_loop = self.task, self.line.on_loop
-        if on_loop is None or task.policy.is_pinned:
-            return asyncio.run(coroutine)
-        if task.policy.executor == "thread" and wraps_async(task.function):
-            # Its decorator only passes the call on, so later jobs can skip the thread.
-            task.policy = dataclasses.replace(task.policy, executor="async")
-        return on_loop(self, coroutine)
 
     def nack_as(self, kind: NackKind, delay: int = 0, text: str = "", traceback: str = "") -> Nack:
         return Nack(self.job.id, self.job.attempts, kind, delay, text, traceback)
+
+    async def lend_slot(self, style: Style, keys: Sequence[Key]) -> bool:
+        if self.is_forked:
+            return False
+        # Else the slot could go to more jobs like this one, which would wait in their turn.
+        priority = min(self.job.priority + 1, validation.MAX_PRIORITY)
+        for queue, ids in by_queue(self.executor.blocked_by(keys)).items():
+            for chunk in chunks(ids):
+                with contextlib.suppress(StoreError):
+                    await self.queue.backend.send(style, queue, Prioritize(chunk, priority), True)
+        return self.executor.lend_slot(self, keys)
+
+    async def reclaim_slot(self, style: Style) -> None:
+        if self.executor.reclaim_slot(self, granted := style.event()) and not self.stop:
+            await granted.wait(_RESUME_WITHIN)

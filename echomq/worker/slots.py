@@ -1,55 +1,50 @@
-"""Slots: at most so many jobs run at once, in the order that they were claimed.
+"""Slots: at most so many handlers run at once, in the order that their jobs were claimed.
 
-A run is in one place at a time: `ready`, an executor's inbox, `running`, or its line's `ended`.
+A run is in one place at a time: `ready`, an executor's inbox, `running`, or its queue's `ended`.
 Taking it from a deque or a set is atomic, so whoever does owns it. That is how starting and
 releasing exclude each other, and how a run gets one outcome, with no lock on the hot path.
 """
 
 from __future__ import annotations
 
+import math
+import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from math import inf
+from collections.abc import Callable, Sequence
 
 from echomq.model import Nack, NackKind
-from echomq.styles import ThreadEvent
+from echomq.styles import Event
 from echomq.tasks.context import Stop
-from echomq.worker.run import Run
-from echomq.worker.verdicts import judge_stopped, log_nack
+from echomq.worker.retries import classify_stopped, log_nack
+from echomq.worker.run import Executor, Run, ServedQueue
 
-
-class Executor(ABC):
-    def __init__(self, slots: Slots) -> None:
-        self.slots = slots
-        self.inbox: deque[Run] = deque()  # Runs that have a slot.
-
-    @abstractmethod
-    def wake(self) -> None:
-        """See that something starts on the inbox. Any thread may call it."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+_COSTLY_FOR = 30.0  # How much longer a costly run is kept, before it too is given back.
 
 
 class Slots:
-    def __init__(self, concurrency: int) -> None:
-        self.concurrency = concurrency
+    def __init__(
+        self,
+        concurrency: int,
+        queues: Sequence[ServedQueue],
+        observer: Callable[[Run], None] | None,
+    ) -> None:
+        self.concurrency, self.queues, self._observer = concurrency, queues, observer
         self.free: list[None] = [None] * concurrency
         self.ready: deque[Run] = deque()
         self.running: set[Run] = set()
-        self.claimer_bell = ThreadEvent()
-        self.observers: list[Callable[[Run], None]] = []
-        self.on_unstuck: Callable[[Run], None] = lambda run: None
+        self.stuck: dict[Run, float] = {}  # Given up on, and since when. Each still has its slot.
+        self.lent: dict[Run, int] = {}  # Running with no slot, in so many waits. Under `_lending`.
+        self._lending = threading.Lock()
+        self._resuming: deque[Event] = deque()  # Of runs that want their slots back.
         # For estimates only: an update may be lost between threads.
         self.finished = 0
         self.busy = 0.0
 
     def dispatch(self) -> None:
-        """Give free slots to ready runs."""
+        """Give free slots to the runs that want them."""
         woken = set()
-        while self.ready and self.free:
+        while (self.ready or self._resuming) and self.free:
             try:
                 self.free.pop()
             except IndexError:
@@ -61,6 +56,9 @@ class Slots:
 
     def _pass_slot(self) -> Executor | None:
         try:
+            if self._resuming:
+                self._resuming.popleft().set()
+                return None
             run = self.ready.popleft()
         except IndexError:
             self.free.append(None)
@@ -68,73 +66,110 @@ class Slots:
         run.executor.inbox.append(run)
         return run.executor
 
-    def vacate(self, awake: Executor | None = None) -> None:
+    def _vacate(self, awake: Executor | None = None) -> None:
         """Give up a slot. An executor that is `awake` will look at its inbox unasked."""
         executor = self._pass_slot()
         if executor is None:
-            if self.ready:  # It was filled just as the slot was freed.
+            if self.ready or self._resuming:  # It was filled just as the slot was freed.
                 self.dispatch()
         elif executor is not awake:
             executor.wake()
 
-    def start(self, run: Run) -> None:
-        run.started = time.monotonic()
-        self.running.add(run)
+    def finish(self, run: Run) -> None:
+        """For its executor, once a run's handler has ended."""
+        try:
+            self.running.remove(run)
+        except KeyError:  # It was given up on, and its outcome is another's to record.
+            self.stuck.pop(run, None)
+            assert run.unstuck
+            run.unstuck.set()
+        else:
+            self.busy += time.monotonic() - run.started
+            self.finished += 1
+            run.ended = True
+            if run.members or run.stop or run.nack or self._observer:
+                for member in run.members or (run,):
+                    stop = run.stop or member.stop
+                    self.end(member, classify_stopped(member, stop) if stop else member.nack)
+            else:
+                run.source.ended.append(run)
+        self._vacate(run.executor)
+        run.source.event.set()
 
-    def finish(self, run: Run, awake: Executor | None = None) -> None:
-        """End a run that was started, unless it was given up as stuck."""
+    def give_up_on(self, run: Run) -> bool:
+        """Take over the outcome of a handler that will not stop. False if it has just ended."""
+        run.unstuck, self.stuck[run] = threading.Event(), time.monotonic()
         try:
             self.running.remove(run)
         except KeyError:
-            return self.on_unstuck(run)
-        self.busy += time.monotonic() - run.started
-        self.finished += 1
+            self.stuck.pop(run, None)
+            return False
         run.ended = True
-        for member in run.members or (run,):
-            if run.stop:
-                self.end(member, judge_stopped(member, run.stop))
-            elif member.nack or self.observers:
-                self.end(member, member.nack)
-            else:
-                member.line.ended.append(member)
-        self.vacate(awake)
-        self.claimer_bell.set()
+        return True
 
-    def end(self, run: Run, nack: Nack | None, name: str = "") -> None:
-        """Pass the claimer a copy of a run's outcome: a stuck handler may yet write to it."""
-        outcome = Run(run.job, run.task, run.line, run.claimed)
+    def end(self, run: Run, nack: Nack | None, name: str = "") -> Run:
+        """Pass the fetcher a copy of a run's outcome: a stuck handler may yet write to the run."""
+        source = run.source
+        outcome = Run(run.job, run.task, source, run.executor, run.claimed)
         outcome.result, outcome.nack, outcome.error = run.result, nack, run.error
-        run.line.held.add(outcome)
-        run.line.held.discard(run)
-        if nack:
-            log_nack(outcome, name or run.task.name, nack)
-        for observer in self.observers:
-            observer(outcome)
-        outcome.error = None  # Its traceback holds the handler's locals.
-        run.line.ended.append(outcome)
-        self.claimer_bell.set()
+        outcome.records_used = run.records_used
+        source.held.add(outcome)
+        source.held.discard(run)
+        try:
+            if nack:
+                log_nack(outcome, name or run.task.name, nack)
+            if self._observer:
+                self._observer(outcome)
+        finally:
+            outcome.error = None  # Its traceback holds the handler's locals.
+            source.ended.append(outcome)
+            source.event.set()
+        return outcome
 
-    def release(self, runs: deque[Run], claimed_before: float, have_slots: bool = False) -> int:
-        """Give back the unstarted runs that were claimed before a time, and say how many.
+    def give_back(self, run: Run, delay: int = 0) -> None:
+        """With no retry spent."""
+        for member in run.members or (run,):
+            self.end(member, member.nack_as(NackKind.RELEASE, delay))
 
-        Costly ones stay, unless the time is infinite, as it is at shutdown.
-        """
+    def release(self, runs: deque[Run], claimed_before: float = math.inf) -> int:
+        """Give back those of `ready`, or of an inbox, that were claimed before a time."""
         count = 0
         while True:
             try:
-                if runs[0].claimed >= claimed_before or (runs[0].costly and claimed_before < inf):
+                if runs[0].claimed + runs[0].costly * _COSTLY_FOR >= claimed_before:
                     return count
                 run = runs.popleft()
             except IndexError:
                 return count
-            for member in run.members or (run,):
-                self.end(member, member.nack_as(NackKind.RELEASE))
-            if have_slots:
-                self.vacate()
+            self.give_back(run)
+            if runs is not self.ready:
+                self._vacate()
             count += 1
 
     def tell_to_stop(self, run: Run, reason: Stop) -> None:
-        if run.stop is None and run in self.running:
+        """A run that has not started never will."""
+        if run.stop is None and not run.ended:
             run.stop = reason
             if interrupt := run.interrupt:
                 interrupt()
+
+    def lend(self, run: Run, most: int) -> bool:
+        """Free the slot of a run that waits for other jobs, unless `most` runs have done so."""
+        with self._lending:
+            if run not in self.lent and (run.ended or len(self.lent) >= most):
+                return False
+            waits = self.lent[run] = self.lent.get(run, 0) + 1
+        if waits == 1:
+            self._vacate()
+            run.source.event.set()
+        return True
+
+    def reclaim(self, run: Run, granted: Event) -> bool:
+        """End one wait. After its last, the next free slot is the run's, if only to repay it."""
+        with self._lending:
+            if (waits := self.lent.pop(run, 0)) > 1:
+                self.lent[run] = waits - 1
+        if waits == 1:
+            self._resuming.append(granted)
+            self.dispatch()
+        return waits == 1

@@ -12,19 +12,20 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.forks import is_importing_main
 from echomq.queue import validation
 from echomq.queue.validation import Duration
-from echomq.styles import LoopEvent, ThreadEvent
+from echomq.styles import LoopEvent
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
-from echomq.worker.crew import Crew
 from echomq.worker.execution import run_hooks
-from echomq.worker.run import Run
+from echomq.worker.forking import running_loop
+from echomq.worker.lifecycle import Lifecycle
+from echomq.worker.runtime import Host, Runtime, Settings
 
 logger = logging.getLogger("echomq.worker")
 
@@ -38,11 +39,8 @@ class Worker:
 
     Queues share the slots fairly or, if `strict`, are served in the order given. When it is
     stopped, running jobs have `grace` to finish. Past `max_jobs` jobs or `max_memory` bytes it
-    stops and raises `WornOut`.
+    stops and raises `WornOut`. `host` is for EchoMQ's own use.
     """
-
-    use_processes = True
-    second_signal_hurries = True
 
     def __init__(
         self,
@@ -55,6 +53,7 @@ class Worker:
         strict: bool = False,
         max_jobs: int | None = None,
         max_memory: int | None = None,
+        host: Host | None = None,
     ) -> None:
         if not isinstance(app, App):
             raise InvalidInput(f"a worker takes an echomq.App, not {validation.shown(app)}")
@@ -69,32 +68,23 @@ class Worker:
         self.max_jobs = max_jobs if max_jobs is None else validation.whole("max_jobs", max_jobs, 1)
         self.max_memory = max_memory and validation.whole("max_memory", max_memory, 1, 2**60)
         self.id = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
-        self.observers: list[Callable[[Run], None]] = []
-        self.on_stopped: Callable[[], None] = lambda: None  # Before the shutdown hooks.
-        self.load: Callable[[], App] | None = None  # How a child process makes the app again.
-        self.event = ThreadEvent()
-        self.is_stopping = self.is_hurried = False
-        self.stopped_at = 0.0
-        self.worn_out = ""
+        self._host = host or Host()
+        self.lifecycle = Lifecycle()  # Of this run or, between runs, of the next.
         self._running = threading.Lock()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.lifecycle.is_stopping
 
     def stop(self, *, hurry: bool = False) -> None:
         """Claim no more, and end after the grace or, in a hurry, at once. Safe from any thread."""
-        if not self.is_stopping:
-            self.stopped_at = time.monotonic()
-        self.worn_out = ""  # Whoever asks for a stop does not want a fresh start.
-        self.is_stopping, self.is_hurried = True, self.is_hurried or hurry
-        self.event.set()
-
-    def retire(self, reason: str) -> None:
-        self.stopped_at, self.worn_out, self.is_stopping = time.monotonic(), reason, True
-        self.event.set()
+        self.lifecycle.stop(hurry=hurry)
 
     def run(self, *, burst: bool = False) -> None:
         """Work until SIGTERM or SIGINT or, in a `burst`, until nothing is left to run now."""
         if is_importing_main():
             raise InvalidInput("start the worker under `if __name__ == '__main__':`")
-        if asyncio._get_running_loop():
+        if running_loop():
             raise InvalidInput("an event loop is running here: use `await worker.arun()`")
         with self._stopped_by_signals(), asyncio.Runner(loop_factory=_fastest_loop) as runner:
             runner.run(self.arun(burst=burst))
@@ -103,7 +93,7 @@ class Worker:
         received: list[int] = []
 
         def handle(number: int, _: object) -> None:
-            self.stop(hurry=bool(received) and self.second_signal_hurries)
+            self.stop(hurry=bool(received) and self._host.second_signal_hurries)
             received.append(number)
 
         return signals.handling(handle, *signals.STOP_SIGNALS)
@@ -115,48 +105,45 @@ class Worker:
             raise InvalidInput("the app has no tasks: import the modules that declare them")
         if not self._running.acquire(blocking=False):
             raise InvalidInput("this worker is already running")
+        lifecycle, began = self.lifecycle, time.monotonic()
         try:
             self.app.bus  # noqa: B018 - a bad URL is refused before any hook runs.
             with logs.left_to_the_app():
                 await run_hooks(self.app.startup_hooks)
+            options = self.concurrency, self.lease, self.grace, self.strict
+            limits = self.max_jobs, self.max_memory
+            settings = Settings(self.id, queues, *options, *limits, burst, time.monotonic() - began)
             try:
                 with signals.hidden_from_forks():
-                    await self._work(Crew(self, queues, burst))
+                    await self._work(settings, lifecycle)
             finally:
                 await run_hooks(reversed(self.app.shutdown_hooks))
-            if self.worn_out:
-                raise WornOut(f"the worker has retired: {self.worn_out}")
+            if lifecycle.worn_out:
+                raise WornOut(f"the worker has retired: {lifecycle.worn_out}")
         finally:
-            self.is_stopping, self.is_hurried, self.worn_out = False, False, ""
+            self.lifecycle = Lifecycle()
             self._running.release()
 
-    async def _work(self, crew: Crew) -> None:
-        names = ", ".join(line.queue.name for line in crew.lines)
+    async def _work(self, settings: Settings, lifecycle: Lifecycle) -> None:
+        runtime = Runtime(self.app, settings, self._host, lifecycle)
+        names, backend = ", ".join(settings.queues), self.app.bus.backend
         text = "worker %s serves %s on %r, %d at a time"
-        logger.info(text, self.id, names, self.app.bus.backend, self.concurrency)
-        event, done, cancelled = LoopEvent(), threading.Event(), None
-
-        def conduct() -> None:
-            crew.conduct()
-            self.on_stopped()
-            done.set()
-            event.set()
-
-        threading.Thread(target=conduct, name="echomq-conductor", daemon=True).start()
-        while not done.is_set():
+        logger.info(text, self.id, names, backend, self.concurrency)
+        done, cancelled = LoopEvent(), None
+        lifecycle.start_thread("runtime", runtime.serve, done)
+        while not lifecycle.over.is_set():
             for number in signals.reinstall():
                 name = signal.Signals(number).name
                 logger.warning("the app replaced the worker's %s handler; putting it back", name)
             try:
-                await event.wait(0.5)  # Python runs a signal's handler only when this thread wakes.
+                await done.wait(0.5)  # Python runs a signal's handler only when this thread wakes.
             except asyncio.CancelledError as error:
                 self.stop(hurry=cancelled is not None)
                 cancelled = error
-        crew.coroutines.close()
-        await crew.coroutines.wait_closed()
-        if failure := crew.failure or cancelled:
+        await runtime.coroutines.close()
+        if failure := lifecycle.failure or cancelled:
             raise failure
-        logger.info("worker %s has stopped; jobs run: %d", self.id, crew.slots.finished)
+        logger.info("worker %s has stopped; jobs run: %d", self.id, runtime.slots.finished)
 
     async def __aenter__(self) -> Self:
         """Work in the background of this loop until the block ends."""

@@ -40,7 +40,7 @@ def test_health_counts_only_this_host_unless_told_otherwise(cli, queue):
 
 @pytest.mark.parametrize(
     ("said", "cause"),
-    [({"silent_for": 45}, "not turned for 45 s"), ({"loop_blocked": True}, "blocking")],
+    [({"silent_for": 45}, "got through for 45 s"), ({"loop_blocked": True}, "blocking")],
 )
 def test_one_worker_that_has_stopped_claiming_makes_the_host_unhealthy(cli, queue, said, cause):
     beat(queue, "good", host=socket.gethostname())

@@ -265,6 +265,10 @@ class ModelAgainstServer(RuleBasedStateMachine):
     def cancel_remove_or_replay(self, queue, kind, chosen):
         self.both(queue, kind([self.id(queue, pick) for pick in chosen]))
 
+    @rule(queue=queues, chosen=st.lists(picks, max_size=3), priority=shared_options["priority"])
+    def prioritize(self, queue, chosen, priority):
+        self.both(queue, model.Prioritize([self.id(queue, pick) for pick in chosen], priority))
+
     @rule(queue=queues)
     def replay_the_dead(self, queue):
         self.both(queue, model.Replay([id for _, id in self.broker.snapshot(queue).dead.order]))

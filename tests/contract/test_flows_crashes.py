@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from echomq import JobFailed, NotWritten, OutcomeUnknown, State, Unavailable, model
-from echomq.worker.courier import Courier
+from echomq.worker.scheduler import Relay
 from tests.flows.world import QUEUES, Died
 
 GATE_GIVES_UP = 300
@@ -149,8 +149,8 @@ def test_a_burst_runs_a_job_that_a_notice_freed_just_after_its_queue_was_found_e
 ):
     handle = world.node("last", world.node("first"), queue="b").enqueue()
     complete_unannounced(world)
-    found_empty, delivered, run_errands = threading.Event(), threading.Event(), Courier.run_errands
-    monkeypatch.setattr(Courier, "run_errands", lambda self: (run_errands(self), delivered.set()))
+    found_empty, delivered, relay = threading.Event(), threading.Event(), Relay._work
+    monkeypatch.setattr(Relay, "_work", lambda *args: (relay(*args), delivered.set()))
 
     def deliver_between_a_look_and_its_reply(queue, command, sent):
         if isinstance(command, model.Deliver):

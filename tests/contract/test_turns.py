@@ -2,6 +2,7 @@
 
 import pytest
 
+from echomq import model
 from tests.contract.moves import LEASE, MANY, RETURNS, claimable, numbered, payloads, started
 
 
@@ -17,6 +18,19 @@ def test_priority_comes_before_turns_and_also_orders_a_group(queue):
     queue.enqueue(b"b-1", group="b", priority=-1)
     queue.enqueue_many([b"b2", b"b2"], group="b", priority=2)
     assert claimable(queue) == [b"b2", b"b2", b"plain1", b"a0", b"b-1"]
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+def test_prioritizing_raises_only_pending_jobs_and_lowers_none(bus, queue, group):
+    active = started(queue)
+    later = queue.enqueue(b"later", delay=60)
+    _, raised, high = (queue.enqueue(b"%d" % n, group=group, priority=n * n) for n in (1, 0, 2))
+    ids = [active.id, later.id, raised.id, high.id]
+    gone = queue.enqueue(b"gone").id
+    queue.remove(gone)
+    bus.backend.run("jobs", model.Prioritize([*ids, gone], 2))
+    assert [queue.get(id).priority for id in ids] == [0, 0, 2, 4]
+    assert claimable(queue) == [b"2", b"0", b"1"]
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 100])

@@ -6,12 +6,12 @@ import threading
 import pytest
 
 from echomq import App, Recurring, Worker
-from echomq.worker import claimer
+from echomq.worker import fetcher
 
 
 @pytest.fixture
 def app(backend_url, monkeypatch):
-    monkeypatch.setattr(claimer, "LOOK_EVERY", 3600)
+    monkeypatch.setattr(fetcher, "POLL_EVERY", 3600)
     with App(backend_url) as app:
         yield app
 

@@ -233,7 +233,7 @@ def test_a_stalled_worker_is_marked(browser, queue):
         beat(queue, host, host=host, pid=7, running=3, concurrency=16, silent_for=silent_for)
     text = browser.open("/workers").text
     assert "well pid 7 Healthy default 3 of 16" in text
-    assert "ill pid 7 Stalled Its claim loop has not turned for 95 s" in text
+    assert "ill pid 7 Stalled No claim has got through for 95 s" in text
 
 
 MARKUP = "</pre>\"'><marquee id=x>\x1b[31m\u202e"

@@ -4,17 +4,25 @@ import asyncio
 import contextlib
 import json
 import logging
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import threading
 import time
 from pathlib import Path
 
 from echomq import App, Snooze, current
+from echomq.worker import timeouts
+from echomq.worker.executors import processes
 
 app = App(timeout=3)
 hoard = []
+
+if os.environ.get("IMPATIENT"):
+    timeouts.ALL_STUCK_FOR = processes.Isolation.idle_for = 0.3
+    processes.START_LIMIT = 1.5
 
 
 def note(what, id=None):
@@ -31,6 +39,10 @@ def is_released():
 async def open_resources():
     if reason := os.environ.get("FAIL_AT_STARTUP"):
         raise RuntimeError(reason)
+    if port := os.environ.get("BIND_AT_STARTUP"):
+        hoard.append(socket.create_server(("127.0.0.1", int(port))))
+    if os.environ.get("HANG_IN_CHILDREN") and multiprocessing.parent_process():
+        await asyncio.Event().wait()
     app.state.opened_by = os.getpid()
     note("startup")
 
@@ -107,6 +119,24 @@ async def outstay_the_loop():
 def leak(mebibytes):
     hoard.append(b"x" * (mebibytes << 20))
     return os.getpid()
+
+
+leak_in_child = app.task(leak.function, name="leak-in-child", executor="process")
+
+
+def count_down(n):
+    return n and 1 + countdowns[current().task.policy.executor].enqueue(n - 1).result(30)
+
+
+async def acount_down(n):
+    return n and 1 + await (await countdowns["async"].aenqueue(n - 1)).aresult(30)
+
+
+countdowns = {
+    "async": app.task(acount_down),
+    "thread": app.task(count_down),
+    "process": app.task(count_down, name="count-down-in-child", executor="process"),
+}
 
 
 @app.task

@@ -3,16 +3,13 @@
 import asyncio
 import functools
 import threading
-import time
 from dataclasses import make_dataclass
 from enum import Enum
 from unittest import mock
 
 import pytest
 
-from echomq import App, JobFailed, Stop, Worker, current, gather
-from tests.support import PATIENCE, reaches
-from tools.waiting import wait_until
+from echomq import App, JobFailed, Worker, current, gather
 
 
 class Unprintable(Exception):
@@ -63,40 +60,6 @@ def test_a_result_that_cannot_be_stored_fails_the_job_for_good(app, drain, make,
     with pytest.raises(JobFailed, match=error):
         handle.result(0)
     assert handle.status().failures == 1
-
-
-def test_stuck_threads_time_out_and_give_up_their_slots(app, work, gate, caplog):
-    stick = app.task(lambda: gate.wait(), name="stick", timeout=0.05, retries=0)
-    stuck = app.enqueue_many(stick.prepare() for _ in range(4))
-    normal = app.task(lambda: "ran").enqueue()
-    work(concurrency=2)
-    assert normal.result(PATIENCE) == "ran"
-    for failure in gather(stuck, PATIENCE, return_exceptions=True):
-        assert failure.error.startswith("JobTimeout")
-    wait_until(lambda: "4 are stuck" in caplog.text, "them to be counted")
-
-
-def test_a_stuck_job_is_fenced_and_retried_only_when_its_thread_ends(app, work, gate):
-    seen = []
-
-    @app.task(timeout=0.05, backoff=0)
-    def stick_once():
-        job = current()
-        if job.attempt == 1:
-            gate.wait()
-            seen.append(job.stop)
-            with pytest.raises(Exception, match=job.id) as refusal:
-                job.progress("too late")
-            seen.append(type(refusal.value).__name__)
-        return job.attempt
-
-    handle = stick_once.enqueue()
-    work()
-    reaches(handle, "scheduled")
-    assert handle.status().since.timestamp() > time.time() + 30
-    gate.set()
-    assert handle.result(PATIENCE) == 2
-    assert seen == [Stop.TIMEOUT, "Stale"]
 
 
 def test_a_coroutine_that_swallows_its_timeout_still_fails_and_spares_the_next_job(app, drain):

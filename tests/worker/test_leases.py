@@ -1,11 +1,13 @@
 """Healthy jobs run once, and a dead worker's jobs run again."""
 
+import asyncio
 import secrets
 import signal
 import time
 
 import pytest
 
+from echomq import Stop, current
 from tests.support import PATIENCE
 from tests.worker import jobs
 from tests.worker.site import Site
@@ -79,3 +81,32 @@ def test_the_job_of_a_killed_worker_runs_again_with_the_loss_on_record(fleet):
     assert handle.result(PATIENCE) == 2
     assert (handle.status().lost, handle.status().failures) == (1, 0)
     assert [fault.error for fault in fleet.queue.errors(handle.id)] == ["its worker lost the lease"]
+
+
+@pytest.mark.parametrize("executor", ["async", "thread"])
+def test_a_batch_is_told_when_one_of_its_jobs_loses_its_lease(app, work, executor):
+    batches, stops = [], []
+
+    def note(items):
+        batches.append(items)
+        return len(batches) == 1
+
+    def in_a_thread(items):
+        if note(items):
+            stops.append(wait_until(lambda: current().stop, "word to stop"))
+
+    async def on_the_loop(items):
+        try:
+            await asyncio.sleep(PATIENCE * note(items))
+        except asyncio.CancelledError:
+            stops.append(current().stop)
+            raise
+
+    task = app.batch(size=2, wait=0.05)(on_the_loop if executor == "async" else in_a_thread)
+    removed, other = task.enqueue("removed"), task.enqueue("other")
+    work()
+    wait_until(lambda: batches, "the batch to start")
+    app.queue().remove(removed.id)
+    other.result(PATIENCE)
+    assert (stops, batches) == ([Stop.LEASE_LOST], [["removed", "other"], ["other"]])
+    assert other.status().failures == 0

@@ -23,11 +23,19 @@ def test_a_lone_worker_starts_afresh_under_its_pid_past_max_memory(site):
     assert (len(site.events("startup")), len(site.events("shutdown"))) == (2, 1)
 
 
-def test_too_many_stuck_threads_recycle_the_process(site):
-    jobs.app.enqueue_many(jobs.stick.prepare() for _ in range(32))
-    worker = site.start().ready(2)
-    assert "32 of its handlers are stuck" in worker.log()
-    assert site.queue.counts().dead == 32
+def test_a_stuck_handler_in_every_slot_recycles_the_process(site):
+    jobs.app.enqueue_many(jobs.stick.prepare() for _ in range(4))
+    worker = site.start("-c", 4, IMPATIENT="1").ready(2)
+    assert "4 of its handlers are stuck" in worker.log()
+    assert site.queue.counts().dead == 4
+    assert jobs.pid.enqueue().result(PATIENCE) == worker.pid
+
+
+def test_max_memory_counts_the_children(site):
+    worker = site.start("--max-memory", 200)
+    assert jobs.leak_in_child.enqueue(200).result(PATIENCE) != worker.pid
+    worker.ready(2)
+    assert "MiB of memory" in worker.log()
 
 
 def test_a_worker_starts_afresh_though_its_loop_will_not_close(site):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from echomq import NotWritten, PartialEnqueue, StoreError
-from echomq.worker.orphans import when_parent_dies
+from echomq.worker.lifecycle import when_parent_dies
 from tools.chaos import history
 from tools.chaos.app import app
 from tools.chaos.rules import STALE

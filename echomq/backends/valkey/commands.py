@@ -308,6 +308,7 @@ COMMANDS: dict[type, Entry] = {
     model.Links: Entry("links", _links, reads_only=True),
     model.List: Entry("list", _jobs, _with_state, reads_only=True),
     model.Mint: Entry("mint", lambda value, *_: value.decode().split(), creates_queue=True),
+    model.Prioritize: Entry("prioritize", lambda *_: None, durable=False),
     model.Progress: Entry("progress", _verdict, durable=False),
     model.Purge: Entry("purge", _verdicts, _with_state),
     model.Record: Entry("record", _verdict, _with_body),

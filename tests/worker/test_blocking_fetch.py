@@ -6,14 +6,14 @@ import time
 import pytest
 
 from echomq import App, Worker, WornOut
-from echomq.worker import claimer
+from echomq.worker import fetcher
 from tests.support import PATIENCE, calls_of, falls_idle, reaches, working
 from tools.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)
 def no_regular_look(monkeypatch):
-    monkeypatch.setattr(claimer, "LOOK_EVERY", 3600)
+    monkeypatch.setattr(fetcher, "POLL_EVERY", 3600)
 
 
 @pytest.fixture

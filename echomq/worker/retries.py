@@ -1,4 +1,4 @@
-"""What becomes of a job that did not return a result."""
+"""What becomes of a job that gave no result: a retry after its backoff, a wait, or its death."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from echomq.model import Nack, NackKind
 from echomq.model.job import SECOND
 from echomq.queue import validation
 from echomq.tasks import envelope
+from echomq.tasks.app import App
 from echomq.tasks.codec import Classless
 from echomq.tasks.context import Stop
+from echomq.tasks.ownership import short_hash
 from echomq.tasks.retries import Backoff, Fail, Retry, Snooze, leaves
 from echomq.tasks.steps.records import Suspend
+from echomq.tasks.task import tasks_named
 from echomq.worker.run import Run
 
 logger = logging.getLogger("echomq.worker")
@@ -43,7 +46,7 @@ def _describe(error: BaseException) -> tuple[str, str]:
     try:
         report = traceback.TracebackException(type(error), error, frames, compact=True)
         summary, lines = _summary(error), [*report.format()]
-    except Exception:  # Formatting runs the exception's own code.
+    except BaseException:  # Formatting runs the exception's own code.
         summary, lines = name, [*traceback.format_tb(frames), name]
     return (
         validation.clipped(summary, validation.MAX_ERROR),
@@ -61,7 +64,7 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
             return None
         given = max((retry.delay for retry in retries if retry.delay is not None), default=None)
         return validation.micros("backoff", policy.backoff(failures) if given is None else given)
-    except Exception:
+    except BaseException:
         logger.exception("the retry policy of %s failed; using the default", run.task.name)
         return validation.micros("backoff", Backoff()(failures))
 
@@ -79,13 +82,13 @@ def _is_misfit(run: Run, error: BaseException) -> bool:
     return False
 
 
-def judge(run: Run, error: BaseException) -> Nack:
+def classify(run: Run, error: BaseException) -> Nack:
     error = run.error = run.suspension or error
     if isinstance(error, Suspend):
         nack = run.nack_as(error.kind, error.delay, error.signal)
         return nack._replace(tolerant=error.tolerant, wake_on=error.wake_on)
     if isinstance(error, Misfit) or _is_misfit(run, error):
-        return judge_unknown(run, f"cannot take its arguments ({error})")
+        return _put_off(run, f"cannot take its arguments ({error})")
     parts = leaves(error)
     snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
     if len(snoozes) == len(parts):
@@ -97,40 +100,55 @@ def judge(run: Run, error: BaseException) -> Nack:
     )
 
 
-def judge_stopped(run: Run, stop: Stop) -> Nack:
+def classify_stopped(run: Run, stop: Stop) -> Nack:
     """Whatever a job does once it is told to stop is not its outcome: it may have cut corners."""
     if stop is not Stop.TIMEOUT:
         run.error = None
         return run.nack_as(NackKind.RELEASE)
     error = JobTimeout(f"it ran for more than {run.task.policy.timeout:g} s")
     error.__cause__ = run.error  # Which shows where it was.
-    return judge(run, error)
+    return classify(run, error)
 
 
-def foresee(run: Run, error: BaseException | None) -> tuple[NackKind | None, BaseException | None]:
+def predict_outcome(
+    run: Run, error: BaseException | None
+) -> tuple[NackKind | None, BaseException | None]:
     """For middleware: where the job is bound, or None if it completes; and its error, if any."""
-    run = copy.copy(run)  # Judging leaves marks.
-    nack = judge_stopped(run, run.stop) if run.stop else None
+    run = copy.copy(run)  # Classifying leaves marks.
+    nack = classify_stopped(run, run.stop) if run.stop else None
     if nack is None and (error := run.suspension or error) is not None:
-        nack = judge(run, error)
+        nack = classify(run, error)
     kind = nack.kind if nack else None
     return kind, run.error if kind in (NackKind.RETRY, NackKind.DIE) else None
 
 
-def judge_unknown(run: Run, lack: str) -> Nack:
+def classify_unknown(run: Run, app: App, name: str | None) -> Nack:
+    """For a job whose payload names none of the app's tasks, or several."""
+    if name is None:
+        return run.nack_as(NackKind.DIE, text="its payload is not a task's, and cannot be read")
+    if short_hash(name) in run.source.tasks_of_others:  # It comes back soon, and never dies of it.
+        delay = min(max(_put_off_for(run) // 8, SECOND // 50), SECOND)
+        return run.nack_as(NackKind.DEFER, delay, "a worker of another app claimed it")
+    if found := tasks_named(app.tasks, name, run.queue.name):
+        text = (
+            f"its task {name!r} could be {' or '.join(task.name for task in found)}: "
+            f"give the right one name={name!r}, and replay it"
+        )
+        return run.nack_as(NackKind.DIE, text=validation.clipped(text, validation.MAX_ERROR))
+    return _put_off(run, f"does not know the task {name!r}")
+
+
+def _put_off_for(run: Run) -> int:
+    return run.job.at - (run.job.deferred or run.job.at)
+
+
+def _put_off(run: Run, lack: str) -> Nack:
     """In a rolling deploy, another worker has the code for the job, or soon will."""
-    waited = run.job.at - (run.job.deferred or run.job.at)
+    waited = _put_off_for(run)
     text = validation.clipped(f"it was claimed by a worker that {lack}", 400)
     if waited >= UNKNOWN_GRACE:
         return run.nack_as(NackKind.DIE, text=f"no worker has run it for 24 hours: {text}")
     return run.nack_as(NackKind.DEFER, min(max(waited // 2, SECOND), 60 * SECOND), text)
-
-
-def judge_foreign(run: Run) -> Nack:
-    """Another app's worker can run it, so it comes back soon, and never dies of waiting."""
-    waited = run.job.at - (run.job.deferred or run.job.at)
-    delay = min(max(waited // 8, SECOND // 50), SECOND)
-    return run.nack_as(NackKind.DEFER, delay, "a worker of another app claimed it")
 
 
 def log_nack(run: Run, name: str, nack: Nack) -> None:

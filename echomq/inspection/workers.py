@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 
 import msgpack
 
 from echomq import model
 from echomq.queue import Bus
+from echomq.wording import many
 
 STALLED_AFTER = 30.0
 
@@ -28,14 +29,31 @@ class WorkerInfo:
     finished: int = 0
     stuck: int = 0  # Handlers that ran past their timeout and cannot be stopped.
     memory: int = 0  # Resident bytes.
-    silent_for: float = 0  # Seconds since the claim loop turned, which it does every second.
-    loop_blocked: bool = False  # An async handler is blocking the event loop.
+    silent_for: float = 0  # Seconds since a claim got through, which it does every second.
+    loop_blocked: bool = False  # Something has kept the event loop for over a second.
+    full_for: float = 0  # Seconds for which every slot has been taken, with no job starting.
+    unserved: dict[str, str] = field(default_factory=dict)  # Queues, and why it cannot claim there.
 
     def problem(self, patience: float = STALLED_AFTER) -> str | None:
-        """Why it takes no jobs, if that is so."""
+        """Why it makes no progress, if that is so."""
+        if self.unserved.keys() >= {*self.queues}:
+            return f"every claim fails: {self.unserved[self.queues[0]]}"
         if self.silent_for > patience:
-            return f"its claim loop has not turned for {self.silent_for:.0f} s"
+            return f"no claim has got through for {self.silent_for:.0f} s"
+        if self.stuck >= self.concurrency > 0:
+            return "every slot has a handler that did not stop when it was told to"
         return "a handler is blocking its event loop" if self.loop_blocked else None
+
+    def warnings(self, patience: float = STALLED_AFTER) -> dict[str, str]:
+        """What may hold it up, though it may still be making progress, each with any advice."""
+        found = {f"it cannot serve {name}: {why}": "" for name, why in self.unserved.items()}
+        if self.stuck:
+            text = f"{many(self.stuck, 'handler')} still running past the timeout"
+            found[text] = 'give the task executor="process"'
+        if self.full_for > patience:
+            text = f"every slot has been busy with the same jobs for {self.full_for:.0f} s"
+            found[text] = "if they should not take so long, give their tasks a timeout"
+        return found
 
 
 def workers(bus: Bus, queues: Sequence[str] = ()) -> list[WorkerInfo]:
@@ -49,7 +67,7 @@ def workers(bus: Bus, queues: Sequence[str] = ()) -> list[WorkerInfo]:
 
 def _read(presence: model.Presence) -> WorkerInfo:
     said = msgpack.unpackb(presence.info) if presence.info else {}
-    known = {field.name: said[field.name] for field in fields(WorkerInfo) if field.name in said}
+    known = {each.name: said[each.name] for each in fields(WorkerInfo) if each.name in said}
     if "started" in known:
         known["started"] = datetime.fromtimestamp(known["started"], UTC)
     return WorkerInfo(**{**known, "id": presence.id, "queues": []})

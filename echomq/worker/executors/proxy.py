@@ -1,7 +1,7 @@
 """Commands from job processes, which the worker runs: so they share its backend, whichever it is.
 
 A connection carries one command at a time, for one caller. To open another, a process sends one end
-of a new pipe to the relay's socket. Each datagram arrives whole, so any number of forks can share
+of a new pipe to the proxy's socket. Each datagram arrives whole, so any number of forks can share
 that socket with no lock.
 """
 
@@ -13,8 +13,6 @@ import multiprocessing
 import os
 import pickle
 import socket
-import threading
-import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -24,22 +22,23 @@ from echomq.errors import OutcomeUnknown, Unavailable
 from echomq.forks import ProcessLocal, keep_from_children
 from echomq.model import Command
 from echomq.styles import Style
+from echomq.worker.lifecycle import CANNOT_START, Lifecycle
 
 R = TypeVar("R")
 
 _POLL = 0.1
 
 
-class Relay:
+class Proxy:
     """The worker's side. Children are given `address`."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, lifecycle: Lifecycle) -> None:
+        self._backend, self._lifecycle = backend, lifecycle
         self._listener, self.address = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         for end in (self._listener, self.address):
             end.setblocking(True)  # Whatever default the app has set.
         keep_from_children(self._listener, self._listener.fileno())
-        threading.Thread(target=self._accept, name="echomq-relay", daemon=True).start()
+        lifecycle.start_thread("proxy", self._accept)
 
     def _accept(self) -> None:
         with self._listener, self.address:
@@ -52,8 +51,8 @@ class Relay:
                     pipe: Connection[Any, Any] = Connection(descriptor)
                     keep_from_children(pipe, descriptor)
                     try:
-                        threading.Thread(target=self._serve, args=[pipe], daemon=True).start()
-                    except RuntimeError:  # Out of threads: that one call fails.
+                        self._lifecycle.start_thread("proxy", self._serve, pipe)
+                    except CANNOT_START:  # That one call fails.
                         pipe.close()
 
     def _serve(self, pipe: Connection[Any, Any]) -> None:
@@ -72,7 +71,7 @@ class Relay:
         self.address.send(b"close")
 
 
-class Relayed(Backend):
+class ProxyBackend(Backend):
     """The backend of a job process, and of whatever that forks."""
 
     def __init__(self, address: socket.socket) -> None:
@@ -80,7 +79,6 @@ class Relayed(Backend):
         address.setblocking(True)
         address.set_inheritable(False)
         self._idle: ProcessLocal[list[Connection[Any, Any]]] = ProcessLocal(list)
-        self._pollers: ProcessLocal[dict[Listener, threading.Thread]] = ProcessLocal(dict)
 
     async def send(
         self, style: Style, queue: str, command: Command[R], fail_fast: bool = False
@@ -121,16 +119,10 @@ class Relayed(Backend):
         await style.sleep(min(timeout, _POLL))
 
     def listen(self, listener: Listener) -> None:
-        """Nothing is pushed through the relay, so listeners are told to look for themselves."""
-        thread = threading.Thread(target=_poll, args=[listener], daemon=True)
-        if self._pollers.get().setdefault(listener, thread) is thread:
-            thread.start()
+        """Nothing is pushed through the proxy."""
+
+    def is_listening(self) -> bool:
+        return False
 
     async def shut(self, style: Style) -> None:
         """The connections to the server are the worker's."""
-
-
-def _poll(listener: Listener) -> None:
-    while True:
-        time.sleep(_POLL)
-        listener.on_gap(None)

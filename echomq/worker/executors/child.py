@@ -1,0 +1,118 @@
+"""The far side of `processes`: a child that runs the jobs it is sent."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import importlib
+import inspect
+import logging
+import os
+import pickle
+import signal
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from echomq.errors import InvalidInput
+from echomq.forks import keep_from_children
+from echomq.model import Job
+from echomq.queue import Bus
+from echomq.queue.watching import Key
+from echomq.styles import ASYNCIO, BLOCKING, Event, ThreadEvent, block
+from echomq.tasks.app import App
+from echomq.worker import logs, signals
+from echomq.worker.environment import Environment
+from echomq.worker.execution import perform, run_hooks
+from echomq.worker.executors.proxy import ProxyBackend
+from echomq.worker.lifecycle import when_parent_dies
+from echomq.worker.run import Executor, Run, ServedQueue
+
+logger = logging.getLogger("echomq.worker")
+
+
+def serve(
+    pipe: Connection[Any, Any],
+    proxy: socket.socket,
+    source: App | Callable[[], App],
+    log_settings: tuple[str | None, bool] | None,
+    environment: Environment,
+) -> None:
+    # In a group of its own, it is spared the worker's signals and can be killed with its children.
+    os.setpgid(0, 0)
+    when_parent_dies(lambda: os.killpg(0, signal.SIGKILL))
+    os.set_inheritable(pipe.fileno(), False)
+    keep_from_children(pipe, pipe.fileno())
+    logs.unbuffer_output(whole_lines=False)
+    # A service manager signals every process, but the worker decides when this one ends.
+    with signals.handling(lambda *_: None, *signals.STOP_SIGNALS), asyncio.Runner() as runner:
+        request = pipe.recv()
+        try:
+            with environment.loading_app():
+                app = source if isinstance(source, App) else source()
+            if log_settings:
+                logs.configure(*log_settings)
+            app.use(Bus(ProxyBackend(proxy)))
+            with logs.left_to_the_app():
+                runner.run(run_hooks(app.startup_hooks))
+        except Exception as error:
+            logger.exception("a process for jobs could not start")
+            return pipe.send(("broken", f"{type(error).__name__}: {error}"))
+        signals.reinstall()
+        executor = _InChild(pipe, runner)
+        executor.tell("ready")
+        while request:
+            if request[0] not in app.tasks:
+                return executor.tell("broken", f"importing the app does not declare {request[0]}")
+            executor.run(app, *request)
+            request = pipe.recv()
+        runner.run(run_hooks(reversed(app.shutdown_hooks)))
+
+
+def load(homes: list[tuple[str, str]]) -> App:
+    for app in [getattr(importlib.import_module(name), attr, None) for name, attr in homes]:
+        if isinstance(app, App):
+            return app
+    raise InvalidInput(f"importing {homes[0][0]} does not make the app; make it at the top level")
+
+
+class _InChild(Executor):
+    """Runs one job at a time on the main thread, and leaves slots to the worker."""
+
+    def __init__(self, pipe: Connection[Any, Any], runner: asyncio.Runner) -> None:
+        self._pipe, self._runner = pipe, runner
+        self._sending = threading.Lock()  # A job's own threads may wait for results.
+
+    def tell(self, *message: object) -> None:
+        with self._sending:
+            self._pipe.send_bytes(pickle.dumps(message))
+
+    def run(self, app: App, name: str, queue: str, jobs: list[Job]) -> None:
+        task, source = app.tasks[name], ServedQueue(app.queue(queue), ThreadEvent())
+        members = [Run(job, task, source, self, 0) for job in jobs]
+        run = Run.of_batch(members, 0) if task.batch else members[0]
+        if inspect.iscoroutinefunction(task.function):
+            self._runner.run(perform(run, ASYNCIO), context=contextvars.Context())
+        else:
+            contextvars.Context().run(block, perform(run, BLOCKING))
+        logs.flush_output()
+        self.tell("done", *((member.result, member.nack) for member in members))
+
+    def wake(self) -> None:
+        """It has no inbox."""
+
+    def run_coroutine(self, run: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._runner.run(coroutine, context=contextvars.copy_context())
+
+    def blocked_by(self, keys: Sequence[Key]) -> Sequence[Key]:
+        return ()
+
+    def lend_slot(self, run: Run, keys: Sequence[Key]) -> bool:
+        self.tell("lend", keys)
+        return True
+
+    def reclaim_slot(self, run: Run, granted: Event) -> bool:
+        self.tell("reclaim")
+        return False

@@ -1,0 +1,315 @@
+"""The executors that run jobs in reusable child processes, which can be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import multiprocessing
+import os
+import pickle
+import random
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from echomq.errors import EchoMQError
+from echomq.forks import keep_from_children
+from echomq.model import NackKind
+from echomq.model.job import SECOND
+from echomq.styles import BLOCKING, ThreadEvent, block
+from echomq.tasks.app import App
+from echomq.tasks.context import Stop
+from echomq.tasks.retries import Fail
+from echomq.worker import logs
+from echomq.worker.environment import Environment, require_unix
+from echomq.worker.executors import child
+from echomq.worker.executors.coroutines import Coroutines
+from echomq.worker.executors.proxy import Proxy
+from echomq.worker.executors.threads import Threads
+from echomq.worker.lifecycle import CANNOT_START, Lifecycle
+from echomq.worker.retries import SUSPECT, classify
+from echomq.worker.run import Run
+
+logger = logging.getLogger("echomq.worker")
+
+START_LIMIT = 30.0  # For a child to be ready, not counting the time for which it computes.
+MOST_ISOLATED = 4
+
+_EXIT_PATIENCE = 2.0
+_LOOK_EVERY = 0.25
+_MOST_LOST_HERE = 5  # With no child to run it in, a job is dead once it has lost this many leases.
+
+# Starting a process also reaps any that have ended, and then a `join` beside it gets no exit code.
+_starting = threading.Lock()
+
+
+class ProcessDied(EchoMQError):
+    """The process that was running the job ended, or could not start."""
+
+
+def _importable(app: App) -> list[tuple[str, str]]:
+    """The modules that hold the app, with its name in each, and then those that hold its tasks."""
+    modules = {
+        name: vars(module).copy()
+        for name, module in sys.modules.copy().items()
+        if getattr(module, "__dict__", {}).get("__file__")
+    }
+    homes = [(name, key) for name in modules for key, item in modules[name].items() if item is app]
+    tasks = [task.function for task in app.tasks.values()]
+    declaring = {task.__module__ for task in tasks if not _is_local(task)} & modules.keys()
+    return homes and homes + [(name, "") for name in sorted(declaring)]
+
+
+def _is_local(function: object) -> bool:
+    return "<locals>" in getattr(function, "__qualname__", "")
+
+
+class _Child:
+    def __init__(self, process: Any, pipe: Any, start_limit: float) -> None:
+        self.process, self._pipe, self._start_limit = process, pipe, start_limit
+        self.is_ready = False  # It has imported the app and run its hooks.
+        self.idle_since = self._waited = 0.0
+        # The pipe's own `poll` and `send` make a selector and a pickler for every call.
+        self._poller = select.poll()
+        self._poller.register(pipe, select.POLLIN)
+
+    def send(self, message: Any) -> None:
+        self._pipe.send_bytes(pickle.dumps(message))
+
+    def receive(self) -> Any:
+        """A grandchild may hold the pipe open, so the process is watched too."""
+        while not self._poller.poll(_LOOK_EVERY * 1000):
+            if not self.process.is_alive():
+                raise EOFError
+            if not self.is_ready and self._is_late():
+                return (
+                    "broken",
+                    f"it was not ready after {self._start_limit:.0f} s; a hook may hang",
+                )
+        return self._pipe.recv()
+
+    def _is_late(self) -> bool:
+        """Many children that import at once are slow, so computing counts for a tenth."""
+        with contextlib.suppress(psutil.Error):
+            is_asleep = psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING
+            self._waited += _LOOK_EVERY * (1 if is_asleep else 0.1)
+        return self._waited >= self._start_limit
+
+    def kill(self) -> None:
+        """With whatever its job started."""
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+
+    def reap(self, patience: float = 0) -> str:
+        """Gives how it ended."""
+        self.process.join(patience)
+        self.kill()
+        with _starting:
+            self.process.join()
+        self._pipe.close()
+        code = self.process.exitcode or 0  # None if the application has reaped it.
+        if code < 0:
+            return f"was killed by {signal.strsignal(-code)}"
+        return f"exited with code {code}"
+
+
+class Launcher:
+    """Starts a worker's children. Its state is under `_starting`."""
+
+    def __init__(
+        self, app: App, load: Callable[[], App] | None, hook_time: float, lifecycle: Lifecycle
+    ) -> None:
+        self._app, self._load, self._lifecycle = app, load, lifecycle
+        self._start_limit = START_LIMIT + 3 * hook_time
+        self._environment = Environment.capture()  # Before any job can change it.
+        self._proxy: Proxy | None = None
+        self._children: list[_Child] = []
+
+    def start(self, is_local: bool) -> _Child:
+        require_unix("a job in a child process")
+        with _starting:
+            load, environment = self._load, self._environment
+            if not (load or is_local) and (homes := _importable(self._app)):
+                load = functools.partial(child.load, homes)
+            self._proxy = self._proxy or Proxy(self._app.bus.backend, self._lifecycle)
+            # Only a fork can take along an app that no import would make again.
+            context: Any = multiprocessing.get_context("spawn" if load else "fork")
+            pipe, far_end = context.Pipe()
+            keep_from_children(pipe, pipe.fileno())
+            given = far_end, self._proxy.address, load or self._app, logs.configured, environment
+            process = context.Process(target=child.serve, args=given)
+            with far_end, environment.starting_child():
+                process.start()
+            alive = [each for each in self._children if each.process.exitcode is None]
+            self._children = [*alive, _Child(process, pipe, self._start_limit)]
+            return self._children[-1]
+
+    def memory(self) -> int:
+        """The children's resident bytes."""
+        total = 0
+        for each in self._children:
+            with contextlib.suppress(psutil.Error):
+                total += psutil.Process(each.process.pid).memory_info().rss
+        return total
+
+    def close(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+
+
+class Processes(Threads):
+    """Each running job has a thread here, which waits on its child."""
+
+    idle_for = 300.0
+    most_lent = 16
+
+    def __init__(self, coroutines: Coroutines, launcher: Launcher) -> None:
+        super().__init__(coroutines)
+        self._launcher = launcher
+        # By whether they were forked. Whoever pops a child owns it.
+        self._idle: dict[bool, list[_Child]] = {True: [], False: []}
+
+    def execute(self, run: Run) -> None:
+        self._fail(run, self._run_in_child(run)[0])
+
+    def _fail(self, run: Run, error: Exception | None) -> None:
+        if error and not run.stop:
+            for member in run.members or (run,):
+                member.nack = classify(member, error)
+
+    def _run_in_child(self, run: Run) -> tuple[Exception | None, bool]:
+        """Gives what went wrong with the child, if anything, and whether it had been ready."""
+        is_local = _is_local(run.task.function)
+        run.started = math.inf  # Starting a child is not the job's time.
+        try:
+            process = self._take(is_local)
+        except (OSError, EchoMQError, *CANNOT_START) as error:
+            run.started = time.monotonic()
+            return ProcessDied(f"its process could not start: {error}"), False
+        run.interrupt = process.kill
+        failure = self._converse(run, process)
+        run.started, run.interrupt = min(run.started, time.monotonic()), None
+        if not failure and (run.stop or self.is_closed):
+            process.reap()
+        elif not failure:
+            process.idle_since = time.monotonic()
+            self._idle[is_local].append(process)
+        return failure, process.is_ready
+
+    def _take(self, is_local: bool) -> _Child:
+        while True:
+            try:
+                idle = self._idle[is_local].pop()
+            except IndexError:
+                return self._launcher.start(is_local)
+            if idle.process.is_alive():
+                return idle
+            idle.reap()
+
+    def _converse(self, run: Run, process: _Child) -> Exception | None:
+        members = [member for member in run.members if not member.stop] or [run]
+        if process.is_ready:
+            run.started = time.monotonic()
+        with contextlib.suppress(EOFError, OSError):
+            if not run.stop:
+                process.send((run.task.name, run.queue.name, [member.job for member in members]))
+            while not run.stop:
+                kind, *body = process.receive()
+                if kind == "ready":
+                    run.started, process.is_ready = time.monotonic(), True
+                elif kind == "lend":
+                    block(run.lend_slot(BLOCKING, *body))
+                elif kind == "reclaim":
+                    self.reclaim_slot(run, ThreadEvent())
+                elif kind == "broken":
+                    process.is_ready = False
+                    process.reap(_EXIT_PATIENCE)
+                    return ProcessDied(f"its process could not start: {body[0]}")
+                else:
+                    for member, outcome in zip(members, body, strict=True):
+                        member.result, member.nack = outcome
+                    return None
+        ending = process.reap(0 if run.stop else 1)
+        if not process.is_ready and process.process.exitcode in (-signal.SIGTERM, -signal.SIGINT):
+            run.stop = run.stop or Stop.SHUTDOWN  # It was still in the worker's process group.
+        if process.is_ready and run.job.lost >= SUSPECT:
+            return Fail(f"it lost {run.job.lost} workers, and then its own process {ending}")
+        return ProcessDied(f"its process {ending}")
+
+    def on_idle(self) -> None:
+        self._end_children(time.monotonic() - self.idle_for)
+
+    def _end_children(self, idle_before: float) -> None:
+        """Each is given a moment for its shutdown hooks."""
+        leaving = []
+        for idle in self._idle.values():
+            for process in [each for each in idle if each.idle_since <= idle_before]:
+                with contextlib.suppress(ValueError, OSError):  # A job has just taken it.
+                    idle.remove(process)
+                    leaving.append(process)
+                    process.send(None)
+        deadline = time.monotonic() + _EXIT_PATIENCE
+        for process in leaving:
+            process.reap(max(deadline - time.monotonic(), 0))
+
+    def close(self) -> None:
+        super().close()
+        self._end_children(math.inf)
+
+
+class Isolation(Processes):
+    """For jobs whose workers keep dying. Most only shared a worker with the one that kills it.
+
+    A few run at a time, each in a child. If children cannot start, as when a start-up hook binds a
+    port, the jobs run in the worker itself: one at a time, so that a death is that job's alone.
+    """
+
+    idle_for = 5.0
+
+    def __init__(self, coroutines: Coroutines, launcher: Launcher) -> None:
+        super().__init__(coroutines, launcher)
+        self._children = threading.Semaphore(MOST_ISOLATED)
+        self._here = threading.Lock()  # Held by the job that runs in the worker.
+        self._cannot_start = False
+
+    def execute(self, run: Run) -> None:
+        run.started = math.inf
+        if not self._cannot_start and self._children.acquire(timeout=1):
+            try:
+                error, was_ready = self._run_in_child(run)
+            finally:
+                self._children.release()
+            if was_ready or run.stop:
+                return self._fail(run, error)
+            self._cannot_start = True
+            text = "%s %s has lost %d workers, and will run in this one, because %s"
+            logger.warning(text, run.task.name, run.id, run.job.lost, error)
+        if self._cannot_start and self._here.acquire(blocking=False):
+            try:
+                return self._run_here(run)
+            finally:
+                self._here.release()
+        run.started, delay = time.monotonic(), random.uniform(0.1, 1)
+        run.source.due_back_at = run.started + 1.1
+        for member in run.members or (run,):
+            member.nack = member.nack_as(NackKind.RELEASE, round(delay * SECOND))
+
+    def _run_here(self, run: Run) -> None:
+        mine, deadline = {run, *run.members}, time.monotonic() + _EXIT_PATIENCE
+        while time.monotonic() < deadline and any(  # Until the others have been given back.
+            other.executor is self for queue in self.slots.queues for other in queue.held - mine
+        ):
+            time.sleep(0.005)
+        run.started = time.monotonic()
+        if run.job.lost < _MOST_LOST_HERE:
+            return Threads.execute(self, run)
+        self._fail(run, Fail(f"it lost {run.job.lost} workers, and no child process can start"))

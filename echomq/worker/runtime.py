@@ -1,0 +1,271 @@
+"""One run of a worker: building its parts, starting their threads, and shutting down in stages."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import psutil
+
+from echomq.errors import Misconfigured, Unavailable
+from echomq.model.job import SECOND
+from echomq.styles import Event, ThreadEvent
+from echomq.tasks.app import App
+from echomq.tasks.context import Stop
+from echomq.worker.dispatcher import Dispatcher
+from echomq.worker.executors.coroutines import Coroutines
+from echomq.worker.executors.processes import Isolation, Launcher, Processes
+from echomq.worker.executors.threads import Threads
+from echomq.worker.fetcher import Fetcher, Shared
+from echomq.worker.heartbeat import Heartbeat, claim_health
+from echomq.worker.leases import renew_leases
+from echomq.worker.lifecycle import Lifecycle
+from echomq.worker.prefetch import Prefetch
+from echomq.worker.run import Run, ServedQueue
+from echomq.worker.scheduler import Backlog, Relay
+from echomq.worker.slots import Slots
+from echomq.worker.timeouts import Timeouts
+
+logger = logging.getLogger("echomq.worker")
+
+_FIRST_CONTACT = 2.0  # A burst does not wait longer for a server.
+_CLEAN_UP = 1.0
+LAST_SETTLING = 2.0
+
+
+class Host(NamedTuple):
+    """What the `echomq worker` command and the testing kit need of a worker."""
+
+    load: Callable[[], App] | None = None  # How a child process makes the app again.
+    use_processes: bool = True
+    second_signal_hurries: bool = True
+    observer: Callable[[Run], None] | None = None  # It is shown each outcome.
+    on_stopped: Callable[[Lifecycle], None] | None = None  # Before the shutdown hooks.
+
+
+class Settings(NamedTuple):
+    id: str
+    queues: list[str]
+    concurrency: int
+    lease: float
+    grace: float
+    strict: bool
+    max_jobs: int | None
+    max_memory: int | None
+    burst: bool
+    hook_time: float  # How long the start-up hooks took.
+
+
+class Runtime:
+    """Made on the event loop. `serve` then runs on a thread, so a blocked loop cannot hang it."""
+
+    def __init__(self, app: App, settings: Settings, host: Host, lifecycle: Lifecycle) -> None:
+        self._settings, self._host, self._lifecycle = settings, host, lifecycle
+        backend = app.bus.backend
+        self._began, self._lease = time.monotonic(), round(settings.lease * SECOND)
+        self._servers = []
+        for names in backend.wait_groups(settings.queues):
+            event = ThreadEvent()
+            self._servers.append([ServedQueue(app.queue(name), event) for name in names])
+        queues = self._queues = [queue for server in self._servers for queue in server]
+
+        slots = self.slots = Slots(settings.concurrency, queues, host.observer)
+        coroutines = self.coroutines = Coroutines(slots, lifecycle)
+        self._launcher = Launcher(app, host.load, settings.hook_time, lifecycle)
+        threads = processes = isolated = Threads(coroutines)
+        if host.use_processes:
+            processes = Processes(coroutines, self._launcher)
+            isolated = Isolation(coroutines, self._launcher)
+        self._on_threads = {threads, processes, isolated}
+        executors = {"async": coroutines, "thread": threads, "process": processes}
+        executors["isolated"] = isolated
+        self._dispatcher = Dispatcher(app, slots, executors, lifecycle)
+        prefetch = self._prefetch = Prefetch(
+            slots,
+            self._dispatcher,
+            lambda: coroutines.is_stalled or lifecycle.is_stopping,
+            settings.strict,
+            settings.max_jobs,
+        )
+        self._timeouts = Timeouts(slots, executors.values(), prefetch, lifecycle)
+        options = self._lease, bool(app.run_wrappers), settings.burst
+        callbacks = self._timeouts.wake, self._stop_if_done
+        shared = Shared(lifecycle, prefetch, self._dispatcher, *options, *callbacks)
+        self._fetchers = [Fetcher(server, shared) for server in self._servers]
+
+        # A linked queue with no worker of its own may be sitting on messages for this worker's.
+        peers = Relay(backend, lifecycle, queues[0].event)
+        self._backlogs: list[Backlog[Any]] = [peers]
+        self._backlogs += (backlog for fetcher in self._fetchers for backlog in fetcher.backlogs)
+        self._heartbeats = [
+            Heartbeat(app, server, settings.id, self._report, peers) for server in self._servers
+        ]
+        self._heartbeat_threads: list[threading.Thread] = []
+        self._started = time.time()
+
+    def serve(self, done: Event) -> None:
+        try:
+            self._start_threads()
+            self._wait_for_a_server()
+            self._wait_for_a_stop()
+        except BaseException as error:
+            self._lifecycle.fail(error)
+        try:
+            self._shut_down()
+            if self._host.on_stopped:
+                self._host.on_stopped(self._lifecycle)
+        except BaseException as error:
+            self._lifecycle.fail(error)
+        self._lifecycle.over.set()
+        self._timeouts.wake()
+        for heartbeat in self._heartbeats:
+            heartbeat.leaving.set()
+        for event in (
+            done,
+            *(each.event for each in self._queues),
+            *(b.event for b in self._backlogs),
+        ):
+            event.set()
+
+    def _start_threads(self) -> None:
+        start = self._lifecycle.start_thread
+        start("timeouts", self._timeouts.serve)
+        for server, fetcher in zip(self._servers, self._fetchers, strict=True):
+            start("leases", renew_leases, server, self.slots, self._lease, self._lifecycle)
+            start("fetcher", fetcher.serve)
+        for heartbeat in self._heartbeats:  # Last, as no job is claimed before its first beat.
+            self._heartbeat_threads.append(start("heartbeat", heartbeat.serve))
+
+    def _wait_for_a_server(self) -> None:
+        """Unless waiting cannot help."""
+        has_warned = False
+        while not (self._lifecycle.is_stopping or any(queue.was_listed for queue in self._queues)):
+            errors = [error for queue in self._queues if (error := queue.listing_error)]
+            if len(errors) == len(self._queues):
+                if all(isinstance(error, Misconfigured) for error in errors):
+                    raise errors[0]
+                if not has_warned:
+                    logger.warning("waiting for the server: %s", errors[0])
+                has_warned = True
+            self._lifecycle.changed.block(0.02)
+
+    def _wait_for_a_stop(self) -> None:
+        limit = self._settings.max_memory
+        while not self._lifecycle.is_stopping:
+            self._lifecycle.changed.block(0.2 if limit else None)
+            if limit and self.slots.finished and (used := self._memory()) > limit:
+                self._lifecycle.retire(f"it uses {used >> 20:,} MiB of memory")
+
+    def _stop_if_done(self) -> None:
+        """On a fetcher's thread, after each turn."""
+        if self._prefetch.quota <= 0:
+            self._dispatcher.flush(time.monotonic(), everything=True)
+            # Were every life shorter than the wait before reaping, none would ever reap.
+            if not any(queue.held or queue.reap_due for queue in self._queues):
+                self._lifecycle.retire(f"it has run {self._settings.max_jobs:,} jobs")
+        elif self._settings.burst and not self._lifecycle.is_stopping and self._is_drained():
+            if error := next((q.listing_error for q in self._queues if not q.was_listed), None):
+                self._lifecycle.fail(error, hurry=False)
+            self._lifecycle.stop()
+
+    def _is_drained(self) -> bool:
+        """Each queue must be found empty after the last job or message, which may make more."""
+        now = time.monotonic()
+        is_early = now < self._began + _FIRST_CONTACT
+        queues = [
+            queue
+            for queue in self._queues
+            if queue.was_listed
+            or not queue.listing_error
+            or (is_early and isinstance(queue.listing_error, Unavailable))
+        ]
+        if any(queue.more for queue in queues):
+            return False
+        self._dispatcher.flush(now, everything=True)
+        if any(q.held or q.reap_due for q in queues) or any(b.is_busy for b in self._backlogs):
+            return False
+        times = [max(queue.busy_at, queue.due_back_at) for queue in queues]
+        busy_at = max(*times, *(backlog.delivered_at for backlog in self._backlogs))
+        unchecked = [queue for queue in queues if queue.empty_at <= busy_at]
+        for queue in unchecked if now > busy_at else ():
+            queue.recheck()
+        return not unchecked
+
+    def _memory(self) -> int:
+        return int(psutil.Process().memory_info().rss) + self._launcher.memory()
+
+    def _report(self) -> dict[str, object]:
+        """What `inspection.WorkerInfo` reads."""
+        now, slots = time.monotonic(), self.slots
+        running = slots.running.copy()
+        started = max((min(run.started, now) for run in running), default=now)
+        return {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": self._started,
+            "concurrency": slots.concurrency,
+            "running": len(running),
+            "finished": slots.finished,
+            "stuck": len(slots.stuck),
+            "memory": self._memory(),
+            "loop_blocked": self.coroutines.is_blocked(now),
+            "full_for": 0 if slots.free else now - started,
+            **claim_health(self._queues, now, self._began),
+        }
+
+    def _shut_down(self) -> None:
+        """Claiming has stopped already.
+
+        1. Unstarted jobs go back at once, as other workers can run them now.
+        2. Running jobs get the grace.
+        3. The rest are told to stop, get a moment to clean up, and go back with no retry spent.
+        4. The last outcomes are settled, if the server answers.
+        """
+        slots, lifecycle, grace = self.slots, self._lifecycle, self._settings.grace
+        for fetcher in self._fetchers:
+            fetcher.stop_waiting()
+        if count := len(slots.running):
+            logger.info("stopping; the running jobs (%d) have %g s to finish", count, grace)
+        _wait(grace, lambda: self._is_quiet() or lifecycle.is_hurried)
+        for run in slots.running.copy():
+            slots.tell_to_stop(run, Stop.SHUTDOWN)
+        _wait(0.2 if lifecycle.is_hurried else _CLEAN_UP, self._is_quiet)
+        for run in slots.running.copy():
+            run.stop = run.stop or Stop.SHUTDOWN
+            self._timeouts.give_up_on(run)
+        self._timeouts.close()
+        _wait(LAST_SETTLING, lambda: self._is_quiet() and self._is_settled())
+        if unsettled := sum(len(queue.held) for queue in self._queues):
+            text = "%d jobs are unsettled, and will run again when their leases end"
+            logger.warning(text, unsettled)
+        for heartbeat in self._heartbeats:
+            heartbeat.leaving.set()
+        for executor in self._on_threads:
+            executor.close()
+        self._launcher.close()
+        # A silent server must not hold up the exit.
+        _wait(0 if unsettled else 1, lambda: not any(t.is_alive() for t in self._heartbeat_threads))
+
+    def _is_quiet(self) -> bool:
+        """Also gives back whatever has not started."""
+        slots = self.slots
+        self._dispatcher.release()
+        for executor in (self.coroutines, *self._on_threads):
+            slots.release(executor.inbox)
+        is_idle = len(slots.free) + len(slots.stuck) >= slots.concurrency
+        return is_idle and not (slots.running or slots.ready)
+
+    def _is_settled(self) -> bool:
+        parts: list[Any] = [*self._fetchers, *self._backlogs]
+        return not any(part.is_busy for part in parts) and not any(q.held for q in self._queues)
+
+
+def _wait(seconds: float, is_done: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(0.002)

@@ -1,0 +1,106 @@
+"""The upkeep that workers do for a queue: firing its schedules, and relaying its outbox."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+from echomq import model
+from echomq.backends.base import Backend
+from echomq.errors import StoreError
+from echomq.model.job import SECOND
+from echomq.queue.batching import chunks
+from echomq.queue.outbox import relay
+from echomq.styles import BLOCKING, ThreadEvent, block
+from echomq.tasks.schedules import tick_of
+from echomq.worker.lifecycle import Lifecycle
+from echomq.worker.run import ServedQueue
+
+logger = logging.getLogger("echomq.worker")
+
+T = TypeVar("T")
+
+
+class Backlog(ABC, Generic[T]):
+    """Items that any thread adds, and a thread that works through them. It starts when needed."""
+
+    def __init__(self, name: str, lifecycle: Lifecycle, done: ThreadEvent) -> None:
+        self._name, self._lifecycle, self._done = name, lifecycle, done
+        self._items: set[T] = set()
+        self._started = threading.Lock()  # Taken once, and never released.
+        self.event = ThreadEvent()
+        self._is_working = False
+        self.delivered_at = 0.0  # When it last may have made jobs ready.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._items or self._is_working)
+
+    def add(self, item: T) -> None:
+        self._items.add(item)
+        self.event.set()
+        if self._started.acquire(blocking=False):
+            self._lifecycle.start_thread(self._name, self._serve)
+
+    def _serve(self) -> None:
+        while not self._lifecycle.over.is_set():
+            self._is_working = True
+            while self._items:
+                self._work(self._items.pop())
+            self._is_working = False
+            self._done.set()
+            self.event.block()
+
+    def _note_delivery(self) -> None:
+        self.delivered_at = time.monotonic()
+
+    @abstractmethod
+    def _work(self, item: T) -> None: ...
+
+
+class Scheduler(Backlog[ServedQueue]):
+    def _work(self, item: ServedQueue) -> None:
+        backend = item.queue.backend
+        try:
+            now, due = backend.run(item.name, model.Schedules(only_due=True), fail_fast=True)
+            ticks = [_tick_of(schedule, now) for schedule in due]
+            for chunk in chunks(ticks, lambda tick: len(tick.job[1]) if tick.job else 0):
+                backend.run(item.name, model.Fire(chunk), fail_fast=True)
+                self._note_delivery()
+        except StoreError as error:
+            logger.warning("the schedules of %s are waiting: %s", item.name, error)
+        else:
+            item.recheck()  # To learn of the next tick.
+
+
+def _tick_of(schedule: model.Schedule, now: int) -> model.Tick:
+    try:
+        return tick_of(schedule, now)
+    except Exception:  # Such as a zone that this machine lacks. The others must still fire.
+        logger.exception("cannot work out the schedule %r; trying in a minute", schedule.name)
+        return model.Tick(schedule.name, schedule.digest, schedule.due, now + 60 * SECOND, None)
+
+
+class Relay(Backlog[str]):
+    """Its items are the names of queues, which the worker need not serve."""
+
+    def __init__(self, backend: Backend, lifecycle: Lifecycle, done: ThreadEvent) -> None:
+        super().__init__("relay", lifecycle, done)
+        self._backend = backend
+        self._retry_at: dict[str, float] = {}
+
+    def is_resting(self, queue: str) -> bool:
+        """Messages that could not be delivered are tried again only once a second."""
+        return time.monotonic() <= self._retry_at.get(queue, 0)
+
+    def _work(self, item: str) -> None:
+        error = block(relay(BLOCKING, self._backend, item, self._note_delivery))
+        if error is None:
+            self._retry_at.pop(item, None)
+            return
+        if item not in self._retry_at:
+            logger.warning("messages of flows on %s are waiting to be delivered: %s", item, error)
+        self._retry_at[item] = time.monotonic() + 1

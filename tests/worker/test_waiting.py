@@ -1,0 +1,62 @@
+"""A job that waits for other jobs lends out its slot."""
+
+import asyncio
+
+import pytest
+
+from echomq import ResultTimeout, gather
+from tests.support import PATIENCE
+from tests.worker import jobs
+
+
+@pytest.mark.parametrize(
+    ("executor", "slots", "parents"), [("async", 16, 16), ("thread", 16, 16), ("process", 1, 2)]
+)
+def test_jobs_in_every_slot_can_wait_for_jobs_that_wait(site, executor, slots, parents):
+    handles = jobs.app.enqueue_many(jobs.countdowns[executor].prepare(2) for _ in range(parents))
+    site.start("-c", slots)
+    assert gather(handles, PATIENCE) == [2] * parents
+
+
+def test_a_lent_slot_goes_to_the_awaited_job_and_not_to_the_backlog(app, work, echo):
+    waiting, most = set(), []
+
+    @app.task
+    def parent(n):
+        waiting.add(n)
+        most.append(len(waiting))
+        try:
+            return echo.enqueue(n).result(PATIENCE)[0]
+        finally:
+            waiting.remove(n)
+
+    handles = app.enqueue_many(parent.prepare(n) for n in range(300))
+    work(concurrency=2)
+    assert gather(handles, PATIENCE) == [*range(300)]
+    assert max(most) < 100
+
+
+def test_the_slot_comes_back_whether_the_wait_ends_well_or_badly(app, drain, echo):
+    running, most = set(), []
+
+    @app.task
+    async def waits():
+        never = await echo.using(queue="unserved").aenqueue()
+        with pytest.raises(ResultTimeout):
+            await never.aresult(0.01)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(never.aresult(), 0.01)
+        await asyncio.gather(*[(await echo.aenqueue()).aresult() for _ in range(3)])
+        return await app.aenqueue_many(counted.prepare(n) for n in range(6)) and "done"
+
+    @app.task
+    async def counted(n):
+        running.add(n)
+        await asyncio.sleep(0.02)
+        most.append(len(running))
+        running.remove(n)
+
+    handle = waits.enqueue()
+    drain("default", concurrency=2)
+    assert handle.result(0) == "done"
+    assert (len(most), max(most)) == (6, 2)
