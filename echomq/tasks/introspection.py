@@ -131,7 +131,10 @@ def _awaiting(task: Task, root: Root | None, others: list[Task]) -> _Awaiting:
                 members += filter(set(others).__contains__, getattr(manager, "_tasks", ()))
             elif kind != "TaskGroup":
                 ends = manager.when() if kind == "Timeout" else manager.deadline
-                timeout = min(timeout, ends - now) if ends and ends > now else timeout
+                # On a busy loop, its timer may be due and not have fired yet.
+                timer = "_timeout_handler" if kind == "Timeout" else "_timeout_handle"
+                if ends and (ends > now or getattr(manager, timer, None)):
+                    timeout = min(timeout, max(ends - now, 0))
         name = frame.f_code.co_qualname
         if name == "TaskGroup.__aexit__":
             return _Awaiting(members, timeout)

@@ -5,12 +5,14 @@ import contextlib
 import inspect
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 
 from echomq import JobFailed, SignalTimeout, State, Unavailable, current, model
+from echomq.tasks.introspection import shortest_timeout
 from echomq.tasks.steps import branches
 from tests.support import PATIENCE, working
 
@@ -384,6 +386,26 @@ def test_an_asyncio_timeout_around_a_wait_counts(start, how):
         return "gave up"
 
     assert start(job).result(0) == "gave up"
+
+
+@pytest.mark.parametrize("limit", [asyncio.timeout, anyio.move_on_after])
+def test_a_timeout_counts_while_it_is_due_and_has_not_fired(limit):
+    async def wait():
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(manager := limit(0.2), asyncio.Timeout):
+                await stack.enter_async_context(manager)
+            else:
+                stack.enter_context(manager)
+            await asyncio.Event().wait()
+
+    async def main():
+        task = asyncio.create_task(wait())
+        await asyncio.sleep(0)
+        time.sleep(0.2)  # The loop is busy.
+        assert shortest_timeout([task], None) == 0
+        await asyncio.gather(task, return_exceptions=True)
+
+    asyncio.run(main())
 
 
 def test_a_wait_with_a_timeout_can_be_one_of_several(world, start):
