@@ -206,14 +206,11 @@ class Processes(Threads):
         return failure, process.is_ready
 
     def _take(self, is_local: bool) -> _Child:
-        while True:
-            try:
-                idle = self._idle[is_local].pop()
-            except IndexError:
-                return self._launcher.start(is_local)
-            if idle.process.is_alive():
-                return idle
-            idle.reap()
+        with contextlib.suppress(IndexError):
+            while not (idle := self._idle[is_local].pop()).process.is_alive():
+                idle.reap()
+            return idle
+        return self._launcher.start(is_local)
 
     def _converse(self, run: Run, process: _Child) -> Exception | None:
         members = [member for member in run.members if not member.stop] or [run]
