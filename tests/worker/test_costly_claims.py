@@ -1,4 +1,4 @@
-"""Limits and slow loops, against a worker that claims ahead and gives back what has not started."""
+"""Limits and slow loops, against a worker that prefetches and gives back what has not started."""
 
 import asyncio
 import threading
