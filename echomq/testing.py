@@ -20,7 +20,7 @@ from echomq.tasks.task import Task
 from echomq.worker.heartbeat import Listing
 from echomq.worker.run import Run
 from echomq.worker.runtime import Host
-from echomq.worker.worker import Worker
+from echomq.worker.worker import Worker, WornOut
 
 _MOST_SKIPS = 10_000
 
@@ -105,7 +105,10 @@ class Kit:
         for _ in range(_MOST_SKIPS):
             queues = [*self.app.declared_queues(), *self.app.bus.queue_names()]
             host = Host(use_processes=False, observer=observe)
-            await Worker(self.app, queues, concurrency=1, host=host).arun(burst=True)
+            try:
+                await Worker(self.app, queues, concurrency=1, host=host).arun(burst=True)
+            except WornOut:  # A stuck handler has its only slot.
+                continue
             if not (self._has_new_queue(queues) or (skip_waits and self._skip_to_next())):
                 break
         else:

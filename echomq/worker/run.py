@@ -88,13 +88,9 @@ class Executor(ABC):
 class Run(Context):
     """One attempt at one job, from its claim until its outcome is settled."""
 
-    # Defaults live on the class, as a worker makes a hundred thousand of these a second.
-    members: Sequence[Run] = ()  # The jobs of a batch, which takes one slot for them all.
+    # What is seldom read has its default here, as a worker makes 100,000 of these a second.
     costly = False  # Its claim spent a rate or ended a deadline, so it is not given back lightly.
-    is_forked = False  # This is the copy in a child that the handler forked.
     started = 0.0
-    result = b""
-    nack: Nack | None = None
     error: BaseException | None = None
     interrupt: Callable[[], object] | None = None  # How the executor can stop it.
     unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.
@@ -107,11 +103,12 @@ class Run(Context):
         executor: Executor,
         at: float,
     ) -> None:
-        self.job = job
-        self.task = task
-        self.source = source
-        self.executor = executor
-        self.claimed = at
+        self.job, self.task, self.claimed = job, task, at
+        self.source, self.executor = source, executor
+        self.members: Sequence[Run] = ()  # The jobs of a batch, which takes one slot for them all.
+        self.is_forked = False  # This is the copy in a child that the handler forked.
+        self.nack: Nack | None = None
+        self.stop, self.result, self.records_used = None, b"", 0
 
     @property
     def queue(self) -> Queue:  # type: ignore[override]

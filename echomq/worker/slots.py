@@ -55,6 +55,7 @@ class Slots:
             executor.wake()
 
     def _pass_slot(self) -> Executor | None:
+        """Give a slot to the next run that wants one, and say which executor must start it."""
         try:
             if self._resuming:
                 self._resuming.popleft().set()
@@ -66,14 +67,12 @@ class Slots:
         run.executor.inbox.append(run)
         return run.executor
 
-    def _vacate(self, awake: Executor | None = None) -> None:
-        """Give up a slot. An executor that is `awake` will look at its inbox unasked."""
-        executor = self._pass_slot()
-        if executor is None:
-            if self.ready or self._resuming:  # It was filled just as the slot was freed.
-                self.dispatch()
-        elif executor is not awake:
+    def _wake(self, executor: Executor | None) -> None:
+        """Follow up `_pass_slot`."""
+        if executor:
             executor.wake()
+        elif self.ready or self._resuming:  # It was filled just as the slot was freed.
+            self.dispatch()
 
     def finish(self, run: Run) -> None:
         """For its executor, once a run's handler has ended."""
@@ -93,7 +92,8 @@ class Slots:
                     self.end(member, classify_stopped(member, stop) if stop else member.nack)
             else:
                 run.source.ended.append(run)
-        self._vacate(run.executor)
+        if (executor := self._pass_slot()) is not run.executor:  # Its own is awake.
+            self._wake(executor)
         run.source.event.set()
 
     def give_up_on(self, run: Run) -> bool:
@@ -143,7 +143,7 @@ class Slots:
                 return count
             self.give_back(run)
             if runs is not self.ready:
-                self._vacate()
+                self._wake(self._pass_slot())
             count += 1
 
     def tell_to_stop(self, run: Run, reason: Stop) -> None:
@@ -160,7 +160,7 @@ class Slots:
                 return False
             waits = self.lent[run] = self.lent.get(run, 0) + 1
         if waits == 1:
-            self._vacate()
+            self._wake(self._pass_slot())
             run.source.event.set()
         return True
 

@@ -9,6 +9,7 @@ import pytest
 
 from echomq import InvalidArguments, JobFailed, Snooze, current
 from echomq.testing import Kit
+from echomq.worker import timeouts
 
 
 def test_it_shows_what_was_enqueued_and_runs_it_only_when_drained(app, echomq_kit):
@@ -87,6 +88,14 @@ def test_a_drain_counts_only_the_attempts_that_ran(app, echomq_kit):
     kit, nap = echomq_kit(app), app.task(lambda seconds: seconds and time.sleep(seconds))
     app.enqueue_many(nap.prepare(0.15 if n == 100 else 0) for n in range(200))
     assert kit.drain() == 200
+
+
+def test_a_drain_gets_past_a_handler_that_never_ends(app, echomq_kit, gate, echo, monkeypatch):
+    monkeypatch.setattr(timeouts, "ALL_STUCK_FOR", 0)
+    kit, stick = echomq_kit(app), app.task(lambda: gate.wait(), timeout=0.01, retries=0)
+    stuck, after = stick.enqueue(), echo.enqueue(1)
+    assert kit.drain(raises=False) == 2
+    assert (stuck.status().state, after.result(0)) == ("dead", (1,))
 
 
 def test_it_uses_the_codec_hooks_and_middleware_of_production(app, echomq_kit):
