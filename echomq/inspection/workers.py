@@ -34,23 +34,23 @@ class WorkerInfo:
     full_for: float = 0  # Seconds for which every slot has been taken, with no job starting.
     unserved: dict[str, str] = field(default_factory=dict)  # Queues, and why it cannot claim there.
 
-    def problem(self, patience: float = STALLED_AFTER) -> str | None:
+    def problem(self, within: float = STALLED_AFTER) -> str | None:
         """Why it makes no progress, if that is so."""
         if self.unserved.keys() >= {*self.queues}:
             return f"every claim fails: {self.unserved[self.queues[0]]}"
-        if self.silent_for > patience:
+        if self.silent_for > within:
             return f"no claim has got through for {self.silent_for:.0f} s"
         if self.stuck >= self.concurrency > 0:
             return "every slot has a handler that did not stop when it was told to"
         return "a handler is blocking its event loop" if self.loop_blocked else None
 
-    def warnings(self, patience: float = STALLED_AFTER) -> dict[str, str]:
+    def warnings(self, within: float = STALLED_AFTER) -> dict[str, str]:
         """What may hold it up, though it may still be making progress, each with any advice."""
         found = {f"it cannot serve {name}: {why}": "" for name, why in self.unserved.items()}
         if self.stuck:
             text = f"{many(self.stuck, 'handler')} still running past the timeout"
             found[text] = 'give the task executor="process"'
-        if self.full_for > patience:
+        if self.full_for > within:
             text = f"every slot has been busy with the same jobs for {self.full_for:.0f} s"
             found[text] = "if they should not take so long, give their tasks a timeout"
         return found

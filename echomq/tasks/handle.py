@@ -247,30 +247,25 @@ class Handle(Generic[R]):
         return f"<Handle {self.id}>"
 
 
-def _changes(
+async def _changes(
     style: Style, bus: Bus, keys: Iterable[Key], deadline: float
 ) -> AsyncGenerator[tuple[Key, Job | None]]:
     """A job that waits for others lends out its slot meanwhile, as they may need it."""
-    if (run := running.get(None)) is None:
-        return bus.watcher.changes(style, keys, deadline)
+    run: Any = running.get(None)
     has_lent = False
 
     async def lend(unfinished: list[Key]) -> None:
         nonlocal has_lent
-        has_lent = await run.lend_slot(style, unfinished)
+        if run and not run.is_forked:
+            has_lent = await run.executor.lend_slot(run, style, unfinished)
 
-    async def changes() -> AsyncGenerator[tuple[Key, Job | None]]:
-        try:
-            async with contextlib.aclosing(
-                bus.watcher.changes(style, keys, deadline, lend)
-            ) as found:
-                async for change in found:
-                    yield change
-        finally:
-            if has_lent:
-                await run.reclaim_slot(style)
-
-    return changes()
+    try:
+        async with contextlib.aclosing(bus.watcher.changes(style, keys, deadline, lend)) as changes:
+            async for change in changes:
+                yield change
+    finally:
+        if has_lent:
+            await run.executor.reclaim_slot(run, style)
 
 
 def keeps_no_result(job: Job | None) -> bool:

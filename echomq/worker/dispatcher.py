@@ -10,10 +10,10 @@ from typing import Any
 from echomq.model import Job
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
-from echomq.tasks.task import Task, tasks_named
+from echomq.tasks.task import tasks_named
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.retries import SUSPECT, classify_unknown
-from echomq.worker.run import Executor, Run, ServedQueue
+from echomq.worker.run import AnyTask, Executor, Run, ServedQueue
 from echomq.worker.slots import Slots
 
 _NO_ROUTE: tuple[Any, Any, Any] = ((), None, None)
@@ -27,7 +27,7 @@ class Dispatcher:
     ) -> None:
         self._app, self._slots, self._executors, self._lifecycle = app, slots, executors, lifecycle
         self._lock = threading.Lock()  # For the next two.
-        self._forming: dict[Task[Any, Any, Any], list[Run]] = {}
+        self._forming: dict[AnyTask, list[Run]] = {}
         self.wanted = 0  # How many more jobs would fill those batches.
 
     def admit(self, queue: ServedQueue, jobs: list[Job], now: float, costly: bool) -> None:
@@ -71,7 +71,7 @@ class Dispatcher:
             members.append(run)
             return [self._close_batch(run.task, now)] if len(members) == size else []
 
-    def _close_batch(self, task: Task[Any, Any, Any], now: float) -> Run:
+    def _close_batch(self, task: AnyTask, now: float) -> Run:
         assert task.batch
         members = self._forming.pop(task)
         self.wanted -= task.batch[0] - len(members)

@@ -30,7 +30,7 @@ from echomq.worker.run import Run
 
 
 async def perform(run: Run, style: Style) -> None:
-    """Leaves a result or a setback on the run, or on each member of a batch."""
+    """Leaves a result or a nack on the run, or on each member of a batch."""
     running.set(run)
     if run.stop:  # It was cancelled, or lost its lease, before it could start.
         return None

@@ -149,12 +149,12 @@ class Launch:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self.environment.variables)
 
 
-def _abandon_threads(code: int, patience: float) -> None:
+def _abandon_threads(code: int, timeout: float) -> None:
     """Python does not exit while the app has a thread that is not a daemon, so limit that wait."""
 
     def watch() -> None:
         threading.main_thread().join()
-        time.sleep(max(patience, _EXIT_WITHIN))
+        time.sleep(max(timeout, _EXIT_WITHIN))
         if _warn_of_threads():
             logs.flush_output()
             os._exit(code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -11,15 +10,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from echomq.errors import StoreError
-from echomq.model import Job, Nack, NackKind, Prioritize
-from echomq.queue import Queue, validation
-from echomq.queue.batching import chunks
-from echomq.queue.watching import Key, by_queue
-from echomq.styles import Event, Style, ThreadEvent
+from echomq.model import Job, Nack, NackKind
+from echomq.queue import Queue
+from echomq.queue.watching import Key
+from echomq.styles import Style, ThreadEvent
 from echomq.tasks.context import Context
 from echomq.tasks.task import Task
 
-_RESUME_WITHIN = 1.0  # How long a job whose wait has ended waits to have a slot again.
+AnyTask = Task[Any, Any, Any]
 
 
 class ServedQueue:
@@ -73,16 +71,12 @@ class Executor(ABC):
         """For a handler that was called as a plain function, and gave a coroutine."""
 
     @abstractmethod
-    def blocked_by(self, keys: Sequence[Key]) -> Sequence[Key]:
-        """Those of these jobs that may be waiting for a slot of this worker."""
+    async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
+        """For a run that is about to wait for these jobs. False if too many are lent already."""
 
     @abstractmethod
-    def lend_slot(self, run: Run, keys: Sequence[Key]) -> bool:
-        """False if too many are lent already."""
-
-    @abstractmethod
-    def reclaim_slot(self, run: Run, granted: Event) -> bool:
-        """Whether `granted` will be set, when the run has a slot again."""
+    async def reclaim_slot(self, run: Run, style: Style) -> None:
+        """For when that wait has ended."""
 
 
 class Run(Context):
@@ -96,12 +90,7 @@ class Run(Context):
     unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.
 
     def __init__(
-        self,
-        job: Job,
-        task: Task[Any, Any, Any],
-        source: ServedQueue,
-        executor: Executor,
-        at: float,
+        self, job: Job, task: AnyTask, source: ServedQueue, executor: Executor, at: float
     ) -> None:
         self.job, self.task, self.claimed = job, task, at
         self.source, self.executor = source, executor
@@ -123,18 +112,3 @@ class Run(Context):
 
     def nack_as(self, kind: NackKind, delay: int = 0, text: str = "", traceback: str = "") -> Nack:
         return Nack(self.job.id, self.job.attempts, kind, delay, text, traceback)
-
-    async def lend_slot(self, style: Style, keys: Sequence[Key]) -> bool:
-        if self.is_forked:
-            return False
-        # Else the slot could go to more jobs like this one, which would wait in their turn.
-        priority = min(self.job.priority + 1, validation.MAX_PRIORITY)
-        for queue, ids in by_queue(self.executor.blocked_by(keys)).items():
-            for chunk in chunks(ids):
-                with contextlib.suppress(StoreError):
-                    await self.queue.backend.send(style, queue, Prioritize(chunk, priority), True)
-        return self.executor.lend_slot(self, keys)
-
-    async def reclaim_slot(self, style: Style) -> None:
-        if self.executor.reclaim_slot(self, granted := style.event()) and not self.stop:
-            await granted.wait(_RESUME_WITHIN)

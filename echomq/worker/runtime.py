@@ -125,11 +125,8 @@ class Runtime:
         self._timeouts.wake()
         for heartbeat in self._heartbeats:
             heartbeat.leaving.set()
-        for event in (
-            done,
-            *(each.event for each in self._queues),
-            *(b.event for b in self._backlogs),
-        ):
+        events = [queue.event for queue in self._queues] + [each.event for each in self._backlogs]
+        for event in (*events, done):
             event.set()
 
     def _start_threads(self) -> None:

@@ -21,17 +21,19 @@ RETIRED = 75
 FATAL = 78  # Another child would fare no better.
 
 HURRY = signal.SIGUSR1  # A group's SIGTERM reaches a child twice, so a second one cannot mean this.
-_LAST_CHANCE = 10.0
+_KILL_AFTER = 10.0
 # A child that is still starting has no handlers yet, and no jobs.
 _ORDERLY = (0, RETIRED, -signal.SIGTERM, -signal.SIGINT, -HURRY)
 
 
-def _start_deaf(child: BaseProcess) -> None:
+def _start(target: Callable[[], None]) -> BaseProcess:
     """With Ctrl-C held back, or it would hit the child's imports. The child lets it in again."""
     resource_tracker.ensure_running()  # Starting that resets the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
+        child = multiprocessing.get_context("spawn").Process(target=target)
         child.start()
+        return child
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -56,11 +58,7 @@ class Supervisor:
             now = time.monotonic()
             while self._kill_at is None and self._to_start and min(self._to_start) <= now:
                 self._to_start.remove(min(self._to_start))
-                child: BaseProcess = multiprocessing.get_context("spawn").Process(
-                    target=self._target
-                )
-                _start_deaf(child)
-                self._children[child] = now
+                self._children[_start(self._target)] = now
             wait([child.sentinel for child in self._children], 0.05)
             while self._signals:
                 self._signals.pop()
@@ -72,7 +70,7 @@ class Supervisor:
         return self._status
 
     def _stop(self, hurry: bool = False) -> None:
-        self._kill_at = time.monotonic() + (0 if hurry else self._grace) + _LAST_CHANCE
+        self._kill_at = time.monotonic() + (0 if hurry else self._grace) + _KILL_AFTER
         self._signal(HURRY if hurry else signal.SIGTERM)
 
     def _signal(self, number: int) -> None:

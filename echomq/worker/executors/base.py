@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
 
-from echomq.queue.watching import Key
-from echomq.styles import Event
+from echomq.errors import StoreError
+from echomq.model import Prioritize
+from echomq.queue import validation
+from echomq.queue.batching import chunks
+from echomq.queue.watching import Key, by_queue
+from echomq.styles import Style
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.run import Executor, Run
 from echomq.worker.slots import Slots
 
 TICK = 0.02  # How often `check` is called while there are jobs.
 START_WITHIN = 0.04  # A job that has not started by then is given back, for other workers.
+_RESUME_WITHIN = 1.0  # How long a job whose wait has ended waits to have a slot again.
 
 
 class LocalExecutor(Executor):
@@ -28,12 +34,17 @@ class LocalExecutor(Executor):
     def check(self, now: float) -> bool:
         """On the timeouts thread: see to runs that have not started. True if it gave some back."""
 
-    def blocked_by(self, keys: Sequence[Key]) -> Sequence[Key]:
-        served = set() if self.slots.free else {queue.name for queue in self.slots.queues}
-        return [key for key in keys if key[0] in served]
+    async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
+        slots = self.slots
+        # Else the slot could go to more jobs like this one, which would wait in their turn.
+        priority = min(run.job.priority + 1, validation.MAX_PRIORITY)
+        served = set() if slots.free else {queue.name for queue in slots.queues}
+        for queue, ids in by_queue(key for key in keys if key[0] in served).items():
+            for chunk in chunks(ids):
+                with contextlib.suppress(StoreError):
+                    await run.queue.backend.send(style, queue, Prioritize(chunk, priority), True)
+        return slots.lend(run, max(self.most_lent, 4 * slots.concurrency))
 
-    def lend_slot(self, run: Run, keys: Sequence[Key]) -> bool:
-        return self.slots.lend(run, max(self.most_lent, 4 * self.slots.concurrency))
-
-    def reclaim_slot(self, run: Run, granted: Event) -> bool:
-        return self.slots.reclaim(run, granted)
+    async def reclaim_slot(self, run: Run, style: Style) -> None:
+        if self.slots.reclaim(run, granted := style.event()) and not run.stop:
+            await granted.wait(_RESUME_WITHIN)

@@ -21,7 +21,7 @@ from echomq.forks import keep_from_children
 from echomq.model import Job
 from echomq.queue import Bus
 from echomq.queue.watching import Key
-from echomq.styles import ASYNCIO, BLOCKING, Event, ThreadEvent, block
+from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
 from echomq.worker.environment import Environment
@@ -106,13 +106,9 @@ class _InChild(Executor):
     def run_coroutine(self, run: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._runner.run(coroutine, context=contextvars.copy_context())
 
-    def blocked_by(self, keys: Sequence[Key]) -> Sequence[Key]:
-        return ()
-
-    def lend_slot(self, run: Run, keys: Sequence[Key]) -> bool:
+    async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
         self.tell("lend", keys)
         return True
 
-    def reclaim_slot(self, run: Run, granted: Event) -> bool:
+    async def reclaim_slot(self, run: Run, style: Style) -> None:
         self.tell("reclaim")
-        return False

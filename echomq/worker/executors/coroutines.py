@@ -45,14 +45,14 @@ class Coroutines(LocalExecutor):
         # The loop's.
         self._runners: set[asyncio.Task[None]] = set()
         self._parked: list[asyncio.Future[None]] = []
-        self._rising = 0  # Runners that have been woken and have not run yet.
+        self._waking = 0  # Runners that have been woken and have not run yet.
         self._stepping: Run | None = None  # The run whose code has the loop.
         self._turns = 0  # How often it has begun to start jobs.
         self._answered = 0.0  # The time of the last ping that it has reached.
 
         # The timeouts thread's.
         self._pinged = self._stalled_at = 0.0
-        self._turns_seen, self._patience = 0, START_WITHIN + TICK
+        self._turns_seen, self._start_limit = 0, START_WITHIN + TICK
         self._warned: dict[str, float] = {}
 
     def wake(self) -> None:
@@ -75,18 +75,18 @@ class Coroutines(LocalExecutor):
         elif self.is_blocked(now) and (run := self._stepping):
             self._warn_of_blocking(run, now)
         if self._turns != self._turns_seen:
-            self._turns_seen, self._patience = self._turns, START_WITHIN + TICK
+            self._turns_seen, self._start_limit = self._turns, START_WITHIN + TICK
         try:
-            if self.inbox[0].claimed >= now - self._patience:
+            if self.inbox[0].claimed >= now - self._start_limit:
                 return False
         except IndexError:
             return False
         if not self.is_stalled:
             self._stalled_at = now
             self._on_loop(self._pong, now)
-        if not self.slots.release(self.inbox, now - self._patience):
+        if not self.slots.release(self.inbox, now - self._start_limit):
             return False
-        self._patience *= 2  # On a loop that is always this slow, jobs must still start.
+        self._start_limit *= 2  # On a loop that is always this slow, jobs must still start.
         return True
 
     def _pong(self, pinged: float) -> None:
@@ -110,10 +110,10 @@ class Coroutines(LocalExecutor):
 
     def _answer(self) -> None:
         self._is_called = False
-        self._rouse(1)
+        self._wake_runners(1)
 
-    def _rouse(self, wanted: int) -> None:
-        while self._rising < wanted:
+    def _wake_runners(self, wanted: int) -> None:
+        while self._waking < wanted:
             if not self._parked:
                 runner = self._loop.create_task(self._serve(), context=self._context)
                 runner.add_done_callback(self._note_end)
@@ -122,7 +122,7 @@ class Coroutines(LocalExecutor):
                 continue
             else:
                 future.set_result(None)
-            self._rising += 1
+            self._waking += 1
 
     def _note_end(self, runner: asyncio.Task[None]) -> None:
         if not runner.cancelled() and (error := runner.exception()):
@@ -132,7 +132,7 @@ class Coroutines(LocalExecutor):
         inbox, slots, runner = self.inbox, self.slots, asyncio.current_task()
         assert runner
         while not self.is_closed:
-            self._rising -= 1
+            self._waking -= 1
             yield_at = time.monotonic() + _TURN
             if inbox:
                 self._turns += 1
@@ -158,9 +158,9 @@ class Coroutines(LocalExecutor):
                 del run, coroutine, context  # A parked runner must not keep a payload alive.
                 if retired:
                     self._runners.discard(runner)
-                    return self._rouse(len(inbox))
+                    return self._wake_runners(len(inbox))
                 if out_of_time:
-                    self._loop.call_soon(self._rouse, 1)
+                    self._loop.call_soon(self._wake_runners, 1)
                     break
             self._parked.append(self._loop.create_future())
             await self._parked[-1]
@@ -179,8 +179,8 @@ class Coroutines(LocalExecutor):
         run.root = runner, coroutine
         if run.stop:
             runner.cancel()
-        if len(self.inbox) > self._rising:
-            self._rouse(len(self.inbox))
+        if len(self.inbox) > self._waking:
+            self._wake_runners(len(self.inbox))
         try:
             while True:
                 if run.is_forked:

@@ -43,7 +43,7 @@ logger = logging.getLogger("echomq.worker")
 START_LIMIT = 30.0  # For a child to be ready, not counting the time for which it computes.
 MOST_ISOLATED = 4
 
-_EXIT_PATIENCE = 2.0
+_EXIT_TIMEOUT = 2.0
 _LOOK_EVERY = 0.25
 _MOST_LOST_HERE = 5  # With no child to run it in, a job is dead once it has lost this many leases.
 
@@ -90,10 +90,7 @@ class _Child:
             if not self.process.is_alive():
                 raise EOFError
             if not self.is_ready and self._is_late():
-                return (
-                    "broken",
-                    f"it was not ready after {self._start_limit:.0f} s; a hook may hang",
-                )
+                return "broken", f"it was not ready after {self._waited:.0f} s; a hook may hang"
         return self._pipe.recv()
 
     def _is_late(self) -> bool:
@@ -109,9 +106,9 @@ class _Child:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
 
-    def reap(self, patience: float = 0) -> str:
+    def reap(self, timeout: float = 0) -> str:
         """Gives how it ended."""
-        self.process.join(patience)
+        self.process.join(timeout)
         self.kill()
         with _starting:
             self.process.join()
@@ -196,7 +193,7 @@ class Processes(Threads):
             run.started = time.monotonic()
             return ProcessDied(f"its process could not start: {error}"), False
         run.interrupt = process.kill
-        failure = self._converse(run, process)
+        failure = self._send_and_wait(run, process)
         run.started, run.interrupt = min(run.started, time.monotonic()), None
         if not failure and (run.stop or self.is_closed):
             process.reap()
@@ -212,7 +209,7 @@ class Processes(Threads):
             return idle
         return self._launcher.start(is_local)
 
-    def _converse(self, run: Run, process: _Child) -> Exception | None:
+    def _send_and_wait(self, run: Run, process: _Child) -> Exception | None:
         members = [member for member in run.members if not member.stop] or [run]
         if process.is_ready:
             run.started = time.monotonic()
@@ -224,12 +221,12 @@ class Processes(Threads):
                 if kind == "ready":
                     run.started, process.is_ready = time.monotonic(), True
                 elif kind == "lend":
-                    block(run.lend_slot(BLOCKING, *body))
+                    block(self.lend_slot(run, BLOCKING, *body))
                 elif kind == "reclaim":
-                    self.reclaim_slot(run, ThreadEvent())
+                    self.slots.reclaim(run, ThreadEvent())
                 elif kind == "broken":
                     process.is_ready = False
-                    process.reap(_EXIT_PATIENCE)
+                    process.reap(_EXIT_TIMEOUT)
                     return ProcessDied(f"its process could not start: {body[0]}")
                 else:
                     for member, outcome in zip(members, body, strict=True):
@@ -254,7 +251,7 @@ class Processes(Threads):
                     idle.remove(process)
                     leaving.append(process)
                     process.send(None)
-        deadline = time.monotonic() + _EXIT_PATIENCE
+        deadline = time.monotonic() + _EXIT_TIMEOUT
         for process in leaving:
             process.reap(max(deadline - time.monotonic(), 0))
 
@@ -301,7 +298,7 @@ class Isolation(Processes):
             member.nack = member.nack_as(NackKind.RELEASE, round(delay * SECOND))
 
     def _run_here(self, run: Run) -> None:
-        mine, deadline = {run, *run.members}, time.monotonic() + _EXIT_PATIENCE
+        mine, deadline = {run, *run.members}, time.monotonic() + _EXIT_TIMEOUT
         while time.monotonic() < deadline and any(  # Until the others have been given back.
             other.executor is self for queue in self.slots.queues for other in queue.held - mine
         ):
