@@ -62,16 +62,12 @@ def complete(q: Draft, id: str, token: int, result: bytes) -> Verdict:
 
 def apply_nack(q: Draft, nack: Nack) -> Verdict:
     verdict = fence(q, nack.id, nack.token)
-    if verdict is Verdict.OK:
-        _apply_nack(q, leave(q, q.rows[nack.id]), nack)
-    return verdict
-
-
-def _apply_nack(q: Draft, job: Job, nack: Nack) -> None:
-    kind = nack.kind
+    if verdict is not Verdict.OK:
+        return verdict
+    job, kind = leave(q, q.rows[nack.id]), nack.kind
     if job.cancelling:
         finish(q, job, State.CANCELLED)
-        return
+        return verdict
     if kind is NackKind.DEFER:
         job = job._replace(deferred=job.deferred or q.now, last_error=nack.text)
     elif kind in (NackKind.RETRY, NackKind.DIE):
@@ -85,6 +81,7 @@ def _apply_nack(q: Draft, job: Job, nack: Nack) -> None:
         _block(q, job, nack)
     else:
         ready(q, job, q.now + nack.delay)
+    return verdict
 
 
 def _block(q: Draft, job: Job, nack: Nack) -> None:

@@ -124,9 +124,8 @@ def finish(q: Draft, job: Job, state: State) -> None:
         if state is State.COMPLETED:
             start_fan_out(q, LinkEvent.DONE, job.id, Side.DEPENDANTS, job.dependants)
         else:
-            start_fan_out(
-                q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, _cause(job, state)
-            )
+            cause = _cause(job, state)
+            start_fan_out(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
     job = _release_all(q, job)
     q.changed.append(job.id)
     if state is State.DEAD:

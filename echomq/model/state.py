@@ -1,6 +1,6 @@
 """The state of one queue, and the draft that a command edits."""
 
-from dataclasses import FrozenInstanceError
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from echomq.model.job import OWN_FLOW, Fault, Job, LinkEvent, Page, Side
@@ -178,17 +178,12 @@ class _Fields:
     history: tuple[Sample, ...] = ()
 
 
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class QueueState(_Fields):
     """An immutable queue. Versions share their structure, so keeping old ones is cheap."""
 
     def __init__(self, name: str = "default", number: int = 1) -> None:
         self.__dict__.update(name=name, number=number)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise FrozenInstanceError(f"cannot assign to field {name!r}")
-
-    def __delattr__(self, name: str) -> None:
-        raise FrozenInstanceError(f"cannot delete field {name!r}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QueueState) and all(

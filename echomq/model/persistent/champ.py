@@ -16,7 +16,7 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -76,9 +76,6 @@ class Champ(Mapping[K, V]):
             return entries[index][1]
         return default
 
-    def items(self) -> ItemsView[K, V]:
-        return _Items(self)
-
     def values(self) -> ValuesView[V]:
         return _Values(self)
 
@@ -111,16 +108,9 @@ class Champ(Mapping[K, V]):
         return derived
 
 
-class _Items(ItemsView[K, V]):
+class _Values(ValuesView[V]):
     """Reads the tree, where the inherited view would look up every key."""
 
-    _mapping: Champ[K, V]
-
-    def __iter__(self) -> Iterator[tuple[K, V]]:
-        return _entries(self._mapping._root)
-
-
-class _Values(ValuesView[V]):
     _mapping: Champ[Any, V]
 
     def __iter__(self) -> Iterator[V]:

@@ -94,12 +94,6 @@ class SortedSet(Generic[T]):
         """Iterate lazily over the items that are not below `item`."""
         return chain.from_iterable(_leaves_from(self._root, item))
 
-    def __contains__(self, item: T) -> bool:
-        keys, children, _ = self._root
-        while children:
-            keys, children, _ = children[_route(keys, item)]
-        return _holds(keys, bisect_left(keys, item), item)
-
     def __iter__(self) -> Iterator[T]:
         return chain.from_iterable(_leaves(self._root))
 
@@ -149,15 +143,14 @@ def _discard(node: _Node, item: Any) -> _Node:
 
 
 def _shrink(node: _Node, index: int, child: _Node) -> _Node:
-    """Put a smaller child in its place, pooling it with a neighbour if it is too narrow."""
+    """Put back a child that lost an item, pooling it with a neighbour if it is too narrow."""
     _, children, size = node
-    size -= children[index][2] - child[2]
     if len(child[0]) >= _MIN_WIDTH:
-        return *_splice(node, index, index + 1, (child,)), size
+        return *_splice(node, index, index + 1, (child,)), size - 1
     start = max(index - 1, 0)
     left, right = (children[start], child) if index else (child, children[1])
     pooled = _split(left[0] + right[0], left[1] + right[1], left[2] + right[2])
-    return *_splice(node, start, start + 2, pooled), size
+    return *_splice(node, start, start + 2, pooled), size - 1
 
 
 def _splice(
