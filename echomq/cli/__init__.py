@@ -1,16 +1,17 @@
-"""The `echomq` command."""
+"""The `echomq` command, and its exit codes."""
 
 from __future__ import annotations
 
 import importlib
 import io
 import sys
+from enum import IntEnum
 from typing import Any
 
 import click
 
-from echomq.cli.exits import Exit, Failure
 from echomq.errors import EchoMQError, InvalidInput
+from echomq.wording import escaped
 
 # Headings, modules and their commands. A command's module is imported only when it is needed.
 _SECTIONS = {
@@ -26,6 +27,19 @@ _HOMES = {
     for module, names in modules.items()
     for name in names.split()
 }
+
+
+class Exit(IntEnum):
+    NO = 1  # Not found, refused, failed or unhealthy.
+    BAD_INPUT = 2
+    NO_STORE = 3
+    TIMED_OUT = 4
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, code: Exit = Exit.NO) -> None:
+        super().__init__(escaped(message))
+        self.exit_code = int(code)  # type: ignore[misc]
 
 
 class _Commands(click.Group):

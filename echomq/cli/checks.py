@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import socket
 import sys
-from typing import TYPE_CHECKING, cast
 
 import click
 
 from echomq import inspection
-from echomq.cli.exits import Exit
+from echomq.cli import Exit
 from echomq.cli.session import COUNT, Session, operation, queues_option, views
 from echomq.inspection.doctor import Level, diagnose
 from echomq.inspection.workers import STALLED_AFTER
 from echomq.wording import many
-
-if TYPE_CHECKING:
-    from echomq.backends.valkey.connector import Connector
 
 
 @operation()
@@ -60,7 +56,7 @@ def health(
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 def doctor(session: Session, strict: bool) -> None:
     """Check the server's set-up, and look for neglected queues."""
-    findings = diagnose(session.bus, cast("Connector", session.bus.backend))
+    findings = diagnose(session.bus)
     passing = {Level.OK} if strict else {Level.OK, Level.WARN}
     passed = all(finding.level in passing for finding in findings)
     session.show({"ok": passed, "findings": findings}, lambda: views.findings(findings))

@@ -8,13 +8,13 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import click
 
 from echomq import inspection
-from echomq.cli.exits import Exit, Failure
+from echomq.cli import Exit, Failure
 from echomq.cli.session import Session, operation, views
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
 from echomq.inspection import JobBuilder, NewJob
@@ -24,8 +24,6 @@ from echomq.queue.validation import shown
 from echomq.tasks.app import App
 from echomq.tasks.codec import PreviewCodec
 from echomq.wording import escaped, many
-
-Arguments = tuple[list[Any], dict[str, Any]]
 
 
 def _seconds_or_time(text: str) -> float | str:
@@ -93,7 +91,20 @@ def enqueue(
 def _read(builder: JobBuilder, file: BinaryIO) -> dict[int, NewJob]:
     """By line number. All are checked before any is written."""
     new_jobs = {}
-    for number, (args, kwargs) in _from_lines(file.read().splitlines()):
+    for number, line in enumerate(file.read().splitlines(), 1):
+        try:
+            text = line.decode("utf-8-sig").rstrip()
+        except UnicodeDecodeError:
+            raise InvalidInput(f"line {number} is not UTF-8: save the file as UTF-8") from None
+        if not text:
+            continue
+        value = _parse(f"line {number}", text)
+        if not isinstance(value, list | dict):
+            raise InvalidInput(
+                f"line {number} must be an array of arguments or an object of keywords, "
+                f"not {shown(text.strip())}"
+            )
+        args, kwargs = (value, {}) if isinstance(value, list) else ([], value)
         try:
             new_jobs[number] = builder.make(args, kwargs)
         except InvalidInput as error:
@@ -187,7 +198,7 @@ def json_value(what: str, text: str) -> Any:
     return _parse(what, text, """ (text needs its quotes, as in '"text"')""")
 
 
-def _from_argv(argv: Sequence[str]) -> Arguments:
+def _from_argv(argv: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Each item is one argument: JSON, or NAME=JSON."""
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -200,21 +211,3 @@ def _from_argv(argv: Sequence[str]) -> Arguments:
         else:
             kwargs[name] = json_value(f"the argument {name!r}", value)
     return args, kwargs
-
-
-def _from_lines(lines: Iterable[bytes]) -> Iterator[tuple[int, Arguments]]:
-    """Each after its number. An array is positional arguments, and an object keywords."""
-    for number, line in enumerate(lines, 1):
-        try:
-            text = line.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InvalidInput(f"line {number} is not UTF-8: save the file as UTF-8") from None
-        if not text.strip():
-            continue
-        value = _parse(f"line {number}", text.rstrip())
-        if not isinstance(value, list | dict):
-            raise InvalidInput(
-                f"line {number} must be an array of arguments or an object of keywords, "
-                f"not {shown(text.strip())}"
-            )
-        yield number, (value, {}) if isinstance(value, list) else ([], value)

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 import click
 
 from echomq import inspection
+from echomq.cli import Exit, Failure
 from echomq.cli.enqueue import json_value
-from echomq.cli.exits import Exit, Failure
 from echomq.cli.session import (
     COUNT,
     STATES,
@@ -58,49 +58,29 @@ def jobs(
             raise InvalidInput("--by-error counts dead jobs, and takes no other state or --cursor")
         return _count_by_error(session, chosen, where, limit, scan)
     wanted = [state for state in _MOST_URGENT_FIRST if not states or state in states]
-    search = _Search([(queue, state) for state in wanted for queue in chosen], cursor)
-    search.run(where, limit, scan)
-    data = {"jobs": search.rows, "scanned": search.scanned, "cursor": search.cursor}
-    session.show(data, lambda: views.jobs(search.rows, search.now))
-    if search.cursor and not session.as_json:
-        more = f"Looked at {search.scanned:,}. For more, add --cursor {search.cursor}"
-        click.echo(more, err=True)
-
-
-class _Search:
-    """Pages through states and queues in turn. A cursor is QUEUE/STATE/POSITION."""
-
-    def __init__(self, places: Sequence[tuple[Queue, str]], cursor: str | None) -> None:
-        self._places = {f"{queue.name}/{state}": (queue, state) for queue, state in places}
-        self._left = [*self._places]
-        self._position: int | None = None
-        self.rows: list[JobRow] = []
-        self.scanned, self.now = 0, datetime.now(UTC)
-        if cursor is not None:
-            place, _, position = cursor.rpartition("/")
-            if place not in self._places or not re.fullmatch(r"\d{0,12}", position):
-                raise InvalidInput(f"{cursor!r} is not a cursor for these queues and states")
-            self._left = self._left[self._left.index(place) :]
-            self._position = int(position) if position else None
-
-    @property
-    def cursor(self) -> str | None:
-        return f"{self._left[0]}/{self._position or ''}" if self._left else None
-
-    def run(self, where: Filter, limit: int, scan: int) -> None:
-        while self._left and (room := limit - len(self.rows)) and (budget := scan - self.scanned):
-            queue, state = self._places[self._left[0]]
-            page = inspection.jobs(
-                queue, state, where, cursor=self._position, limit=room, scan=budget
-            )
-            self.rows += page.jobs
-            self.scanned, self.now = self.scanned + page.scanned, page.now
-            self._position = page.cursor
-            if page.cursor is None:
-                del self._left[0]
-        while self._left and not inspection.jobs(*self._places[self._left[0]], limit=1).total:
-            del self._left[0]  # So that the last page has no cursor.
-            self._position = None
+    places = {f"{queue.name}/{state}": (queue, state) for state in wanted for queue in chosen}
+    # They are paged through in turn. A cursor is QUEUE/STATE/POSITION.
+    left, position = [*places], None
+    if cursor is not None:
+        place, _, digits = cursor.rpartition("/")
+        if place not in places or not re.fullmatch(r"\d{0,12}", digits):
+            raise InvalidInput(f"{cursor!r} is not a cursor for these queues and states")
+        left, position = left[left.index(place) :], int(digits) if digits else None
+    rows: list[JobRow] = []
+    scanned, now = 0, datetime.now(UTC)
+    while left and (room := limit - len(rows)) and (budget := scan - scanned):
+        page = inspection.jobs(*places[left[0]], where, cursor=position, limit=room, scan=budget)
+        rows += page.jobs
+        scanned, now, position = scanned + page.scanned, page.now, page.cursor
+        if position is None:
+            del left[0]
+    while left and not inspection.jobs(*places[left[0]], limit=1).total:
+        left, position = left[1:], None  # So that the last page has no cursor.
+    cursor = f"{left[0]}/{position or ''}" if left else None
+    data = {"jobs": rows, "scanned": scanned, "cursor": cursor}
+    session.show(data, lambda: views.jobs(rows, now))
+    if cursor and not session.as_json:
+        click.echo(f"Looked at {scanned:,}. For more, add --cursor {cursor}", err=True)
 
 
 def _count_by_error(

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from echomq.cli.exits import Exit, Failure
+from echomq.cli import Exit, Failure
 from echomq.cli.session import Session, operation, queues_option
 
 _EXTRA = ("starlette", "uvicorn", "jinja2", "markupsafe")

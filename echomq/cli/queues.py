@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from echomq import inspection
-from echomq.cli.exits import Failure
+from echomq.cli import Failure
 from echomq.cli.session import COUNT, STATES, Session, operation, queues_option, views
 from echomq.errors import InvalidInput
 from echomq.model import State

@@ -13,7 +13,7 @@ import click
 
 from echomq import inspection
 from echomq.backends.memory import Broker
-from echomq.cli.exits import Exit, Failure
+from echomq.cli import Exit, Failure
 from echomq.errors import InvalidInput, StoreError
 from echomq.model import State
 from echomq.queue import Bus, Queue

@@ -37,21 +37,19 @@ def top(session: Session, queues: tuple[str, ...], interval: float, count: int |
         has_keys = sys.stdin.isatty() and importlib.util.find_spec("termios")  # Not on Windows.
         if session.as_json or not (sys.stdout.isatty() and has_keys):
             for _ in _ticks(count, lambda: time.sleep(interval)):
-                _print(session, overviews, server)
+                overview = overviews.take()
+                session.show(overview, functools.partial(views.top, overview, server))
             return
+        from rich.console import Console
+
         overview = overviews.take()
-        with _single_keys(), views.live() as draw:
+        with _single_keys(), Console().screen() as screen:
             for _ in _ticks(count, lambda: _is_quit(interval)):
                 try:
                     overview, outage = overviews.take(), None
                 except StoreError as error:  # An outage is when it is most wanted.
                     outage = str(error)
-                draw(functools.partial(views.top, overview, server, outage))
-
-
-def _print(session: Session, overviews: Overviews, server: str) -> None:
-    overview = overviews.take()
-    session.show(overview, lambda: views.top(overview, server))
+                screen.update(views.top(overview, server, outage, screen.console.height))
 
 
 def _ticks(count: int | None, wait: Callable[[], bool | None]) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""How each command's answer looks. Only this module and `formats` import Rich."""
+"""How each command's answer looks. It imports Rich, so commands load it only when needed."""
 
 from __future__ import annotations
 
@@ -359,14 +359,6 @@ def _cut(items: list[Any], view: Callable[[Any], RenderableType], rows: int) -> 
     if len(items) <= rows or rows == 1:
         return view(items[:rows])
     return Group(view(items[: rows - 1]), text(f"and {len(items) - rows + 1:,} more", "dim"))
-
-
-@contextlib.contextmanager
-def live() -> Iterator[Callable[[Callable[[int], RenderableType]], None]]:
-    """Gives a function that draws a view, made for the terminal's height at that moment."""
-    console = Console()
-    with console.screen() as screen:
-        yield lambda view: screen.update(view(console.height))
 
 
 @contextlib.contextmanager

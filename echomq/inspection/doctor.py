@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from echomq.backends.valkey.rows import read_info
 from echomq.backends.valkey.urls import is_loopback
@@ -53,8 +53,9 @@ class Finding:
     advice: str = ""
 
 
-def diagnose(bus: Bus, connector: Connector) -> list[Finding]:
-    """`connector` is the bus's own. An unreachable server raises `Unavailable`."""
+def diagnose(bus: Bus) -> list[Finding]:
+    """The bus must be on a server. An unreachable one raises `Unavailable`."""
+    connector = cast("Connector", bus.backend)
     findings: list[Finding] = []
     try:
         findings += _Server(connector, "").findings()
@@ -76,10 +77,8 @@ def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[
     left = sum(queue.counts[state] for state in (State.PENDING, State.SCHEDULED, State.ACTIVE))
     if not queue.workers:
         level = Level.FAIL if left or queue.schedules else Level.OK
-        affected = f" for its {many(left, 'job')}" if left else ""
-        affected = affected or (
-            f" for its {many(queue.schedules, 'schedule')}" * bool(queue.schedules)
-        )
+        waiting = many(left, "job") if left else many(queue.schedules, "schedule")
+        affected = f" for its {waiting}" if level is Level.FAIL else ""
         advice = f"echomq worker MODULE:APP --queue {name}" if affected else ""
         yield Finding(level, "workers", name, f"no worker{affected}", advice)
     if queue.limits.paused:
