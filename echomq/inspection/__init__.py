@@ -5,78 +5,11 @@ are zoned datetimes by the store's clock, and durations are seconds. Text is as 
 escaping it is the job of whatever shows it.
 """
 
-from echomq.inspection.detail import (
-    Attempt,
-    FlowGraph,
-    FlowNode,
-    JobDetail,
-    Step,
-    find_job,
-    flow_graph,
-    job_detail,
-    result_of,
-)
-from echomq.inspection.enqueue import JobBuilder, NewJob, submit
-from echomq.inspection.listing import (
-    DeadJobs,
-    ErrorGroup,
-    Filter,
-    JobPage,
-    JobRow,
-    dead_by_error,
-    error_kind,
-    jobs,
-    replay,
-)
-from echomq.inspection.previews import Preview, to_json
-from echomq.inspection.queues import (
-    GroupSummary,
-    Limits,
-    QueueSummary,
-    Rates,
-    groups,
-    history,
-    schedules,
-    summaries,
-    summary,
-)
-from echomq.inspection.workers import WorkerInfo, workers
-from echomq.tasks.schedules import ScheduleInfo
-
-__all__ = [
-    "Attempt",
-    "DeadJobs",
-    "ErrorGroup",
-    "Filter",
-    "FlowGraph",
-    "FlowNode",
-    "GroupSummary",
-    "JobBuilder",
-    "JobDetail",
-    "JobPage",
-    "JobRow",
-    "Limits",
-    "NewJob",
-    "Preview",
-    "QueueSummary",
-    "Rates",
-    "ScheduleInfo",
-    "Step",
-    "WorkerInfo",
-    "dead_by_error",
-    "error_kind",
-    "find_job",
-    "flow_graph",
-    "groups",
-    "history",
-    "job_detail",
-    "jobs",
-    "replay",
-    "result_of",
-    "schedules",
-    "submit",
-    "summaries",
-    "summary",
-    "to_json",
-    "workers",
-]
+# Each module's `__all__` says what it adds.
+# ruff: noqa: F403
+from echomq.inspection.detail import *
+from echomq.inspection.enqueue import *
+from echomq.inspection.listing import *
+from echomq.inspection.previews import *
+from echomq.inspection.queues import *
+from echomq.inspection.workers import *

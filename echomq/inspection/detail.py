@@ -22,6 +22,18 @@ from echomq.tasks.codec import PreviewCodec
 from echomq.tasks.flow_graph import read_links
 from echomq.wording import stamp
 
+__all__ = [
+    "Attempt",
+    "FlowGraph",
+    "FlowNode",
+    "JobDetail",
+    "Step",
+    "find_job",
+    "flow_graph",
+    "job_detail",
+    "result_of",
+]
+
 _STEP = 500
 _MAX_HEADERS = 50
 _LEAST_PAGES = 8  # Of one job's links. A page is for one queue, so it may be far from full.

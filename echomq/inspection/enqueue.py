@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -22,6 +23,8 @@ from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.task import Task, tasks_named
 from echomq.wording import suggest
+
+__all__ = ["JobBuilder", "NewJob", "submit"]
 
 OPTIONS = ("queue", *JobOptions.__annotations__)
 KEEP = 3600
@@ -109,16 +112,12 @@ def _read_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _time(name: str, text: str) -> datetime:
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        time = None
-    if time is None or time.tzinfo is None:
-        raise InvalidInput(
-            f"{name} must be a time with a zone, as in 2030-01-31T09:00Z, "
-            f"not {validation.shown(text)}"
-        )
-    return time
+    with contextlib.suppress(ValueError):
+        if (time := datetime.fromisoformat(text)).tzinfo is not None:
+            return time
+    raise InvalidInput(
+        f"{name} must be a time with a zone, as in 2030-01-31T09:00Z, not {validation.shown(text)}"
+    )
 
 
 def _payload(task: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:

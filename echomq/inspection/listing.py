@@ -18,6 +18,18 @@ from echomq.model.tuning import BATCH
 from echomq.queue import Queue, validation
 from echomq.styles import BLOCKING, iterate
 
+__all__ = [
+    "DeadJobs",
+    "ErrorGroup",
+    "Filter",
+    "JobPage",
+    "JobRow",
+    "dead_by_error",
+    "error_kind",
+    "jobs",
+    "replay",
+]
+
 _SHORT = 256
 SCAN_JOBS = 5000
 SCAN_BYTES = 32 << 20

@@ -14,6 +14,8 @@ from typing import Any
 from echomq.tasks import envelope
 from echomq.tasks.codec import PreviewCodec, Shown
 
+__all__ = ["Preview", "to_json"]
+
 LONG = 4000
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 MAX_DECIMAL_BITS = 2000  # Python may refuse to write a longer integer in decimal.

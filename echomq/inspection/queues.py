@@ -17,6 +17,19 @@ from echomq.queue.reasons import rate_text
 from echomq.tasks.app import App
 from echomq.tasks.schedules import ScheduleInfo
 
+__all__ = [
+    "GroupSummary",
+    "Limits",
+    "QueueSummary",
+    "Rates",
+    "ScheduleInfo",
+    "groups",
+    "history",
+    "schedules",
+    "summaries",
+    "summary",
+]
+
 _RECENT = 60 * SECOND
 
 
@@ -62,11 +75,6 @@ def history(queue: Queue, seconds: float = 3600, points: int = 120) -> list[Rate
     samples = _samples(queue, summary, validation.micros("seconds", seconds, positive=True))
     step = max(-(-(len(samples) - 1) // validation.whole("points", points, 1)), 1)
     return [Rates.between(*pair) for pair in pairwise(samples[::-step][::-1])]
-
-
-def _recent_rates(queue: Queue, summary: Summary) -> Rates | None:
-    samples = _samples(queue, summary, _RECENT)
-    return Rates.between(samples[0], samples[-1]) if len(samples) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ class GroupSummary:
 
 def summary(queue: Queue) -> QueueSummary:
     stats = queue.backend.run(queue.name, model.Stats())
-    totals, now = stats.totals, stats.now
+    totals, now, samples = stats.totals, stats.now, _samples(queue, stats, _RECENT)
     return QueueSummary(
         name=queue.name,
         counts={state: stats.sizes[state] for state in State},
@@ -137,7 +145,7 @@ def summary(queue: Queue) -> QueueSummary:
         claimed_total=totals.claimed,
         waited_total=totals.waited / 1000,
         oldest_age=max(now - stats.oldest, 0) / SECOND if stats.oldest else None,
-        recent=_recent_rates(queue, stats),
+        recent=Rates.between(samples[0], samples[-1]) if len(samples) > 1 else None,
         limits=Limits.of(stats.own, stats.own, now),
         group_limits=Limits.of(stats.defaults, stats.defaults, now),
         groups=stats.groups,

@@ -12,6 +12,8 @@ from echomq import model
 from echomq.queue import Bus
 from echomq.wording import many
 
+__all__ = ["WorkerInfo", "workers"]
+
 STALLED_AFTER = 30.0
 
 
