@@ -70,10 +70,10 @@ class _Spans:
         if not self._same_trace:
             origin = trace.set_span_in_context(trace.INVALID_SPAN, origin)  # Baggage stays.
         names = run.queue.name, run.task.name
-        with (
-            _attached(origin),
-            self._span("process", SpanKind.CONSUMER, *names, attributes, links) as span,
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.callback(context.detach, context.attach(origin))
+            started = self._span("process", SpanKind.CONSUMER, *names, attributes, links)
+            span = stack.enter_context(started)
             try:
                 yield
             except BaseException as error:
@@ -129,15 +129,6 @@ def _origin_of(run: Run) -> context.Context:
     except (ValueError, TypeError):
         headers = {}
     return propagate.extract({k: v for k, v in headers.items() if isinstance(v, str)})
-
-
-@contextlib.contextmanager
-def _attached(origin: context.Context) -> Iterator[None]:
-    token = context.attach(origin)
-    try:
-        yield
-    finally:
-        context.detach(token)
 
 
 def _mark_failed(span: Span, error: BaseException) -> None:

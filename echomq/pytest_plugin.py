@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -18,8 +18,4 @@ def echomq_kit() -> Iterator[Callable[..., Kit]]:
     from echomq.testing import Kit
 
     with contextlib.ExitStack() as stack:
-
-        def enter(*args: Any, **kwargs: Any) -> Kit:
-            return stack.enter_context(Kit(*args, **kwargs))
-
-        yield enter
+        yield lambda *args, **kwargs: stack.enter_context(Kit(*args, **kwargs))

@@ -127,8 +127,7 @@ async def record_error(style: Style, run: Context, class_path: str) -> None:
 async def _record(style: Style, run: Context, name: str, value: Any) -> dict[str, bytes]:
     packed = msgpack.packb(value)
     if run.job.keep:
-        with contextlib.suppress(
-            errors.StoreError
-        ):  # A job must not fail because this could not be saved.
+        # A job must not fail because this could not be saved.
+        with contextlib.suppress(errors.StoreError):
             await run.queue.send(style, model.Record(run.id, run.job.attempts, name, packed))
     return {name: packed}

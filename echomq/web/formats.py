@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any
 
 from markupsafe import Markup
 
@@ -69,18 +67,4 @@ def fraction(progress: object) -> float | None:
     return None
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (
-        sentence,
-        around_ids,
-        number,
-        many,
-        rate,
-        duration,
-        relative,
-        stamp,
-        size,
-        fraction,
-    )
-}
+FILTERS = sentence, around_ids, number, many, rate, duration, relative, stamp, size, fraction

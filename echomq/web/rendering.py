@@ -43,7 +43,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters.update(formats.FILTERS)
+_templates.filters.update({function.__name__: function for function in formats.FILTERS})
 _templates.globals.update(State=State, HTTPStatus=HTTPStatus)
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {
