@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
@@ -74,10 +73,6 @@ def _recheck(waiters: Iterable[_Waiter], error: Exception | None) -> None:
     for waiter in waiters:
         waiter.recheck_at, waiter.error = 0, error
         waiter.event.set()
-
-
-def deadline_after(timeout: float | None) -> float:
-    return math.inf if timeout is None else time.monotonic() + timeout
 
 
 class Watcher:

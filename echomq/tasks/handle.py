@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -25,7 +26,7 @@ from echomq.model.job import FINISHED
 from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Bus, Queue, Reason, validation
 from echomq.queue.validation import Duration
-from echomq.queue.watching import Key, deadline_after
+from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate, twins
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.values import Unencodable
@@ -78,8 +79,8 @@ def outcome_of(codec: Codec, id: str, job: Job | None) -> Any:
     return JobFailed(id, job.last_error or "")
 
 
-def seconds_or_none(timeout: Duration | None) -> float | None:
-    return None if timeout is None else validation.seconds("timeout", timeout)
+def _seconds(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else validation.seconds("timeout", timeout)
 
 
 class Handle(Generic[R]):
@@ -110,7 +111,8 @@ class Handle(Generic[R]):
             self._completed = job
 
     async def _watch(self, style: Style, timeout: Duration | None) -> AsyncGenerator[Job | None]:
-        deadline = deadline_after(seconds_or_none(timeout))
+        seconds = _seconds(timeout)
+        deadline = time.monotonic() + seconds
         key = ((await self.locate(style, deadline)).name, self.id)
         changes = _changes(style, self.app.bus, [key], deadline)
         async with contextlib.aclosing(changes):
@@ -118,7 +120,6 @@ class Handle(Generic[R]):
                 yield job
                 if job is None or job.state in FINISHED:
                     return
-        seconds = seconds_or_none(timeout)
         raise ResultTimeout(f"{self.id} did not finish in {seconds:g} s; handle.why() says why not")
 
     async def _result(self, style: Style, timeout: Duration | None) -> R:
@@ -279,7 +280,7 @@ async def _finished(
     """Each handle's position, and its job once waiting longer would add nothing."""
     if not handles:
         return
-    bus, deadline = handles[0].app.bus, deadline_after(seconds_or_none(timeout))
+    bus, deadline = handles[0].app.bus, time.monotonic() + _seconds(timeout)
     positions: dict[tuple[str, str], list[int]] = {}
     for position, handle in enumerate(handles):
         if handle.app is not handles[0].app:
