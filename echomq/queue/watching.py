@@ -26,11 +26,11 @@ _SLOWEST_POLL = 0.5
 _LAST_TRY = 0.5  # A server has this long to answer, though the waiter's time is up.
 
 
-def by_queue(keys: Iterable[Key]) -> dict[str, list[str]]:
-    ids: dict[str, list[str]] = {}
-    for queue, id in keys:
-        ids.setdefault(queue, []).append(id)
-    return ids
+def by_queue(pairs: Iterable[tuple[str, R]]) -> dict[str, list[R]]:
+    items: dict[str, list[R]] = {}
+    for queue, item in pairs:
+        items.setdefault(queue, []).append(item)
+    return items
 
 
 class _Waiter:

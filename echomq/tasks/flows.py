@@ -27,11 +27,9 @@ _SKEW = 60 * SECOND  # Staging must end this long before the gate gives up, on a
 def payload_of(payload: bytes, wiring: Wiring | None, headers: Mapping[str, Any]) -> bytes:
     """A call's payload, with its own headers and the middleware's."""
     merged = {**headers, **wiring.headers} if wiring else headers
-    return (
-        validation.body("the payload", envelope.with_headers(payload, merged))
-        if merged
-        else payload
-    )
+    if not merged:
+        return payload
+    return validation.body("the payload", envelope.with_headers(payload, merged))
 
 
 def pages_of(keys: Sequence[Key]) -> list[Page]:
@@ -101,9 +99,7 @@ class FlowWriter:
 
     async def _stage(self, style: Style) -> str:
         home = self._bus.queue(self._home)
-        calls: dict[str, list[Call[Any]]] = {}
-        for call in self._graph:
-            calls.setdefault(call.queue, []).append(call)
+        calls = by_queue([(call.queue, call) for call in self._graph])
         [gate] = await home.send(style, model.Mint(1))
         for queue, members in calls.items():
             for start in range(0, len(members), PLAIN_BATCH):
@@ -113,9 +109,8 @@ class FlowWriter:
         try:
             deadline = await self._build_gate(style, gate)
             for queue, members in calls.items():
-                for batch in chunks(
-                    chain.from_iterable(self._parts(gate, call) for call in members), _size_of
-                ):
+                parts = chain.from_iterable(self._parts(gate, call) for call in members)
+                for batch in chunks(parts, _size_of):
                     command = model.Stage(self._home, deadline, batch)
                     if await self._bus.backend.send(style, queue, command) is not Verdict.OK:
                         raise NotWritten("the flow was not admitted: writing it took too long")

@@ -106,9 +106,7 @@ async def _read(
     style: Style, bus: Bus, keys: list[Key], *, results: bool
 ) -> AsyncGenerator[tuple[int, Job | None]]:
     """Each job with its position. Only a page of payloads is in memory at a time."""
-    positions: dict[str, list[int]] = {}
-    for position, (queue, _) in enumerate(keys):
-        positions.setdefault(queue, []).append(position)
+    positions = by_queue((queue, position) for position, (queue, _) in enumerate(keys))
     for queue, wanted in positions.items():
         ids, left = [keys[position][1] for position in wanted], iter(wanted)
         async for page in bus.queue(queue).fetch(style, ids, payloads=True, results=results):
