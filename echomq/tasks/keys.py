@@ -66,8 +66,7 @@ def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) 
     positional = [name for name in names if takes[name].kind is takes[name].POSITIONAL_ONLY]
     keywords = names[len(positional) :]
 
-    def guessed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        own = _with_defaults(parameters.signature.bind(*args, **kwargs))
+    def guessed(own: dict[str, Any], args: Any, kwargs: Any) -> dict[str, Any]:
         readings = (own | _with_defaults(bound) for bound in parameters.readings(args, kwargs))
         found = [reading for reading in readings if reading.keys() >= {*names}]
         if len({tuple(id(reading[name]) for name in names) for reading in found}) != 1:
@@ -77,10 +76,8 @@ def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) 
         return found[0]
 
     def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if parameters.guess:
-            values = guessed(args, kwargs)
-        else:
-            values = _with_defaults(parameters.signature.bind(*args, **kwargs))
+        own = _with_defaults(parameters.signature.bind(*args, **kwargs))
+        values = guessed(own, args, kwargs) if parameters.guess else own
         return given(*map(values.get, positional), **{name: values[name] for name in keywords})
 
     return derive

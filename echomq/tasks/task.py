@@ -90,9 +90,7 @@ class Enqueuer(Generic[P, R]):
         return await self._task.app.submit_one(ASYNCIO, self.prepare(*args, **kwargs))
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Wiring | None]:
-        task, inputs = self._task, Inputs()
-
-        keywords = tuple(kwargs)
+        task, inputs, keywords = self._task, Inputs(), tuple(kwargs)
 
         def lower(key: int | str, value: Any) -> Any:
             place = key, len(args), keywords
@@ -181,7 +179,6 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         self.codec = Codec(lambda: self.hints.values(), app.registered, self._hints_at)
         self._class = class_of_method(function, self.parameters.guess or self.signature)
         self._hints: dict[str, Any] | None = None
-        self._deriver_cache: dict[tuple[str, Any], Deriver] = {}
         super().__init__(self, given)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
@@ -246,13 +243,11 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         return [*names, key] if isinstance(key, str) else names
 
     def deriver(self, option: str, source: Any) -> Deriver:
+        if option in self._derivers and source is self._given[option]:  # `using` has kept it.
+            return self._derivers[option]
         if source is True:
             return key_of_arguments(self.parameters, self.codec.encode)
-        if source is not self._given.get(option):
-            return deriver(option, source, self.parameters)
-        if (option, source) not in self._deriver_cache:
-            self._deriver_cache[option, source] = deriver(option, source, self.parameters)
-        return self._deriver_cache[option, source]
+        return deriver(option, source, self.parameters)
 
     def __reduce__(self) -> str:
         return cast(str, self.__qualname__)  # type: ignore[attr-defined]
