@@ -40,20 +40,15 @@ from echomq.wording import suggest
 if TYPE_CHECKING:
     from echomq.backends.valkey.urls import Durability
 
+P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _NO_LIMITS = LimiterState(), LimiterState()  # A queue's own, and those of each group.
 DEFAULT_URL = "valkey://localhost:6379"
 _connecting = ProcessLocal(lambda: threading.RLock())
-P = ParamSpec("P")
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
 MAX_DECLARED = 1000  # Schedules for one queue: each heartbeat carries them.
-
-
-def default_url() -> str:
-    return os.environ.get("ECHOMQ_URL") or DEFAULT_URL
 
 
 class TaskDecorator(Protocol):
@@ -285,7 +280,7 @@ class App(Closing):
         return self._bus or self._connect()
 
     def _connect(self) -> Bus:
-        url = default_url() if self._url is None else self._url
+        url = (os.environ.get("ECHOMQ_URL") or DEFAULT_URL) if self._url is None else self._url
         bus = url if isinstance(url, Bus) else connect(url, **self._options)
         with _connecting.get():
             self._bus = self._bus or bus

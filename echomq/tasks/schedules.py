@@ -135,16 +135,12 @@ def _checked_zone(zone: str | ZoneInfo) -> str:
         ) from None
 
 
-def next_due(schedule: model.Schedule) -> int:
-    return Spec.of(schedule).after(schedule.due, schedule.due) if schedule.fresh else schedule.due
-
-
 def tick_of(schedule: model.Schedule, now: int) -> model.Tick:
     """What to do about a schedule that is due."""
     spec, due = Spec.of(schedule), schedule.due
-    if schedule.fresh:
-        return model.Tick(schedule.name, schedule.digest, due, spec.after(due, due), None)
     following, tick = spec.after(due, due), due
+    if schedule.fresh:
+        return model.Tick(schedule.name, schedule.digest, due, following, None)
     if following <= now and spec.missed != "all":
         following, tick = spec.after(now, due), _latest(spec, due, now)
     job = None
@@ -160,8 +156,8 @@ def _latest(spec: Spec, due: int, now: int) -> int:
     while (following := spec.after(low, due)) <= now:
         low = following
         middle = (low + high) // 2
-        if spec.after(middle, due) <= now:
-            low = spec.after(middle, due)
+        if (tick := spec.after(middle, due)) <= now:
+            low = tick
         else:
             high = middle
     return low
@@ -183,8 +179,9 @@ class ScheduleInfo(NamedTuple):
     def of(cls, queue: str, schedule: model.Schedule) -> ScheduleInfo:
         spec = Spec.of(schedule)
         timing = spec.cron, spec.every / SECOND or None, spec.tz, spec.missed, spec.overlap
-        task, due = envelope.task_name(spec.payload), moment(next_due(schedule))
-        return cls(schedule.name, queue, task, *timing, due, schedule.declared)
+        task = envelope.task_name(spec.payload)
+        due = spec.after(schedule.due, schedule.due) if schedule.fresh else schedule.due
+        return cls(schedule.name, queue, task, *timing, moment(due), schedule.declared)
 
 
 class _Field(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgpack
@@ -41,19 +42,15 @@ class Attempt:
         return self.job.id, self.job.attempts
 
 
+@dataclass(eq=False, repr=False)
 class Suspend(BaseException):
     """Unwinds a handler that waits durably. It is no `Exception`, so that handlers let it by."""
 
-    def __init__(
-        self,
-        kind: NackKind,
-        delay: int = 0,
-        signal: str = "",
-        tolerant: bool = False,
-        wake_on: int = 0,
-    ) -> None:
-        self.kind, self.delay, self.signal = kind, delay, signal
-        self.tolerant, self.wake_on = tolerant, int(wake_on)
+    kind: NackKind
+    delay: int = 0
+    signal: str = ""
+    tolerant: bool = False
+    wake_on: int = 0
 
 
 class Wait(NamedTuple):
@@ -82,11 +79,10 @@ def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseExcep
     if gathers:
         wake_on |= Wake.GATHER if all(gathers) else Wake.GATHER | Wake.FAILURE
     if signals or (gathers and delay):
-        return Suspend(
-            NackKind.AWAIT, delay, signals[0] if signals else "children", wake_on=wake_on
-        )
+        signal = signals[0] if signals else "children"
+        return Suspend(NackKind.AWAIT, delay, signal, wake_on=int(wake_on))
     if gathers:
-        return Suspend(NackKind.JOIN, tolerant=True, wake_on=wake_on)
+        return Suspend(NackKind.JOIN, tolerant=True, wake_on=int(wake_on))
     return Suspend(NackKind.RELEASE, delay)
 
 
