@@ -85,8 +85,7 @@ ANY = Filter()
 
 def with_payloads(queue: Queue, ids: Sequence[str]) -> Iterator[Job | None]:
     """Lazily, so that a caller that has seen enough reads no more."""
-    for page in iterate(queue.fetch(BLOCKING, ids, payloads=True, results=False)):
-        yield from page
+    return iterate(queue.fetch(BLOCKING, ids, payloads=True, results=False))
 
 
 class Scan:

@@ -85,13 +85,14 @@ class Queue(Pausable):
 
     async def fetch(
         self, style: Style, wanted: Sequence[str], *, payloads: bool, results: bool
-    ) -> AsyncGenerator[list[Job | None]]:
-        """Pages that together hold a job, or None, for each id."""
+    ) -> AsyncGenerator[Job | None]:
+        """The job, or None, for each id. They are read a page at a time."""
         done = 0
         while done < len(wanted):
             page = await self.send(style, model.Get(wanted[done : done + BATCH], payloads, results))
             done += len(page)
-            yield page
+            for job in page:
+                yield job
 
     async def admit(
         self,

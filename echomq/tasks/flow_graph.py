@@ -53,8 +53,8 @@ async def read_jobs(
     jobs: dict[Key, Job | None] = {}
     for queue, ids in by_queue(keys).items():
         names = iter(ids)
-        async for page in bus.queue(queue).fetch(style, ids, payloads=False, results=results):
-            jobs.update(((queue, next(names)), job) for job in page)
+        async for job in bus.queue(queue).fetch(style, ids, payloads=False, results=results):
+            jobs[queue, next(names)] = job
     return jobs
 
 

@@ -109,9 +109,8 @@ async def _read(
     positions = by_queue((queue, position) for position, (queue, _) in enumerate(keys))
     for queue, wanted in positions.items():
         ids, left = [keys[position][1] for position in wanted], iter(wanted)
-        async for page in bus.queue(queue).fetch(style, ids, payloads=True, results=results):
-            for job in page:
-                yield next(left), job
+        async for job in bus.queue(queue).fetch(style, ids, payloads=True, results=results):
+            yield next(left), job
 
 
 def _has_payload(job: Job, call: Call[Any]) -> bool:
