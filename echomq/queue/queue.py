@@ -229,13 +229,13 @@ class Queue(Pausable):
 
     extend, aextend = twins(_extend)
 
-    async def _progress(self, style: Style, id: str, token: int, value: bytes) -> None:
+    async def save_progress(self, style: Style, id: str, token: int, value: bytes) -> None:
         """Save how far the job has come, and tell those that wait for it."""
         value = body("progress", value, validation.MAX_PROGRESS)
         verdict = await self.send(style, model.Progress(*lease_of(id, token), value))
         require_lease(verdict, id, token)
 
-    progress, aprogress = twins(_progress)
+    progress, aprogress = twins(save_progress, "progress")
 
     async def _promote(self, style: Style) -> int:
         """Make the jobs that are due pending, as every claim does. Gives how many there were."""

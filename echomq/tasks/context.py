@@ -7,11 +7,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from echomq import model
 from echomq.errors import EchoMQError, JobCancelled, JobTimeout
 from echomq.model.job import SECOND, moment
 from echomq.queue import validation
-from echomq.queue.queue import require_lease
 from echomq.queue.validation import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
@@ -74,8 +72,7 @@ class Context(Durable):
     async def _progress(self, style: Style, value: Any) -> None:
         """Tell those who watch the job. The value is anything that encodes to 1 KiB."""
         packed = encoded(self.task.app.codec, "progress", value, validation.MAX_PROGRESS)
-        lease = self.lease()
-        require_lease(await self.queue.send(style, model.Progress(*lease, packed)), *lease)
+        await self.queue.save_progress(style, *self.lease(), packed)
 
     progress, aprogress = twins(_progress)
 
