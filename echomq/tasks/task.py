@@ -15,7 +15,7 @@ from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.call import Call, Inputs, Wiring
-from echomq.tasks.codec import Codec, Placeholder, pack_plain
+from echomq.tasks.codec import Codec, Placeholder, pack, pack_plain
 from echomq.tasks.codec.hints import Unresolved, unresolved_in
 from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.handle import Handle
@@ -101,7 +101,7 @@ class Enqueuer(Generic[P, R]):
                 raise InvalidArguments(f"argument {name!r} of {task.name}: {error}") from None
 
         lowered = [lower(n, value) for n, value in enumerate(args)]
-        payload = Codec.pack([task.name, lowered, {k: lower(k, v) for k, v in kwargs.items()}])
+        payload = pack([task.name, lowered, {k: lower(k, v) for k, v in kwargs.items()}])
         if not inputs.numbers:
             return payload, self._wiring
         after, headers, tolerant = self._wiring or Wiring()

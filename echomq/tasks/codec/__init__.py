@@ -48,7 +48,7 @@ class Placeholder:
 _packers: list[msgpack.Packer] = []
 
 
-def _pack(value: Any) -> bytes:
+def pack(value: Any) -> bytes:
     try:
         packer = _packers.pop()
     except IndexError as error:
@@ -68,7 +68,7 @@ def _pack(value: Any) -> bytes:
 def pack_plain(value: Any, parts: Iterable[Any]) -> bytes | None:
     """`value`, packed, if msgpack alone will bring all of its `parts` back as they are."""
     try:
-        packed = _pack(value)
+        packed = pack(value)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         if is_interrupt(error):
             raise
@@ -89,13 +89,13 @@ def _is_plain(level: list[Any]) -> bool:
 
 
 def _extension(code: int, parts: Any) -> msgpack.ExtType:
-    return msgpack.ExtType._make((code, _pack(parts)))
+    return msgpack.ExtType._make((code, pack(parts)))
 
 
 def renamed(packed: bytes, name: str) -> bytes:
     """A packed instance, with another name for its class."""
     _, parts = msgpack.unpackb(msgpack.unpackb(packed).data, strict_map_key=False)
-    return _pack(_extension(_INSTANCE, [name, parts]))
+    return pack(_extension(_INSTANCE, [name, parts]))
 
 
 class Codec:
@@ -128,10 +128,8 @@ class Codec:
 
     def encode(self, value: Any) -> bytes:
         if type(value) in _SCALARS and _fits(value):
-            return _pack(value)
-        return pack_plain(value, (value,)) or _pack(self.lower(value))
-
-    pack = staticmethod(_pack)
+            return pack(value)
+        return pack_plain(value, (value,)) or pack(self.lower(value))
 
     def lower(
         self, value: Any, number: Callable[[Any], int] | None = None, place: Any = "return"
@@ -289,7 +287,7 @@ class _Lowering:
         if wants_json and (text := model_as_json(value)):
             with contextlib.suppress(Unencodable):  # JSON can lose a zone or type, and stay equal.
                 again = self.lower(conversion.split(conversion.join(text))[0], depth)
-                if _pack(again) == _pack(parts[0]):
+                if pack(again) == pack(parts[0]):
                     self._prefer_json = prefer_json
                     return text
         self._prefer_json += conversion.prefers_json
