@@ -102,6 +102,13 @@ class Prefetch:
             queue = next(waiting, None)
             return queue if queue and queue not in self._reserved and any(self._room(now)) else None
 
+    def allow_one(self) -> None:
+        """Past the quota."""
+        with self._lock:
+            if self.quota <= 0:
+                self.quota = 1
+                self.order[0].event.set()
+
     def note_stale(self, had_slots: bool) -> None:
         """Jobs were given back because they did not start in time."""
         with self._lock:

@@ -34,6 +34,7 @@ from echomq.worker.timeouts import Timeouts
 logger = logging.getLogger("echomq.worker")
 
 _FIRST_CONTACT = 2.0  # A burst does not wait longer for a server.
+_WAITING_FOR = 0.2
 _CLEAN_UP = 1.0
 LAST_SETTLING = 2.0
 
@@ -107,6 +108,7 @@ class Runtime:
         ]
         self._heartbeat_threads: list[threading.Thread] = []
         self._started = time.time()
+        self._is_spent = False  # It has claimed its `max_jobs`.
 
     def serve(self, done: Event) -> None:
         try:
@@ -160,8 +162,12 @@ class Runtime:
 
     def _stop_if_done(self) -> None:
         """On a fetcher's thread, after each turn."""
-        if self._prefetch.quota <= 0:
-            self._dispatcher.flush(time.monotonic(), everything=True)
+        if self._prefetch.quota <= 0 or self._is_spent:
+            self._dispatcher.flush(now := time.monotonic(), everything=True)
+            self._is_spent = True
+            is_quiet = all(now > queue.busy_at + _WAITING_FOR for queue in self._queues)
+            if is_quiet and 0 < len(self.slots.lent) >= sum(len(q.held) for q in self._queues):
+                self._prefetch.allow_one()  # Its last jobs may be waiting for one that is pending.
             # Were every life shorter than the wait before reaping, none would ever reap.
             if not any(queue.held or queue.reap_due for queue in self._queues):
                 self._lifecycle.retire(f"it has run {self._settings.max_jobs:,} jobs")

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from echomq import ResultTimeout, gather
+from echomq import ResultTimeout, Worker, WornOut, gather
 from tests.support import PATIENCE
 from tests.worker import jobs
 
@@ -60,3 +60,12 @@ def test_the_slot_comes_back_whether_the_wait_ends_well_or_badly(app, drain, ech
     drain("default", concurrency=2)
     assert handle.result(0) == "done"
     assert (len(most), max(most)) == (6, 2)
+
+
+def test_a_worker_at_max_jobs_still_runs_what_its_last_jobs_wait_for(app, echo):
+    parent = app.task(lambda: echo.enqueue(1).result(PATIENCE), name="parent", retries=0)
+    first, *_ = app.enqueue_many(parent.prepare() for _ in range(50))
+    with pytest.raises(WornOut):
+        Worker(app, max_jobs=1).run()
+    assert first.result(0) == (1,)
+    assert app.queue().counts().pending == 49

@@ -38,7 +38,7 @@ class LocalExecutor(Executor):
         slots = self.slots
         # Else the slot could go to more jobs like this one, which would wait in their turn.
         priority = min(run.job.priority + 1, validation.MAX_PRIORITY)
-        served = set() if slots.free else {queue.name for queue in slots.queues}
+        served = {queue.name for queue in slots.queues}
         for queue, ids in by_queue(key for key in keys if key[0] in served).items():
             for chunk in chunks(ids):
                 with contextlib.suppress(StoreError):
