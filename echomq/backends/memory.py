@@ -13,8 +13,8 @@ from echomq.backends.valkey.commands import COMMANDS, Entry
 from echomq.errors import InvalidInput
 from echomq.forks import ProcessLocal
 from echomq.model import Command, QueueState
+from echomq.model.functions import transact
 from echomq.model.job import SECOND
-from echomq.model.verbs import transact
 from echomq.styles import Event, Style
 
 R = TypeVar("R")

@@ -48,7 +48,7 @@ Files
   limits         Concurrency, rates       job_commands  Cancel, remove, replay, signal
   flows          Gates, the outbox        links         Events between dependent jobs
   schedules      Recurring jobs           workers       Heartbeats, apps' declarations
-  queries        Commands that only read  verbs         Plain functions
+  queries        Commands that only read  functions     The commands as functions
   tuning         Sizes and bounds         persistent/   Immutable collections
 """
 
@@ -57,6 +57,7 @@ Files
 from echomq.model.admission import *
 from echomq.model.exchange import *
 from echomq.model.flows import *
+from echomq.model.functions import *
 from echomq.model.job import *
 from echomq.model.job_commands import *
 from echomq.model.leases import *
@@ -64,5 +65,4 @@ from echomq.model.limits import *
 from echomq.model.queries import *
 from echomq.model.schedules import *
 from echomq.model.state import *
-from echomq.model.verbs import *
 from echomq.model.workers import *

@@ -1,4 +1,4 @@
-"""Checking what callers pass, and turning it into the store's units."""
+"""Checking what callers pass, enqueue options among it, and turning it into the store's units."""
 
 from __future__ import annotations
 

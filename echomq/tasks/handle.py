@@ -257,7 +257,7 @@ async def _changes(
 
     async def lend(unfinished: list[Key]) -> None:
         nonlocal has_lent
-        if run and not run.is_forked:
+        if run and not (run.is_forked or run.ended):
             has_lent = await run.executor.lend_slot(run, style, unfinished)
 
     try:

@@ -22,11 +22,13 @@ from echomq.worker.slots import Slots
 
 logger = logging.getLogger("echomq.worker")
 
+RENEW_EVERY = 0.4  # Often, as that is how a cancellation is heard of.
+
 
 def renew_leases(
     queues: Sequence[ServedQueue], slots: Slots, lease: int, lifecycle: Lifecycle
 ) -> None:
-    tick = min(0.4, lease / SECOND / 4)
+    tick = min(RENEW_EVERY, lease / SECOND / 4)
     while not lifecycle.over.wait(tick):
         before = time.monotonic() - tick / 2
         for queue in queues:

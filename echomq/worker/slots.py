@@ -156,7 +156,7 @@ class Slots:
     def lend(self, run: Run, most: int) -> bool:
         """Free the slot of a run that waits for other jobs, unless `most` runs have done so."""
         with self._lending:
-            if run not in self.lent and (run.ended or len(self.lent) >= most):
+            if run not in self.lent and len(self.lent) >= most:
                 return False
             waits = self.lent[run] = self.lent.get(run, 0) + 1
         if waits == 1:

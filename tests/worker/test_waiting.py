@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from echomq import ResultTimeout, Worker, WornOut, gather
+from echomq.worker import fetcher
+from echomq.worker.executors.base import LocalExecutor
 from tests.support import PATIENCE
 from tests.worker import jobs
 
@@ -69,3 +71,22 @@ def test_a_worker_at_max_jobs_still_runs_what_its_last_jobs_wait_for(app, echo):
         Worker(app, max_jobs=1).run()
     assert first.result(0) == (1,)
     assert app.queue().counts().pending == 49
+
+
+def test_a_burst_runs_an_awaited_job_without_waiting_for_a_poll(app, drain, echo, monkeypatch):
+    monkeypatch.setattr(fetcher, "POLL_EVERY", 1000)
+    handle = app.task(lambda: echo.enqueue(1).result(PATIENCE), retries=0).enqueue()
+    drain(concurrency=1)
+    assert handle.result(0) == (1,)
+
+
+def test_a_job_that_may_lend_no_more_slots_says_so(app, drain, monkeypatch, caplog):
+    monkeypatch.setattr(LocalExecutor, "most_lent", 0)
+
+    @app.task(retries=0)
+    def nest(depth):
+        return nest.enqueue(depth - 1).result(PATIENCE if depth > 1 else 0.2) if depth else 0
+
+    nest.enqueue(5)
+    drain(concurrency=1)
+    assert "keeps its slot while it waits, as 4 are lent already" in caplog.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from echomq.styles import Style
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.run import Executor, Run
 from echomq.worker.slots import Slots
+
+logger = logging.getLogger("echomq.worker")
 
 TICK = 0.02  # How often `check` is called while there are jobs.
 START_WITHIN = 0.04  # A job that has not started by then is given back, for other workers.
@@ -35,15 +38,20 @@ class LocalExecutor(Executor):
         """On the timeouts thread: see to runs that have not started. True if it gave some back."""
 
     async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
-        slots = self.slots
+        slots, awaited = self.slots, by_queue(keys)
+        served = [queue for queue in slots.queues if queue.name in awaited]
         # Else the slot could go to more jobs like this one, which would wait in their turn.
         priority = min(run.job.priority + 1, validation.MAX_PRIORITY)
-        served = {queue.name for queue in slots.queues}
-        for queue, ids in by_queue(key for key in keys if key[0] in served).items():
-            for chunk in chunks(ids):
-                with contextlib.suppress(StoreError):
-                    await run.queue.backend.send(style, queue, Prioritize(chunk, priority), True)
-        return slots.lend(run, max(self.most_lent, 4 * slots.concurrency))
+        for queue in served:
+            with contextlib.suppress(StoreError):
+                for ids in chunks(awaited[queue.name]):
+                    await run.queue.backend.send(style, queue.name, Prioritize(ids, priority), True)
+        if not (is_lent := slots.lend(run, max(self.most_lent, 4 * slots.concurrency))):
+            text = "%s %s keeps its slot while it waits, as %d are lent already"
+            logger.warning(text, run.task.name, run.id, len(slots.lent))
+        for queue in served:
+            queue.recheck()  # In a burst, nothing else would until the next poll.
+        return is_lent
 
     async def reclaim_slot(self, run: Run, style: Style) -> None:
         if self.slots.reclaim(run, granted := style.event()) and not run.stop:
