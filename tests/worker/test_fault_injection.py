@@ -21,6 +21,7 @@ from echomq.queue import Bus
 from echomq.worker import fetcher, runtime, timeouts
 from echomq.worker.executors import threads
 from echomq.worker.runtime import Host
+from tests.flows.world import Tap
 from tests.support import PATIENCE, working
 from tools.waiting import wait_until
 
@@ -256,3 +257,18 @@ def test_the_cases_cover_every_thread_and_command_of_a_worker(url, inject):
     live_through(fault := Fault(), url, inject)
     reached = {site for site in fault.calls if not site.startswith("ThreadPool")}
     assert reached == {site for site, *_ in CASES}
+
+
+def test_a_job_that_cannot_be_given_back_is_not_renewed(app, echo, inject, monkeypatch):
+    monkeypatch.setattr(threads, "NO_THREAD_FOR", 1000)
+
+    def refuse_nacks(queue, command, sent):
+        if isinstance(command, model.Exchange) and command.nacks:
+            raise Unavailable("injected")
+
+    handle, tap = echo.enqueue(), Tap(app.bus.backend)
+    tap.hook = refuse_nacks
+    app.use(Bus(tap))
+    with inject(Fault("thread job", RuntimeError, lasts=True)), working(app, lease=LEASE):
+        assert wait_until(lambda: app.queue().reap() or handle.status().lost, "its lease to end")
+        tap.hook = None
