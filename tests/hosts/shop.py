@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import echomq
@@ -41,3 +42,5 @@ async def asgi(scope, receive, send):
 jobs.queue().limit(concurrency=100)
 first = echo.enqueue("at import")
 assert first.result(timeout=20) == "at import"
+# uWSGI's children hang if another thread has the GIL when it forks.
+assert "uwsgi" not in sys.modules or len(sys._current_frames()) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +34,9 @@ class Subscriber:
 
     def add(self, listener: Listener) -> None:
         self._listeners[listener] = None
-        if self._is_started:
+        # uWSGI forks without taking the GIL. If a thread had it just then, the child would hang.
+        uwsgi_worker_id = getattr(sys.modules.get("uwsgi"), "worker_id", None)
+        if self._is_started or (uwsgi_worker_id and uwsgi_worker_id() == 0):
             return
         process = ProcessLocal(object)
         started_in = process.get()
