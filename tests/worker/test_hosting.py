@@ -135,9 +135,12 @@ def test_calls_from_forks_and_their_threads_get_their_own_results(host, executor
 
 def test_in_memory_the_forks_of_a_process_job_reach_the_queue_and_others_are_told_why_not():
     with sending_to("memory://"):
-        relayed, copied = (hosted.call_from_forks[name].enqueue() for name in ("process", "thread"))
+        # In turn: a local function's process is forked, and would copy the other's import lock.
+        relayed = hosted.call_from_forks["process"].enqueue()
         Worker(hosted.app).run(burst=True)
         assert relayed.result(0) == [*range(24)]
+        copied = hosted.call_from_forks["thread"].enqueue()
+        Worker(hosted.app).run(burst=True)
         with pytest.raises(JobFailed, match="memory:// lives in the process that this one was"):
             copied.result(0)
 
