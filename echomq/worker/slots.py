@@ -126,10 +126,10 @@ class Slots:
             source.event.set()
         return outcome
 
-    def give_back(self, run: Run, delay: int = 0) -> None:
+    def give_back(self, run: Run) -> None:
         """With no retry spent."""
         for member in run.members or (run,):
-            self.end(member, member.nack_as(NackKind.RELEASE, delay))
+            self.end(member, member.nack_as(NackKind.RELEASE))
 
     def release(self, runs: deque[Run], claimed_before: float = math.inf) -> int:
         """Give back those of `ready`, or of an inbox, that were claimed before a time."""
