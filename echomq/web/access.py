@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Message, Receive, Scope, Send
@@ -153,6 +153,19 @@ async def only_own_forms(request: Request) -> None:
 async def only_reading(request: Request) -> None:
     if request.method not in READING:
         raise HTTPException(403, "This is read-only: nothing can be changed here.")
+
+
+async def body_of(request: Request, most: int) -> bytes:
+    """Refused as soon as it passes `most` bytes."""
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most:
+                raise errors.TooLarge(f"the body is over the limit of {most:,} bytes")
+    except ClientDisconnect:
+        raise InvalidInput("the body was cut short") from None
+    return bytes(body)
 
 
 class SecuredApp:

@@ -9,12 +9,12 @@ from urllib.parse import quote, urlencode
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from echomq import inspection
-from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
+from echomq.errors import InvalidInput, PartialEnqueue
 from echomq.inspection import previews
 from echomq.model import Admission, Receipt, State
 from echomq.queue import Bus, validation
@@ -61,25 +61,16 @@ class JobsAPI(SecuredApp):
         return _json({"error": {"code": _CODES.get(status, "failed"), "message": message}}, status)
 
     async def _enqueue(self, request: Request) -> Response:
-        queue, (id, admission) = await run_in_threadpool(self._submit, await self._body(request))
+        queue, (id, admission) = await run_in_threadpool(
+            self._submit, await access.body_of(request, self._max_body)
+        )
         status = 201 if admission is Admission.ENQUEUED else 200
         response = _json({"id": id, "queue": queue, "admission": admission}, status)
         root = quote(request.scope.get("root_path", ""))
         response.headers["Location"] = f"{root}/jobs/{id}?{urlencode({'queue': queue})}"
         return response
 
-    async def _body(self, request: Request) -> bytearray:
-        body = bytearray()
-        try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self._max_body:
-                    raise TooLarge(f"the body is over the limit of {self._max_body:,} bytes")
-        except ClientDisconnect:
-            raise InvalidInput("the body was cut short") from None
-        return body
-
-    def _submit(self, body: bytearray) -> tuple[str, Receipt]:
+    def _submit(self, body: bytes) -> tuple[str, Receipt]:
         options = _object_in(body)
         task, args, kwargs = (options.pop(name, None) for name in ("task", "args", "kwargs"))
         job = inspection.JobBuilder(task, options, self._declared).make(args, kwargs)
@@ -119,7 +110,7 @@ def _no_job(id: str) -> HTTPException:
     return HTTPException(404, f"there is no job {id}, or its outcome is no longer kept")
 
 
-def _object_in(body: bytearray) -> dict[str, Any]:
+def _object_in(body: bytes) -> dict[str, Any]:
     try:
         value = json.loads(body)
     except RecursionError:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import uvicorn
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route, Router
@@ -20,6 +21,8 @@ from echomq.web import access, pages
 from echomq.web.access import SecuredApp
 from echomq.web.api import AppSource, JobsAPI, app_of
 from echomq.web.rendering import PageRequest, serve_asset
+
+_LARGEST_FORM = 1 << 20
 
 
 class Dashboard:
@@ -69,12 +72,16 @@ class _Pages(SecuredApp):
         ]
         super().__init__(routes, checks)
 
-    def _page_request(self, request: Request) -> PageRequest:
-        return PageRequest(request, self._source.bus, self._read_only)
+    def _page_request(self, request: Request, form: bytes = b"") -> PageRequest:
+        return PageRequest(request, self._source.bus, self._read_only, form)
 
     def _route(self, method: str, path: str, handle: Callable[[PageRequest], Response]) -> Route:
-        # Starlette runs a plain function on a thread, so the host's loop is never blocked.
-        return Route(path, lambda request: handle(self._page_request(request)), methods=[method])
+        async def endpoint(request: Request) -> Response:
+            form = await access.body_of(request, _LARGEST_FORM) if method == "POST" else b""
+            # On a thread, so that the host's loop is never blocked.
+            return await run_in_threadpool(lambda: handle(self._page_request(request, form)))
+
+        return Route(path, endpoint, methods=[method])
 
     def problem(self, request: Request, status: int, message: str) -> Response:
         return self._page_request(request).render("problem", status, message=message)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import jinja2
 from starlette.exceptions import HTTPException
@@ -18,21 +19,11 @@ from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.queue import Bus, Queue, validation
 from echomq.web import formats
-from echomq.wording import many
 
-# Only a code travels in the address, so that a link cannot put its own words on a page.
-_NOTICES = {
-    "pause": "Paused. Running jobs go on, and no more start.",
-    "resume": "Resumed.",
-    "replay": "Replayed {jobs}.",
-    "refuse": (
-        "Nothing was replayed. A job that died of a dependency comes back when that one is "
-        "replayed, and one whose unique key is taken has to wait."
-    ),
-    "cancel": "Cancelled. A job that is running has been asked to stop.",
-    "late": "Nothing changed: the job had already finished or gone.",
-    "remove": "Removed the job.",
-}
+# A notice travels in a cookie and not in the address, so a link cannot put its own words on a page.
+_NOTICE = "echomq_notice"
+_LONGEST_NOTICE = 300
+_OWN_PAGE = re.compile(r"/[a-z]+(/\w+)?", re.ASCII)
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("echomq.web"),
@@ -54,10 +45,14 @@ _FILES = {
 
 
 class PageRequest:
-    def __init__(self, request: Request, bus: Bus, read_only: bool) -> None:
+    """`query` has the fields of the address and of a posted `form`, unless they are empty."""
+
+    def __init__(self, request: Request, bus: Bus, read_only: bool, form: bytes = b"") -> None:
         self.bus, self.read_only = bus, read_only
         self.method, self.path_params = request.method, request.path_params
-        self.query = {name: value for name, value in request.query_params.items() if value}
+        fields = [*request.query_params.items(), *parse_qsl(form.decode(errors="replace"))]
+        self.query = {name: value for name, value in fields if value}
+        self._notice = unquote(request.cookies.get(_NOTICE, ""))
         root = request.scope.get("root_path", "")
         self.path = request.scope["path"].removeprefix(root)
         self._root = quote(root)
@@ -91,10 +86,23 @@ class PageRequest:
         return self.url(path, **{"back": self._here(), **query})
 
     def _here(self, /, **changes: object) -> str:
-        return _address(self.path, {**self.query, "did": None, "count": None, **changes})
+        return _address(self.path, {**self.query, **changes})
 
     def redirect(self, path: str, /, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)
+
+    def done(self, notice: str, *, changed: bool = True, to: str | None = None) -> Response:
+        """End an action: go back to its page, or `to` another, and say there what happened."""
+        path, _, query = (to or self.query.get("back", "")).partition("?")
+        response = self.redirect(
+            path if _OWN_PAGE.fullmatch(path) else "/", **dict(parse_qsl(query))
+        )
+        short = notice if len(notice) <= _LONGEST_NOTICE else notice[: _LONGEST_NOTICE - 1] + "…"
+        text = quote(("+" if changed else "-") + short, safe="", errors="replace")
+        response.set_cookie(
+            _NOTICE, text, 30, path=f"{self._root}/", httponly=True, samesite="strict"
+        )
+        return response
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         page = _templates.get_template(f"{template}.html").render(
@@ -107,14 +115,15 @@ class PageRequest:
             asset=lambda name: self._root + _asset_path(name),
             read_only=self.read_only,
             live=self.method == "GET" and (status == 200 or status >= 500),
-            notice=self._notice() if status == 200 else None,
+            notice=self._notice[1:],
+            notice_tone="accent" if self._notice.startswith("+") else "warn",
+            files=sorted(_FILES),
             store=str(getattr(self.bus.backend, "target", "In memory")),
         )
-        return HTMLResponse(page, status)
-
-    def _notice(self) -> str:
-        jobs = many(self.number("count") or 0, "job")
-        return _NOTICES.get(self.query.get("did", ""), "").format(jobs=jobs)
+        response = HTMLResponse(page, status)
+        if self._notice:
+            response.delete_cookie(_NOTICE, f"{self._root}/")
+        return response
 
 
 def _address(path: str, query: dict[str, object]) -> str:

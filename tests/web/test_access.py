@@ -135,7 +135,7 @@ def test_a_change_never_leads_to_another_site(browser, queue, back):
     queue.enqueue(b"")
     query = {"queue": "default", "back": back}
     response = browser.post("/pause", params=query, headers=OWN, follow_redirects=False)
-    assert response.headers["Location"] == "/?did=pause"
+    assert response.headers["Location"] == "/"
 
 
 def test_read_only_shows_no_button_and_takes_no_change(app, queue):

@@ -7,7 +7,8 @@ import pytest
 import echomq
 from echomq import model
 from echomq.inspection.listing import SCAN_JOBS
-from echomq.web import Dashboard, pages
+from echomq.web import Dashboard
+from echomq.web.pages.common import MAX_CARDS
 from tests.inspection.support import beat, bury
 from tests.web.client import OWN, SECTIONS, Browser, Page
 from tools.servers import Server
@@ -87,7 +88,7 @@ def test_a_search_of_a_long_queue_stops_and_offers_to_go_on(browser, queue):
 
 
 def test_with_many_queues_the_fullest_are_shown(browser, app):
-    for n in range(pages.MAX_CARDS + 2):
+    for n in range(MAX_CARDS + 2):
         app.queue(f"q{n}").enqueue_many([b""] * (n + 1))
     page = browser.open("/jobs")
     assert "Not shown: 2 smaller queues" in page.text

@@ -17,18 +17,3 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   document.querySelector("#search").focus();
 });
-
-// A notice is shown once, and not again on a reload.
-const address = new URL(location.href);
-if (address.searchParams.has("did")) {
-  ["did", "count"].forEach((name) => address.searchParams.delete(name));
-  history.replaceState(null, "", address.pathname + address.search);
-}
-
-// A flow can be larger than its frame.
-const current = document.querySelector(".flow .current");
-if (current) {
-  const frame = current.closest(".flow");
-  const { x, y, width, height } = current.getBBox();
-  frame.scrollTo(x + (width - frame.clientWidth) / 2, y + (height - frame.clientHeight) / 2);
-}

@@ -1,0 +1,67 @@
+"""Lists of jobs, and dead jobs by error."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from collections.abc import Sequence
+from datetime import datetime
+
+from rich.console import RenderableType
+
+from echomq.cli.formats import (
+    Table,
+    ago,
+    number,
+    stack,
+    state,
+    text,
+)
+from echomq.cli.views.common import call
+from echomq.inspection import (
+    ErrorGroup,
+    JobRow,
+)
+from echomq.model import State
+
+
+def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
+    queues = {row.queue for row in rows}
+    cells = [
+        (
+            row.id,
+            state(row.state),
+            ago(row.since, now),
+            call(row),
+            text(row.last_error or "", "dim" if row.state is State.COMPLETED else "red"),
+            row.queue if len(queues) > 1 else None,
+            row.group,
+            row.progress,
+        )
+        for row in rows
+    ]
+    table = Table("id|state|since>|job~|last error~|queue?|group~?|progress~?", cells)
+    return table if rows else text("No jobs found.")
+
+
+def error_table(groups: Sequence[ErrorGroup], now: datetime) -> Table:
+    rows = [
+        (
+            number(group.count, "red"),
+            group.kind,
+            ago(group.last, now),
+            group.example,
+            group.queue,
+            ", ".join(group.tasks),
+        )
+        for group in groups
+    ]
+    return Table("dead>|error~|latest>|example|queue?|tasks~?", rows)
+
+
+def dead_jobs(groups: Sequence[ErrorGroup], now: datetime) -> RenderableType:
+    if not groups:
+        return text("No dead jobs found.")
+    start = "".join(itertools.takewhile(str.isprintable, groups[0].kind))
+    command = f"echomq replay --queue {groups[0].queue} --error {shlex.quote(start)}"
+    return stack(error_table(groups, now), text(f"→ {command}", "dim"))

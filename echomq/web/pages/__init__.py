@@ -1,0 +1,20 @@
+"""The dashboard's pages, and the actions that their forms post to.
+
+A page reads a bounded amount, however many jobs there are. An action ends with `request.done`.
+"""
+
+from echomq.web.pages import job, jobs, overview, queues, schedules, workers
+
+PAGES = {
+    **overview.PAGES,
+    **jobs.PAGES,
+    **job.PAGES,
+    **queues.PAGES,
+    **schedules.PAGES,
+    **workers.PAGES,
+}
+ACTIONS = {
+    **jobs.ACTIONS,
+    **job.ACTIONS,
+    **queues.ACTIONS,
+}
