@@ -17,12 +17,18 @@ from echomq.wording import escaped
 _SECTIONS = {
     "Run": {"worker": "worker", "enqueue": "enqueue"},
     "Inspect": {
-        "queues": "stats workers schedules",
+        "queues": "stats",
+        "workers": "workers",
+        "schedules": "schedules",
         "top": "top",
         "jobs": "jobs job",
         "find": "find",
     },
-    "Manage": {"jobs": "replay cancel remove signal", "queues": "pause resume limit purge"},
+    "Manage": {
+        "jobs": "replay cancel remove signal",
+        "limits": "pause resume limit",
+        "queues": "purge",
+    },
     "Monitor": {"checks": "health doctor", "monitoring": "metrics dashboard"},
     "Integrate": {"script": "script"},
 }

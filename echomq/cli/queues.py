@@ -1,24 +1,17 @@
-"""The queue commands: `stats`, `workers`, `schedules`, `pause`, `resume`, `limit`, `purge`."""
+"""The queue commands: `stats` and `purge`."""
 
 from __future__ import annotations
 
-import re
-from datetime import UTC, datetime
 from typing import Any
 
 import click
 
 from echomq import inspection
 from echomq.cli import Failure
-from echomq.cli.session import COUNT, STATES, Session, operation, queues_option, views
-from echomq.errors import InvalidInput
+from echomq.cli.session import STATES, Session, operation, queues_option, views
 from echomq.model import State
 from echomq.model.tuning import BATCH
-from echomq.queue import Group, Queue, validation
-from echomq.wording import UNITS, many
-
-_group_option = click.option("--group", "-g", help="Only this group of the queue.")
-_create_option = click.option("--create", is_flag=True, help="Allow a queue that is not there yet.")
+from echomq.wording import many
 
 
 @operation()
@@ -49,142 +42,12 @@ def _memory_by_queue(servers: list[inspection.ServerMemory]) -> dict[str, Any]:
 
 
 @operation()
-@queues_option
-def workers(session: Session, queues: tuple[str, ...]) -> None:
-    """List the live workers."""
-    found = inspection.workers(session.bus, [queue.name for queue in session.queues(queues)])
-    session.show(found, lambda: views.workers(found, datetime.now(UTC)))
-
-
-@operation()
-@queues_option
-@click.option("--limit", "-n", type=COUNT, default=100, help="Schedules a queue.")
-def schedules(session: Session, queues: tuple[str, ...], limit: int) -> None:
-    """List the schedules, from the next to tick on."""
-    pages = [inspection.schedules(queue, limit=limit) for queue in session.queues(queues)]
-    found = sorted((schedule for page in pages for schedule in page), key=lambda s: s.next)
-    session.show(found, lambda: views.schedules(found, datetime.now(UTC)))
-    if any(len(page) == limit for page in pages):
-        click.echo("There may be more: raise --limit.", err=True)
-
-
-def _queue(session: Session, name: str, create: bool = False) -> Queue:
-    """A misspelt name would otherwise make a new queue, and leave the real one as it was."""
-    return session.bus.queue(name) if create else session.queues([name])[0]
-
-
-def _queue_or_group(queue: Queue, group: str | None) -> Queue | Group:
-    return queue if group is None else queue.group(group)
-
-
-def _report(session: Session, queue: Queue, group: str | None) -> None:
-    if group is not None:
-        [limiter] = inspection.groups(queue, [group])
-        limits = str(limiter.limits) or "no limits"
-        text = f"{queue.name}, group {group!r} ({limiter.pending:,} pending): {limits}"
-        return session.say({"queue": queue.name, "group": group, "limits": limiter.limits}, text)
-    found = inspection.summary(queue)
-    data = {"queue": queue.name, "limits": found.limits, "group_limits": found.group_limits}
-    lines = [f"{queue.name}: {str(found.limits) or 'no limits'}"]
-    lines += [f"{queue.name}, each group: {found.group_limits}"] * bool(str(found.group_limits))
-    lines += [f"{queue.name}, dead jobs: {found.dead_limit}"] * bool(str(found.dead_limit))
-    session.say(data | {"dead_limit": found.dead_limit}, *lines)
-
-
-@operation()
-@click.argument("queue")
-@_group_option
-@click.option("--for", "seconds", type=float, metavar="SECONDS", help="Resume by itself.")
-@_create_option
-def pause(
-    session: Session, queue: str, group: str | None, seconds: float | None, create: bool
-) -> None:
-    """Start no more of a queue's jobs. Running ones go on, and enqueues still work."""
-    found = _queue(session, queue, create)
-    if seconds is None:
-        _queue_or_group(found, group).pause()
-    else:
-        _queue_or_group(found, group).hold(seconds)
-    _report(session, found, group)
-
-
-@operation()
-@click.argument("queue")
-@_group_option
-def resume(session: Session, queue: str, group: str | None) -> None:
-    """End a pause or a hold."""
-    found = _queue(session, queue)
-    _queue_or_group(found, group).resume()
-    _report(session, found, group)
-
-
-@operation()
-@click.argument("queue")
-@_group_option
-@click.option("--each-group", is_flag=True, help="Set the default for every group.")
-@click.option("--concurrency", "-c", metavar="N|none", help="Jobs at once, across all workers.")
-@click.option("--rate", "-r", metavar="RATE|none", help="Such as 100/s, 600/min or 5/10s.")
-@click.option("--ordered", metavar="yes|no|none", help="For groups: one at a time, in order.")
-@click.option("--dead-count", metavar="N|none", help="Keep only this many dead jobs, the newest.")
-@click.option("--dead-age", metavar="TIME|none", help="Keep dead jobs this long: 7d, 12h, 30min.")
-@_create_option
-def limit(
-    session: Session,
-    queue: str,
-    group: str | None,
-    each_group: bool,
-    create: bool,
-    **given: str | None,
-) -> None:
-    """Show or change limits. One that is left out stays, and `none` clears one."""
-    changes = {name: _setting(name, text) for name, text in given.items() if text is not None}
-    dead = {
-        name: changes.pop(f"dead_{name}") for name in ("count", "age") if f"dead_{name}" in changes
-    }
-    if dead and (each_group or group is not None):
-        raise InvalidInput("--dead-count and --dead-age are for a whole queue, not for groups")
-    validation.dead_limit(**dead)  # So that a bad value changes no other limit.
-    if each_group and group is not None:
-        raise InvalidInput("give --group or --each-group, not both")
-    if "ordered" in changes and group is None and not each_group:
-        raise InvalidInput("--ordered is for groups: add --group or --each-group")
-    found = _queue(session, queue, create)
-    if changes:
-        (found.limit_groups if each_group else _queue_or_group(found, group).limit)(**changes)
-    if dead:
-        found.limit_dead(**dead)
-    _report(session, found, group)
-
-
-def _setting(name: str, text: str) -> Any:
-    if text.lower() == "none":
-        return None
-    if name == "dead_age":
-        return _seconds(text)
-    kinds = {
-        "concurrency": COUNT,
-        "rate": click.STRING,
-        "ordered": click.BOOL,
-        "dead_count": click.IntRange(min=0),
-    }
-    return kinds[name].convert(text, click.Option([f"--{name.replace('_', '-')}"]), None)
-
-
-def _seconds(text: str) -> float:
-    """A unit is required: days that were taken for seconds would delete every dead job."""
-    match, units = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", text), dict(UNITS)
-    if not match or match[2] not in units:
-        raise InvalidInput(f"--dead-age takes a number and one of {', '.join(units)}, such as 7d")
-    return float(match[1]) * units[match[2]]
-
-
-@operation()
 @click.argument("queue")
 @click.option("--state", "-s", "states", type=STATES, multiple=True, help="Repeatable. Else all.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def purge(session: Session, queue: str, states: tuple[str, ...], yes: bool) -> None:
     """Delete a queue's jobs for good, after asking."""
-    found = _queue(session, queue)
+    found = session.queues([queue])[0]
     counts = inspection.summary(found).counts
     to_delete = {s: counts[s] for s in State if counts[s] and (not states or s in states)}
     if to_delete and not yes:

@@ -9,9 +9,12 @@ escaping it is the job of whatever shows it.
 # ruff: noqa: F403
 from echomq.inspection.detail import *
 from echomq.inspection.enqueue import *
+from echomq.inspection.groups import *
+from echomq.inspection.limits import *
 from echomq.inspection.listing import *
 from echomq.inspection.memory import *
 from echomq.inspection.previews import *
 from echomq.inspection.queues import *
+from echomq.inspection.schedules import *
 from echomq.inspection.tasks import *
 from echomq.inspection.workers import *

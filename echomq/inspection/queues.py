@@ -1,4 +1,4 @@
-"""Queues: their counts, rates, limits, groups and schedules."""
+"""Queues: their counts and rates."""
 
 from __future__ import annotations
 
@@ -8,26 +8,16 @@ from datetime import datetime
 from itertools import pairwise
 
 from echomq import model
-from echomq.model import LimiterState, Sample, State, Summary
+from echomq.inspection.limits import DeadLimit, Limits
+from echomq.model import Sample, State, Summary
 from echomq.model.job import SECOND, moment
-from echomq.model.limits import rules_of
-from echomq.model.tuning import BATCH, MAX_SAMPLES, SAMPLE_EVERY
+from echomq.model.tuning import MAX_SAMPLES, SAMPLE_EVERY
 from echomq.queue import Bus, Queue, validation
-from echomq.queue.reasons import rate_text
-from echomq.tasks.app import App
-from echomq.tasks.schedules import ScheduleInfo
-from echomq.wording import UNITS, number
 
 __all__ = [
-    "DeadLimit",
-    "GroupSummary",
-    "Limits",
     "QueueSummary",
     "Rates",
-    "ScheduleInfo",
-    "groups",
     "history",
-    "schedules",
     "summaries",
     "summary",
 ]
@@ -80,47 +70,6 @@ def history(queue: Queue, seconds: float = 3600, points: int = 120) -> list[Rate
 
 
 @dataclass(frozen=True)
-class Limits:
-    concurrency: int | None
-    rate: str | None
-    ordered: bool
-    paused: bool
-    held_until: datetime | None
-
-    @classmethod
-    def of(cls, limiter: LimiterState, rules: LimiterState, now: int) -> Limits:
-        rate = rate_text(rules.rate) if rules.rate else None
-        held = moment(limiter.held) if limiter.held > now else None
-        return cls(rules.concurrency, rate, bool(rules.ordered), limiter.paused, held)
-
-    def __str__(self) -> str:
-        """Empty if there are none."""
-        parts = (
-            self.paused and "paused",
-            self.held_until and f"held until {self.held_until:%H:%M:%S} UTC",
-            "ordered" if self.ordered else self.concurrency and f"{self.concurrency:,} at once",
-            self.rate,
-        )
-        return ", ".join(part for part in parts if part)
-
-
-@dataclass(frozen=True)
-class DeadLimit:
-    """How many dead jobs are kept, and for how many seconds."""
-
-    count: int | None
-    age: float | None
-
-    def __str__(self) -> str:
-        """Empty if there is none."""
-        parts = [] if self.count is None else [f"at most {self.count:,}"]
-        if self.age:
-            unit, length = next((u for u in UNITS if self.age % u[1] == 0), UNITS[-1])
-            parts.append(f"kept for {number(self.age / length)} {unit}")
-        return ", ".join(parts)
-
-
-@dataclass(frozen=True)
 class QueueSummary:
     name: str
     counts: dict[State, int]  # Stored now. Completed and cancelled jobs expire; see the totals.
@@ -140,16 +89,6 @@ class QueueSummary:
     kept_bytes: int
     kept_cap: int
     now: datetime
-
-
-@dataclass(frozen=True)
-class GroupSummary:
-    name: str
-    queue: str
-    pending: int
-    active: int
-    limits: Limits  # Those in force: its own, else the queue's default.
-    holder: str | None  # The job that holds an ordered group's order.
 
 
 def summary(queue: Queue) -> QueueSummary:
@@ -181,27 +120,3 @@ def summary(queue: Queue) -> QueueSummary:
 def summaries(bus: Bus, names: Sequence[str] = ()) -> list[QueueSummary]:
     """Of the named queues, or of all."""
     return [summary(bus.queue(name)) for name in names or bus.queue_names()]
-
-
-def groups(
-    queue: Queue, names: Sequence[str] = (), *, offset: int = 0, limit: int = 50
-) -> list[GroupSummary]:
-    """The named groups or, from the longest backlog down, a page of up to 256."""
-    command = model.Groups(
-        [validation.text("group", name) for name in names[:BATCH]],
-        validation.whole("offset", offset, 0),
-        validation.whole("limit", limit, 1, BATCH),
-    )
-    stats = queue.backend.run(queue.name, model.Stats())
-    found = []
-    for name, limiter in queue.backend.run(queue.name, command):
-        limits = Limits.of(limiter, rules_of(limiter, stats.defaults), stats.now)
-        found.append(
-            GroupSummary(name, queue.name, limiter.pending, limiter.active, limits, limiter.holder)
-        )
-    return found
-
-
-def schedules(queue: Queue, *, offset: int = 0, limit: int = 100) -> list[ScheduleInfo]:
-    """From the next to tick on."""
-    return App(queue.backend).schedules(queue.name, offset=offset, limit=limit)

@@ -1,0 +1,54 @@
+"""The limits of queues, groups and dead jobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from echomq.model import LimiterState
+from echomq.model.job import moment
+from echomq.queue.reasons import rate_text
+from echomq.wording import UNITS, number
+
+__all__ = ["DeadLimit", "Limits"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    concurrency: int | None
+    rate: str | None
+    ordered: bool
+    paused: bool
+    held_until: datetime | None
+
+    @classmethod
+    def of(cls, limiter: LimiterState, rules: LimiterState, now: int) -> Limits:
+        rate = rate_text(rules.rate) if rules.rate else None
+        held = moment(limiter.held) if limiter.held > now else None
+        return cls(rules.concurrency, rate, bool(rules.ordered), limiter.paused, held)
+
+    def __str__(self) -> str:
+        """Empty if there are none."""
+        parts = (
+            self.paused and "paused",
+            self.held_until and f"held until {self.held_until:%H:%M:%S} UTC",
+            "ordered" if self.ordered else self.concurrency and f"{self.concurrency:,} at once",
+            self.rate,
+        )
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class DeadLimit:
+    """How many dead jobs are kept, and for how many seconds."""
+
+    count: int | None
+    age: float | None
+
+    def __str__(self) -> str:
+        """Empty if there is none."""
+        parts = [] if self.count is None else [f"at most {self.count:,}"]
+        if self.age:
+            unit, length = next((u for u in UNITS if self.age % u[1] == 0), UNITS[-1])
+            parts.append(f"kept for {number(self.age / length)} {unit}")
+        return ", ".join(parts)
