@@ -21,7 +21,8 @@ _SECTIONS = {
         "workers": "workers",
         "schedules": "schedules",
         "top": "top",
-        "jobs": "jobs job",
+        "jobs": "jobs",
+        "job": "job",
         "find": "find",
     },
     "Manage": {

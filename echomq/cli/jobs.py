@@ -1,32 +1,27 @@
-"""The job commands: `jobs`, `job`, `replay`, `cancel`, `remove` and `signal`."""
+"""The job commands: `jobs`, `replay`, `cancel` and `remove`."""
 
 from __future__ import annotations
 
 import re
-import sys
-from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import click
 
 from echomq import inspection
-from echomq.cli import Exit, Failure
-from echomq.cli.enqueue import json_value
+from echomq.cli import Failure
+from echomq.cli.job import cancel_ids, remove_ids, replay_ids
 from echomq.cli.session import (
     COUNT,
     STATES,
     Session,
     filter_options,
     job_queue_option,
-    no_such_job,
     operation,
     queues_option,
     views,
 )
-from echomq.errors import InvalidInput, ReplayRefused
-from echomq.ids import validate
+from echomq.errors import InvalidInput
 from echomq.inspection import Filter, JobRow
-from echomq.model import State
 from echomq.queue import Queue
 from echomq.wording import many
 
@@ -98,38 +93,6 @@ def _count_by_error(
 
 
 @operation()
-@click.argument("id")
-@job_queue_option
-@click.option("--tracebacks", is_flag=True, help="Show every traceback, not only the last.")
-def job(session: Session, id: str, queue: str | None, tracebacks: bool) -> None:
-    """Show a job's arguments, errors and why it is not running."""
-    found = session.queue_of(id, queue)
-    detail = inspection.job_detail(found, id)
-    if detail is None:
-        raise no_such_job(id)
-    flow = inspection.flow_graph(session.bus, found.name, id, 30) if detail.in_flow else None
-    data = {**vars(detail.job), **vars(detail), "flow": flow}
-    del data["job"]
-    session.show(data, lambda: views.job(detail, flow, tracebacks))
-
-
-def _each(
-    session: Session, ids: Sequence[str], queue: str | None, act: Callable[[Queue, str], str]
-) -> None:
-    """`act` says what it did, or raises why not. One job's refusal does not stop the others."""
-    outcomes = []
-    for id in [validate(id) for id in dict.fromkeys(ids)]:
-        try:
-            outcomes.append({"id": id, "ok": True, "text": act(session.queue_of(id, queue), id)})
-        except (Failure, ReplayRefused) as refusal:
-            outcomes.append({"id": id, "ok": False, "text": str(refusal)})
-            click.echo(f"Error: {refusal}", err=True)
-    session.say(outcomes, *(f"{each['id']} {each['text']}" for each in outcomes if each["ok"]))
-    if not all(each["ok"] for each in outcomes):
-        sys.exit(Exit.NO)
-
-
-@operation()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--queue", "-q", metavar="NAME", help="Only in this queue.")
 @filter_options
@@ -141,12 +104,8 @@ def replay(
     if bool(ids) == (bool(where) or everything):
         raise InvalidInput("give either ids, or some of --task, --group and --error, or --all")
 
-    def one(found: Queue, id: str) -> str:
-        found.replay(id)
-        return "is pending again"
-
     if ids:
-        return _each(session, ids, queue, one)
+        return replay_ids(session, ids, queue)
     queues = session.queues([] if queue is None else [queue])
     counts = {found.name: inspection.replay(found, where) for found in queues}
     if not (total := sum(counts.values())):
@@ -162,16 +121,7 @@ def replay(
 @click.option("--flow", is_flag=True, help="Also cancel all that it depends on.")
 def cancel(session: Session, ids: tuple[str, ...], queue: str | None, flow: bool) -> None:
     """Cancel jobs, or ask running ones to stop."""
-
-    def one(found: Queue, id: str) -> str:
-        if not session.app.handle(id, found.name).cancel(flow=flow):
-            raise Failure(f"{id} has already finished")
-        if flow:
-            return "is cancelled, with what was left of its flow"
-        job = found.get(id)
-        return "is asked to stop" if job and job.state is State.ACTIVE else "is cancelled"
-
-    _each(session, ids, queue, one)
+    cancel_ids(session, ids, queue, flow)
 
 
 @operation()
@@ -179,27 +129,4 @@ def cancel(session: Session, ids: tuple[str, ...], queue: str | None, flow: bool
 @job_queue_option
 def remove(session: Session, ids: tuple[str, ...], queue: str | None) -> None:
     """Delete jobs, in any state."""
-
-    def one(found: Queue, id: str) -> str:
-        if not found.remove(id):
-            raise Failure(f"{id} has already gone")
-        return "is removed"
-
-    _each(session, ids, queue, one)
-
-
-@operation(ignore_unknown_options=True)  # So that -1 is a value.
-@click.argument("id")
-@click.argument("name")
-@click.argument("value", default="null")
-@job_queue_option
-def signal(session: Session, id: str, name: str, value: str, queue: str | None) -> None:
-    """Send a job the signal that it waits for. VALUE is JSON."""
-    parsed = json_value("the value", value)
-
-    def one(found: Queue, id: str) -> str:
-        if not session.app.handle(id, found.name).signal(name, parsed):
-            raise Failure(f"{id} has finished, or has already had the signal {name!r}")
-        return f"has the signal {name!r}"
-
-    _each(session, [id], queue, one)
+    remove_ids(session, ids, queue)
