@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
 -- Cancel jobs; an active one is only marked.
--- Fields: ids. Reply: verdicts, and whether messages wait.
+-- Fields: ids, and the letters of the states that they must be in, or nil.
+-- Reply: verdicts, and whether messages wait.
 -- Uses: job_commands, lifecycle, request, rows
 
-return writing(function(ids)
+return writing(function(ids, states)
   return change_each(ids, function(job)
     if is_kept(job.state) then return 'gone' end
     if job.state == ACTIVE then
@@ -15,5 +16,5 @@ return writing(function(ids)
     leave(job)
     job.x.stranded = nil
     finish(job, CANCELLED)
-  end)
+  end, states)
 end)

@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
--- Delete jobs in any state. Fields: ids. Reply: verdicts, and whether messages wait.
+-- Delete jobs. Fields: ids, and the letters of the states that they must be in, or nil.
+-- Reply: verdicts, and whether messages wait.
 -- Uses: job_commands, request
 
-return writing(function(ids)
-  return change_each(ids, remove_or_cancel)
+return writing(function(ids, states)
+  return change_each(ids, remove_or_cancel, states)
 end)

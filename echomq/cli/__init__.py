@@ -26,7 +26,8 @@ _SECTIONS = {
         "find": "find",
     },
     "Manage": {
-        "jobs": "replay cancel remove signal",
+        "jobs": "replay cancel remove",
+        "job": "signal",
         "limits": "pause resume limit",
         "queues": "purge",
     },

@@ -30,8 +30,21 @@ class Verdicts(NamedTuple):
     has_messages: bool
 
 
-def _each(q: Draft, ids: Sequence[str], change: Callable[[Draft, Job], Verdict]) -> Verdicts:
-    verdicts = [change(q, job) if (job := q.rows.get(id)) else Verdict.GONE for id in ids]
+def _each(
+    q: Draft,
+    ids: Sequence[str],
+    change: Callable[[Draft, Job], Verdict],
+    states: Sequence[State] = (),
+    token: int | None = None,
+) -> Verdicts:
+    def one(job: Job | None) -> Verdict:
+        if job is None:
+            return Verdict.GONE
+        if (states and job.state not in states) or token not in (None, job.attempts):
+            return Verdict.STALE
+        return change(q, job)
+
+    verdicts = [one(q.rows.get(id)) for id in ids]
     links.fan_out(q)
     return Verdicts(verdicts, links.has_messages(q))
 
@@ -74,24 +87,33 @@ def _replay(q: Draft, job: Job) -> Verdict:
 
 
 class Cancel(NamedTuple):
+    """With `states`, a job that is in none of them is left alone, as `STALE`."""
+
     ids: Sequence[str]
+    states: Sequence[State] = ()
 
     def apply(self, q: Draft) -> Verdicts:
-        return _each(q, self.ids, _cancel)
+        return _each(q, self.ids, _cancel, self.states)
 
 
 class Remove(NamedTuple):
+    """With `states`, a job that is in none of them is left alone, as `STALE`."""
+
     ids: Sequence[str]
+    states: Sequence[State] = ()
 
     def apply(self, q: Draft) -> Verdicts:
-        return _each(q, self.ids, _remove)
+        return _each(q, self.ids, _remove, self.states)
 
 
 class Replay(NamedTuple):
+    """A job is `STALE` unless it is dead. With `token`, so is one that has run again since."""
+
     ids: Sequence[str]
+    token: int | None = None
 
     def apply(self, q: Draft) -> Verdicts:
-        return _each(q, self.ids, _replay)
+        return _each(q, self.ids, _replay, token=self.token)
 
 
 class Purge(NamedTuple):

@@ -14,12 +14,19 @@ function remove_or_cancel(job)
 end
 
 -- Apply `change` to each job, fan out the events, and reply with the verdicts.
-function change_each(ids, change)
+-- Given the letters of some states, or a token, it leaves alone a job that has another.
+function change_each(ids, change, states, token)
   local verdicts = {}
   load_rows(ids)
   for n, id in ipairs(ids) do
     local job = load_job(id)
-    verdicts[n] = job and (change(job) or 'ok') or 'gone'
+    if not job then
+      verdicts[n] = 'gone'
+    elseif (states and not string.find(states, job.state)) or (token and token ~= job.attempts) then
+      verdicts[n] = 'stale'
+    else
+      verdicts[n] = change(job) or 'ok'
+    end
   end
   fan_out()
   return {verdicts, has_messages()}

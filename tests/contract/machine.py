@@ -334,6 +334,18 @@ class ModelAgainstServer(RuleBasedStateMachine):
     def cancel_remove_or_replay(self, queue, kind, chosen):
         self.both(queue, kind([self.id(queue, pick) for pick in chosen]))
 
+    @rule(
+        queue=queues,
+        kind=st.sampled_from([model.Cancel, model.Remove]),
+        chosen=st.lists(picks, max_size=3),
+        states=st.lists(st.sampled_from(State), max_size=3),
+        token=st.integers(0, 2),
+    )
+    def change_what_was_seen(self, queue, kind, chosen, states, token):
+        ids = [self.id(queue, pick) for pick in chosen]
+        self.both(queue, model.Replay(ids, token))
+        self.both(queue, kind(ids, states))
+
     @rule(queue=queues, chosen=st.lists(picks, max_size=3), priority=shared_options["priority"])
     def prioritize(self, queue, chosen, priority):
         self.both(queue, model.Prioritize([self.id(queue, pick) for pick in chosen], priority))

@@ -1,7 +1,8 @@
 import pytest
 
 import echomq
-from echomq import State
+from echomq import State, model
+from echomq.model import Verdict
 from tests.contract.moves import (
     MANY,
     MIB,
@@ -47,6 +48,28 @@ def test_cancelling_ends_what_waits_marks_what_runs_and_is_too_late_for_the_rest
         "completed": (False, State.COMPLETED),
         "cancelled": (False, State.CANCELLED),
     }
+
+
+@pytest.mark.parametrize("kind", [model.Cancel, model.Remove])
+def test_a_change_for_some_states_leaves_jobs_in_the_others_alone(queue, one_of_each, kind):
+    before = {was: queue.get(id) for was, id in one_of_each.items()}
+    command = kind([*one_of_each.values(), echomq.ids.mint()], [State.PENDING, State.SCHEDULED])
+    *verdicts, absent = queue.backend.run(queue.name, command).verdicts
+    assert absent is Verdict.GONE
+    for (was, id), verdict in zip(one_of_each.items(), verdicts, strict=True):
+        is_meant = was in ("pending", "scheduled")
+        assert verdict is (Verdict.OK if is_meant else Verdict.STALE)
+        assert (queue.get(id) != before[was]) == is_meant
+
+
+def test_a_replay_under_a_token_is_not_repeated_once_the_job_has_died_again(queue):
+    job = started(queue)
+    queue.fail(job.id, 1)
+    replay = model.Replay([job.id], token=1)
+    assert queue.backend.run(queue.name, replay).verdicts == [Verdict.OK]
+    queue.fail(job.id, queue.claim().attempts)
+    assert queue.backend.run(queue.name, replay).verdicts == [Verdict.STALE]
+    assert queue.get(job.id).state is State.DEAD
 
 
 def test_a_cancelled_holder_is_told_and_its_result_is_dropped(queue):

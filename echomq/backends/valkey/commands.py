@@ -156,6 +156,10 @@ def _with_state(command: model.List | model.Purge | model.Scan, bodies: Bodies) 
     return (command.state and LETTERS[command.state], *command[1:])
 
 
+def _with_states(command: model.Cancel | model.Remove, bodies: Bodies) -> Any:
+    return (command.ids, b"".join(LETTERS[state] for state in command.states) or None)
+
+
 def _limit(command: model.Limit, bodies: Bodies) -> Any:
     # A limiter stores nothing for a field at its default.
     blank = model.LimiterState._field_defaults
@@ -366,7 +370,7 @@ def _links(value: Any, *_: Any) -> list[model.Page | None]:
 COMMANDS: dict[type, Entry] = {
     model.Append: Entry("append", lambda value, *_: [*map(_verdict, value)], _append),
     model.Apps: Entry("apps", _apps, reads_only=True),
-    model.Cancel: Entry("cancel", _verdicts),
+    model.Cancel: Entry("cancel", _verdicts, _with_states),
     model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
     model.Commit: Entry("commit", _verdicts, _commit),
     model.Deliver: Entry("deliver", request=_deliver),
@@ -397,7 +401,7 @@ COMMANDS: dict[type, Entry] = {
     model.Records: Entry("records", _records, reads_only=True),
     model.Relay: Entry("relay", _message_batch),
     model.RelayNotices: Entry("relay_notices", _notices),
-    model.Remove: Entry("remove", _verdicts),
+    model.Remove: Entry("remove", _verdicts, _with_states),
     model.Replay: Entry("replay", _verdicts),
     model.Reschedule: Entry("reschedule", _verdict),
     model.SaveSchedules: Entry("save_schedules", creates_queue=True),
