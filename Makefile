@@ -23,7 +23,7 @@ CHECK_PYTHON = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 help:
 	@echo 'make demo [URL=...] [DIR=...]      count the words in a folder, in memory or on a server'
 	@echo 'make test [SERVER=...] [ARGS=...]  test on a throwaway valkey, redis, newest or container'
-	@echo 'make test-browser                  test the dashboard in headless Chromium'
+	@echo 'make test-browser                  test the dashboard in headless Chromium and Firefox'
 	@echo 'make test-hosts                    test the client under uWSGI, gunicorn, uvicorn and gevent'
 	@echo 'make test-python314                test tasks and workers on Python 3.14'
 	@echo 'make test-django PYTHON=...        test Django 5.2 and 6, on Python 3.12 or later'

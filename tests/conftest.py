@@ -1,4 +1,5 @@
 import contextlib
+import os
 import secrets
 import signal
 import threading
@@ -10,8 +11,10 @@ from echomq.testing import FakeClock
 from tests.support import on_a_thread
 from tools.proxy import Proxy
 from tools.servers import Server, any_server
+from tools.topologies import Cluster, SentinelSet
 
 pytest_plugins = ["tests.hangs"]
+TOPOLOGIES = {"cluster": Cluster, "sentinel": SentinelSet}
 
 # A shell's background job ignores Ctrl-C, and the programs that tests start would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -25,15 +28,28 @@ def server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def deployment(request):
+    """The shared server, or the topology that ECHOMQ_TEST_TOPOLOGY names."""
+    name = os.environ.get("ECHOMQ_TEST_TOPOLOGY")
+    if not name:
+        yield request.getfixturevalue("server")
+        return
+    if name not in TOPOLOGIES:
+        pytest.exit(f"ECHOMQ_TEST_TOPOLOGY must be {' or '.join(TOPOLOGIES)}, not {name!r}")
+    with TOPOLOGIES[name]() as topology:
+        yield topology
+
+
 @pytest.fixture
 def prefix():
     return f"t{secrets.token_hex(6)}"
 
 
 @pytest.fixture
-def url(server, prefix):
+def url(deployment, prefix):
     """The shared server, under a prefix that no other test uses."""
-    return f"{server.url}?prefix={prefix}"
+    return f"{deployment.url}?prefix={prefix}"
 
 
 @pytest.fixture

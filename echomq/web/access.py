@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import hmac
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -20,11 +23,14 @@ from starlette.websockets import WebSocketClose
 from echomq import errors
 from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import InvalidInput
+from echomq.web.guesses import Guesses
 
 Check = Callable[[Request], Awaitable[Response | None]]
 Authorize = Callable[[Request], bool | Response | Awaitable[bool | Response]]
 
 MIN_SECRET = 8
+LONG_TOKEN = 20
+_KNOWN = "echomq_known"
 READING = ("GET", "HEAD")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 HEADERS = {
@@ -66,30 +72,48 @@ def _host_name(request: Request) -> str:
     return name if colon and port.isdigit() else host
 
 
-def by_password(password: str) -> Check:
-    """HTTP Basic, with any user name."""
+def by_password(password: str, clock: Callable[[], float] = time.monotonic) -> Check:
+    """HTTP Basic, with any user name.
+
+    A browser that has signed in gets a cookie, so that others' guesses do not lock it out.
+    """
     wanted = _secret("password", password)
+    guesses = Guesses(wanted, clock)
     challenge = {"WWW-Authenticate": 'Basic realm="EchoMQ", charset="UTF-8"'}
+    # The same in every process, and slow to work back from.
+    known = hashlib.pbkdf2_hmac("sha256", wanted, _KNOWN.encode(), 100_000).hex()
 
     async def check(request: Request) -> None:
         try:
             given = base64.b64decode(_credentials(request, "basic")).partition(b":")[2]
         except ValueError:
             given = b""
-        if not hmac.compare_digest(given, wanted):
+        is_known = hmac.compare_digest(request.cookies.get(_KNOWN, "").encode(), known.encode())
+        if not (
+            hmac.compare_digest(given, wanted) if is_known else guesses.is_right(request, given)
+        ):
             raise HTTPException(401, "Sign in with the password and any user name.", challenge)
+        if not is_known:
+            path = quote(request.scope.get("root_path", ""))
+            cookie = f"{_KNOWN}={known}; Max-Age=31536000; Path={path}/; HttpOnly; SameSite=Lax"
+            request.state.echomq_cookie = cookie + "; Secure" * (request.scope["scheme"] == "https")
 
     return check
 
 
-def by_token(token: str) -> Check:
+def by_token(token: str, clock: Callable[[], float] = time.monotonic) -> Check:
+    """Guesses at a long token are not limited, or a guesser could stop producers at its address."""
     wanted = _secret("token", token)
     if not (token.isascii() and token.isprintable()) or " " in token:
         raise InvalidInput("the token goes in a header, so it must be ASCII with no spaces")
+    guesses, is_long = Guesses(wanted, clock), len(token) >= LONG_TOKEN
     challenge = {"WWW-Authenticate": 'Bearer realm="EchoMQ"'}
 
     async def check(request: Request) -> None:
-        if not hmac.compare_digest(_credentials(request, "bearer"), wanted):
+        given = _credentials(request, "bearer")
+        if not (
+            hmac.compare_digest(given, wanted) if is_long else guesses.is_right(request, given)
+        ):
             raise HTTPException(401, "send the token as `Authorization: Bearer TOKEN`", challenge)
 
     return check
@@ -192,6 +216,8 @@ class SecuredApp:
                 headers = MutableHeaders(scope=message)
                 for name, value in HEADERS.items():
                     headers.setdefault(name, value)
+                if cookie := scope.get("state", {}).get("echomq_cookie"):
+                    headers.append("Set-Cookie", cookie)
             await send(message)
 
         if scope["type"] == "websocket":

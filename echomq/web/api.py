@@ -30,6 +30,7 @@ _CODES = {
     404: "not_found",
     405: "wrong_method",
     413: "too_large",
+    429: "too_many_guesses",
     503: "not_written",
     504: "outcome_unknown",
 }

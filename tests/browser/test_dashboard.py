@@ -7,22 +7,11 @@ import echomq
 from echomq.testing import FakeClock
 from echomq.web import Site
 from tests.browser import shop
+from tests.browser.support import next_update, updated
 from tests.inspection.support import beat, bury
 from tests.support import working
 from tests.web.client import SECRET, SECTIONS
 from tools.servers import Server
-
-
-def next_update(page):
-    """Skip the wait for the page's next look at the server."""
-    page.clock.fast_forward(10_000)
-
-
-def updated(page):
-    page.evaluate("window.seen = false; addEventListener('refreshed', () => window.seen = true)")
-    next_update(page)
-    while not page.evaluate("window.seen"):
-        page.wait_for_timeout(20)
 
 
 def test_a_failing_job_is_found_read_and_replayed(page, jobs):

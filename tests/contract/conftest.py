@@ -3,7 +3,6 @@
 ECHOMQ_TEST_TOPOLOGY=cluster or sentinel puts the wire half on that topology.
 """
 
-import os
 from datetime import UTC, datetime
 
 import pytest
@@ -16,20 +15,6 @@ from echomq.testing import FakeClock
 from tests.flows.world import World
 from tests.support import STYLES, connected
 from tools.topologies import Cluster, SentinelSet
-
-TOPOLOGIES = {"cluster": Cluster, "sentinel": SentinelSet}
-
-
-@pytest.fixture(scope="session")
-def deployment(request):
-    name = os.environ.get("ECHOMQ_TEST_TOPOLOGY")
-    if not name:
-        yield request.getfixturevalue("server")
-        return
-    if name not in TOPOLOGIES:
-        pytest.exit(f"ECHOMQ_TEST_TOPOLOGY must be {' or '.join(TOPOLOGIES)}, not {name!r}")
-    with TOPOLOGIES[name]() as topology:
-        yield topology
 
 
 @pytest.fixture
