@@ -124,7 +124,7 @@ def test_while_the_server_is_down_it_says_that_nothing_was_written():
     assert (response.status_code, response.json()["error"]["code"]) == (503, "not_written")
 
 
-def test_when_the_reply_is_lost_it_does_not_say_that_nothing_was_written(server, prefix, queue):
+def test_when_the_reply_is_lost_it_does_not_say_that_nothing_was_written(server, prefix):
     with (
         Proxy(server) as proxy,
         echomq.connect(proxy.url, prefix=prefix, timeout=1) as bus,
@@ -135,4 +135,5 @@ def test_when_the_reply_is_lost_it_does_not_say_that_nothing_was_written(server,
         proxy.drop_reply(b"second")
         response = api.post("/jobs", json={"task": "second"})
     assert (response.status_code, response.json()["error"]["code"]) == (504, "outcome_unknown")
-    assert queue.counts().pending == 2
+    with echomq.connect(server.url, prefix=prefix) as bus:
+        assert bus.queue().counts().pending == 2
