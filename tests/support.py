@@ -58,3 +58,8 @@ def calls_of(server):
     """How often the server has run each command."""
     stats = server.info("commandstats")
     return {name.removeprefix("cmdstat_"): stat["calls"] for name, stat in stats.items()}
+
+
+def claims_of(handle):
+    """Every claim of a job, whether it then ran, went on after a wait or was given back."""
+    return handle.app.queue(handle.status().queue).get(handle.id).attempts

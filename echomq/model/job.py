@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 __all__ = [
     "Admission",
     "Channel",
+    "Ending",
     "Entries",
     "Extent",
     "Fault",
@@ -21,7 +22,8 @@ __all__ = [
     "LinkEvent",
     "Page",
     "Receipt",
-    "Run",
+    "RunEnd",
+    "RunStart",
     "Side",
     "State",
     "Verdict",
@@ -104,12 +106,41 @@ class Entries(NamedTuple):
 NO_ENTRIES = Extent()
 
 
-class Run(NamedTuple):
-    """One attempt."""
+class RunStart(NamedTuple):
+    """The start of one lease."""
 
     token: int
     started: int  # When it was claimed.
     worker: int  # Its `worker_key`, or 0 if that is not known.
+
+
+class Ending(StrEnum):
+    """How a run ended, if not by completing."""
+
+    FAILED = "failed"
+    LOST = "lost"
+    SNOOZED = "snoozed"
+    INTERRUPTED = "interrupted"  # Its worker shut down, or could not reach the store.
+    CANCELLED = "cancelled"
+    SLEPT = "slept"
+    WAITED = "waited"  # For a signal.
+    GATHERED = "gathered"  # It waited for its children.
+    FULL = "full"  # The server had no room for what it writes.
+    DEFERRED = "deferred"  # The worker could not start its handler.
+
+
+RESTARTED = frozenset({Ending.SNOOZED, Ending.INTERRUPTED})  # With no failure counted.
+SUSPENDED = frozenset({Ending.SLEPT, Ending.WAITED, Ending.GATHERED, Ending.FULL})
+
+
+class RunEnd(NamedTuple):
+    """The end of a lease that did not complete its job, and was not given back unstarted."""
+
+    token: int
+    how: Ending
+    attempt: int  # As `current().attempt` had it.
+    took: int
+    delay: int  # Until it was next due, or until its wait would time out.
 
 
 class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
@@ -164,7 +195,11 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     full: int = 0  # How many times in a row it was put off because the server is full.
     stalled: int = 0  # The token of the attempt that is waiting for room in mid-run.
     tags: Tags = ()
-    runs: tuple[Run, ...] = ()  # The last few. A lease is listed once it is renewed or ends.
+    runs: tuple[RunStart, ...] = ()  # The last few. A lease is listed once it is renewed or ends.
+    ends: tuple[RunEnd, ...] = ()  # The last few.
+    restarts: int = 0  # How many runs ever ended in a way that is `RESTARTED`.
+    also_awaiting: tuple[str, ...] = ()  # The other signals that its branches are blocked on.
+    lease_expired: bool = False  # It is active and nobody has reaped it; only in replies to reads.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
 
     def _replace(self, **changes: Any) -> Job:
@@ -185,14 +220,38 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
         return self.log if channel is Channel.LOG else self.stream
 
     @property
-    def last_run(self) -> Run | None:
+    def last_run(self) -> RunStart | None:
         """Its current or latest attempt, if that is known."""
         last = self.runs[-1] if self.runs else None
         if last and last.token == self.attempts:
             return last
         if self.state is State.ACTIVE:
-            return Run(self.attempts, self.at, 0)
+            return RunStart(self.attempts, self.at, 0)
         return None if self.state is State.COMPLETED else last
+
+    @property
+    def last_end(self) -> RunEnd | None:
+        """How its latest lease ended, if that is known."""
+        return self.ends[-1] if self.ends and self.ends[-1].token == self.attempts else None
+
+    @property
+    def signals(self) -> list[str]:
+        """The names of the signals that it is blocked on."""
+        records = (self.awaiting, *self.also_awaiting) if self.awaiting else ()
+        return [name.removeprefix("signal:") for name in records if name.startswith("signal:")]
+
+    @property
+    def times_run(self) -> int:
+        """Claims that were given back do not count, nor does going on after a durable wait."""
+        last = next((end for end in self.ends[::-1] if end.how is not Ending.DEFERRED), None)
+        if self.state in (State.ACTIVE, State.COMPLETED):
+            is_midway = True
+        elif last:
+            is_latest = last.attempt > self.failures + self.lost
+            is_midway = is_latest and last.how in SUSPENDED | {Ending.CANCELLED}
+        else:  # Release 0.1.0 notes no ends.
+            is_midway = bool(self.records and not self.deferred) and self.attempts > self.faults
+        return self.faults + self.restarts + is_midway
 
     def has_lapsed(self, now: int) -> bool:
         """Whether it is an outcome that is past its keep, and only waits to be trimmed."""

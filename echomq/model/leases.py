@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from echomq.model import clock, limits
 from echomq.model.faults import log_fault
-from echomq.model.job import Job, State, Verdict, Wake
+from echomq.model.job import Ending, Job, State, Verdict, Wake
 from echomq.model.lifecycle import (
     add_record,
     enter,
@@ -19,7 +19,7 @@ from echomq.model.lifecycle import (
     save,
 )
 from echomq.model.links import check_dependencies
-from echomq.model.runs import note_run
+from echomq.model.runs import note_end, note_run
 from echomq.model.state import Draft
 from echomq.model.tuning import BATCH, MAX_LOST
 
@@ -31,7 +31,7 @@ Completion = tuple[str, int, bytes]  # Id, token, result: a bare tuple, as worke
 class NackKind(StrEnum):
     RETRY = "retry"  # A failure; run again after `delay`.
     DIE = "die"  # A failure for good.
-    RELEASE = "release"  # No failure; run again after `delay`.
+    RELEASE = "release"  # No failure; run again after `delay`. `text` may be its `Ending`.
     DEFER = "defer"  # The same, from a worker that does not know the task.
     FULL = "full"  # The same, because the server has no room for what it writes.
     AWAIT = "await"  # Block until the record `text` exists, or for `delay` at most.
@@ -49,6 +49,26 @@ class Nack(NamedTuple):
     traceback: str = ""
     tolerant: bool = False
     wake_on: int = 0  # For AWAIT and JOIN: the `Wake` events that also end the wait.
+    also_awaiting: Sequence[str] = ()  # For AWAIT: the other records that it waits for.
+
+
+_ENDINGS = {
+    NackKind.RETRY: Ending.FAILED,
+    NackKind.DIE: Ending.FAILED,
+    NackKind.DEFER: Ending.DEFERRED,
+    NackKind.FULL: Ending.FULL,
+    NackKind.AWAIT: Ending.WAITED,
+    NackKind.JOIN: Ending.GATHERED,
+}
+
+
+def _ending_of(nack: Nack) -> Ending | None:
+    """None for a claim that is given back."""
+    if nack.kind is not NackKind.RELEASE:
+        return _ENDINGS[nack.kind]
+    if nack.text in (Ending.SLEPT, Ending.SNOOZED, Ending.INTERRUPTED, Ending.DEFERRED):
+        return Ending(nack.text)
+    return Ending.SNOOZED if nack.delay else None
 
 
 def complete(q: Draft, id: str, token: int, result: bytes, worker: int) -> Verdict:
@@ -56,7 +76,7 @@ def complete(q: Draft, id: str, token: int, result: bytes, worker: int) -> Verdi
     if verdict is Verdict.OK:
         job = note_run(leave(q, q.rows[id]), worker)
         if job.cancelling:
-            finish(q, job, State.CANCELLED)
+            finish(q, note_end(q, job, Ending.CANCELLED), State.CANCELLED)
         else:
             finish(q, job._replace(result=result), State.COMPLETED)
     return verdict
@@ -68,8 +88,9 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
         return verdict
     job, kind = leave(q, q.rows[nack.id]), nack.kind
     has_started = kind is not NackKind.RELEASE or nack.delay  # A plain release may come before.
-    if has_started:
-        job = note_run(job, worker)
+    if how := _ending_of(nack):
+        how = Ending.CANCELLED if job.cancelling else how
+        job = note_end(q, note_run(job, worker), how, nack.delay)
     if job.cancelling:
         finish(q, job, State.CANCELLED)
         return verdict
@@ -103,7 +124,8 @@ def _block(q: Draft, job: Job, nack: Nack) -> None:
         job = job._replace(tolerant=nack.tolerant, wake_on=wake_on)
         check_dependencies(q, enter(q, job, State.BLOCKED, q.now))
     else:
-        enter(q, job._replace(awaiting=nack.text, wake_on=wake_on), State.BLOCKED, q.now)
+        job = job._replace(awaiting=nack.text, also_awaiting=tuple(nack.also_awaiting))
+        enter(q, job._replace(wake_on=wake_on), State.BLOCKED, q.now)
         if nack.delay:
             q.timers = q.timers.put("w" + job.id, q.now + nack.delay)
 
@@ -111,7 +133,8 @@ def _block(q: Draft, job: Job, nack: Nack) -> None:
 def reap(q: Draft, time: int) -> int:
     expired = q.active.due(time, BATCH)
     for id in expired:
-        job = log_fault(q, note_run(leave(q, q.rows[id]), 0), "its worker lost the lease")
+        job = note_end(q, note_run(leave(q, q.rows[id]), 0), Ending.LOST)
+        job = log_fault(q, job, "its worker lost the lease")
         job = job._replace(lost=job.lost + 1, leaked=True)
         if job.cancelling:
             finish(q, job, State.CANCELLED)

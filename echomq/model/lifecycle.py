@@ -52,7 +52,7 @@ def leave(q: Draft, job: Job) -> Job:
         q.kept -= weight_of(job)
     elif job.awaiting is not None or job.wake_on:
         q.timers = q.timers.drop("w" + job.id)
-        return job._replace(awaiting=None, wake_on=0)
+        return job._replace(awaiting=None, also_awaiting=(), wake_on=0)
     return job
 
 
@@ -147,6 +147,11 @@ def finish(q: Draft, job: Job, state: State) -> None:
 def _cause(job: Job, state: State) -> str:
     if job.stranded and job.cause:
         return job.cause
+    return cause_text(job, state)
+
+
+def cause_text(job: Job, state: State) -> str:
+    """What the dependants of a job that ended badly die of."""
     ending = f"failed: {job.last_error}" if state is State.DEAD else "was cancelled"
     return f"dependency {job.id} {ending}"
 

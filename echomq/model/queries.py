@@ -23,6 +23,7 @@ __all__ = [
     "Sizes",
     "Stats",
     "Summary",
+    "Unfinished",
     "Watch",
     "Workers",
 ]
@@ -62,7 +63,9 @@ def _visible(q: Draft, id: str, payloads: bool, results: bool) -> Job | None:
     if job is None or job.has_lapsed(q.now):
         return None
     return job._replace(
-        payload=job.payload if payloads else b"", result=job.result if results else b""
+        payload=job.payload if payloads else b"",
+        result=job.result if results else b"",
+        lease_expired=job.state is State.ACTIVE and q.active.times[id] <= q.now,
     )
 
 
@@ -104,6 +107,17 @@ class List(NamedTuple):
         offset = self.offset + _lapsed(q, self.state)
         ids = islice(ids_in(q, self.state, offset), min(self.limit, BATCH))
         return _jobs(q, ids, self.payloads, self.results)
+
+
+class Unfinished(NamedTuple):
+    """The ids of the first jobs in each live state, and of the newest dead ones."""
+
+    limit: int
+
+    def apply(self, q: Draft) -> dict[State, list[str]]:
+        limit = min(self.limit, 8 * BATCH)
+        offsets = {s: max(len(q.dead) - limit, 0) if s is State.DEAD else 0 for s in State}
+        return {s: [*islice(ids_in(q, s, offsets[s]), limit)] for s in State if s not in KEPT}
 
 
 class Faults(NamedTuple):

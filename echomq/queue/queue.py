@@ -17,10 +17,11 @@ from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import budget, headroom, validation
 from echomq.queue.batching import Coalescer, chunks, next_enqueue, partial_enqueue
+from echomq.queue.dependencies import read_dependencies
 from echomq.queue.groups import Group, Pausable
 from echomq.queue.outbox import relay
 from echomq.queue.reaping import ReapLimit
-from echomq.queue.reasons import Reason, explain
+from echomq.queue.reasons import ABSENT, Reason, reasons_for
 from echomq.queue.validation import Duration, JobOptions, body, lease_of, micros, whole
 from echomq.styles import Style, twins
 
@@ -322,7 +323,7 @@ class Queue(Pausable):
 
     errors, aerrors = twins(_errors)
 
-    async def worker_name(self, style: Style, run: model.Run | None) -> str | None:
+    async def worker_name(self, style: Style, run: model.RunStart | None) -> str | None:
         """The id of an attempt's worker, if the queue still knows it."""
         if not (run and run.worker):
             return None
@@ -340,15 +341,23 @@ class Queue(Pausable):
 
     records, arecords = twins(read_records, "records")
 
+    async def with_cause(self, style: Style, job: Job) -> Job:
+        """If the job died of a dependency, give it an error that names one that still fails.
+
+        The store keeps the first cause, which may have been replayed since.
+        """
+        if not job.stranded:
+            return job
+        found = await read_dependencies(style, self.backend, self.name, job)
+        return job._replace(last_error=found.cause)
+
     async def _why(self, style: Style, id: str) -> Reason:
         """Why the job is not running."""
         [job] = await self.send(style, model.Get([ids.validate(id)], False, False))
-        summary = await self.send(style, model.Stats())
-        workers = await self.send(style, model.Workers())
-        limiter = model.LimiterState()
-        if job and job.group:
-            [(_, limiter)] = await self.send(style, model.Groups([job.group]))
-        return explain(job, summary, limiter, bool(workers))
+        if job is None:
+            return ABSENT
+        job = await self.with_cause(style, job)
+        return (await reasons_for(style, self.backend, self.name, [job]))[0]
 
     why, awhy = twins(_why)
 

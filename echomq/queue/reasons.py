@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from echomq.model import Job, LimiterState, State, Summary, Wake
-from echomq.model.job import SECOND, moment
-from echomq.model.limits import fits_at, rules_of
+from echomq import model
+from echomq.backends.base import Backend
+from echomq.model import Ending, Job, LimiterState, State, Summary, Wake
+from echomq.model.job import FINISHED, SECOND, moment
+from echomq.model.limits import IDLE, fits_at, rules_of
+from echomq.styles import Style
 from echomq.wording import UNITS, many, stamp
 
 
@@ -36,25 +40,50 @@ def _until(code: str, text: str, time: int) -> Reason:
     return Reason(code, f"{text} {stamp(moment(time))}", moment(time))
 
 
-def explain(job: Job | None, queue: Summary, group: LimiterState, has_workers: bool) -> Reason:
-    if job is None:
-        return Reason("absent", "there is no such job, or its outcome is no longer kept")
+ABSENT = Reason("absent", "there is no such job, or its outcome is no longer kept")
+_NO_WORKER = "no worker is serving its queue"
+_BEHIND_OTHERS = ("behind", "queue-concurrency", "group-concurrency")
+_DUE_AFTER: dict[Ending | None, str] = {
+    Ending.FAILED: "it failed; it runs again at",
+    Ending.SLEPT: "it sleeps until",
+    Ending.SNOOZED: "it snoozed; it runs again at",
+    Ending.INTERRUPTED: "it was interrupted; it runs again at",
+}
+
+
+async def reasons_for(
+    style: Style, backend: Backend, queue: str, jobs: Sequence[Job]
+) -> list[Reason]:
+    """For up to a batch of one queue's jobs."""
+    summary = await backend.send(style, queue, model.Stats())
+    has_workers = bool(await backend.send(style, queue, model.Workers()))
+    names = [*{job.group for job in jobs if job.group}]
+    groups = dict(await backend.send(style, queue, model.Groups(names))) if names else {}
+    reasons = [_explain(j, summary, groups.get(j.group or "", IDLE), has_workers) for j in jobs]
+    if not has_workers and any(reason.code in _BEHIND_OTHERS for reason in reasons):
+        # Any claim would free the places that expired leases hold, so the limit is not the cause.
+        first = await backend.send(style, queue, model.List(State.ACTIVE, 0, 1, False, False))
+        if first and first[0] and first[0].lease_expired:
+            text = f"{_NO_WORKER}, and the lease of {first[0].id} has run out"
+            reasons = [
+                Reason("no-worker", text) if r.code in _BEHIND_OTHERS else r for r in reasons
+            ]
+    return reasons
+
+
+def _explain(job: Job, queue: Summary, group: LimiterState, has_workers: bool) -> Reason:
+    if job.lease_expired:
+        then = "a worker will take it back" if has_workers else _NO_WORKER
+        return Reason("lease-expired", f"its lease has run out, and {then}")
     if job.state is State.ACTIVE and job.stalled == job.attempts:
         return Reason("server-full", "it has started, and waits for room: the server is full")
-    if job.state is State.SCHEDULED and job.at > queue.now and job.full:
-        return _until("server-full", "the server was too full for it; it tries again at", job.at)
     if job.state is State.ACTIVE:
         return Reason("active", "it is running" + ", and was asked to stop" * job.cancelling)
-    if job.state is State.BLOCKED and (job.awaiting or "").startswith("signal:"):
-        others = " or another" * bool(job.wake_on & Wake.SIGNAL)
-        others += f", or for {many(job.waiting, 'other job')}" * bool(job.wake_on & Wake.GATHER)
-        return Reason("signal", f"it waits for the signal {str(job.awaiting)[7:]!r}{others}")
-    if job.state is State.BLOCKED:
-        return Reason("blocked", f"it waits for {many(job.waiting, 'other job')}")
     if job.state is State.SCHEDULED and job.at > queue.now:
-        what = job.last_error if job.deferred else "it failed" if job.failures else None
-        return _until("scheduled", f"{what}; it runs again at" if what else "it is due at", job.at)
-    if job.state not in (State.PENDING, State.SCHEDULED):
+        return _scheduled(job)
+    if job.state is State.BLOCKED and not _has_timed_out(job, queue.now):
+        return _blocked(job)
+    if job.state in FINISHED:
         cause = f": {job.last_error}" if job.last_error and job.state != State.COMPLETED else ""
         return Reason(job.state.value, f"it is {job.state}{cause}")
     own = queue.own._replace(active=queue.sizes[State.ACTIVE])
@@ -65,8 +94,38 @@ def explain(job: Job | None, queue: Summary, group: LimiterState, has_workers: b
     if reason:
         return reason
     if not has_workers:
-        return Reason("no-worker", "no worker is serving its queue")
+        return Reason("no-worker", _NO_WORKER)
     return Reason("waiting", "it waits for its turn and a free worker")
+
+
+def _scheduled(job: Job) -> Reason:
+    if job.full:
+        return _until("server-full", "the server was too full for it; it tries again at", job.at)
+    if job.deferred:
+        return _until("scheduled", f"{job.last_error}; it runs again at", job.at)
+    # Release 0.1.0 notes no ends. If each of its leases ended in a fault, so did the last.
+    failed = Ending.FAILED if job.failures and job.attempts == job.faults else None
+    how = job.last_end.how if job.last_end else failed
+    return _until("scheduled", _DUE_AFTER.get(how, "it is due at"), job.at)
+
+
+def _wakes_at(job: Job) -> int:
+    """When a blocked job goes on at the latest, or 0."""
+    end = job.last_end
+    return job.at + end.delay if job.awaiting and end and end.delay else 0
+
+
+def _has_timed_out(job: Job, now: int) -> bool:
+    return 0 < _wakes_at(job) <= now
+
+
+def _blocked(job: Job) -> Reason:
+    if not (names := job.signals):
+        return Reason("blocked", f"it waits for {many(job.waiting, 'other job')}")
+    text = f"it waits for the signal{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
+    text += f", or for {many(job.waiting, 'other job')}" * bool(job.wake_on & Wake.GATHER)
+    until = _wakes_at(job)
+    return _until("signal", f"{text}, until", until) if until else Reason("signal", text)
 
 
 def _limit(

@@ -9,7 +9,7 @@ from typing import Any
 
 from echomq.backends.base import running
 from echomq.errors import OUTAGES, EchoMQError, JobCancelled, JobTimeout
-from echomq.model import NackKind
+from echomq.model import Ending, NackKind
 from echomq.model.job import SECOND, moment
 from echomq.queue import validation
 from echomq.queue.validation import Duration
@@ -103,7 +103,7 @@ class Context(Durable):
         try:
             emitter = await Emitter.after_earlier_runs(style, self.queue, self.job, self.attempt)
         except OUTAGES as error:  # That is not the job's failure.
-            raise Suspend(NackKind.RELEASE, SECOND) from error
+            raise Suspend(NackKind.RELEASE, SECOND, Ending.INTERRUPTED) from error
         # Of several threads or tasks that come here at once, all get the same one.
         return vars(self).setdefault("emitter", emitter)  # type: ignore[no-any-return]
 

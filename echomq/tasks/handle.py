@@ -54,11 +54,12 @@ class Status(NamedTuple):
     queue: str
     state: State
     since: datetime  # When it entered that state or, while scheduled, when it is due.
-    attempts: int
+    attempts: int  # How many times it has run. Going on after a durable wait does not count.
     failures: int
     lost: int
     progress: Any
     last_error: str | None
+    lease_expired: bool  # It is active, but its worker has stopped renewing its lease.
     tags: dict[str, str]
     enqueued: datetime  # The time in its id.
     started: datetime | None  # This and `worker` are of its current or latest attempt.
@@ -147,6 +148,8 @@ class Handle(Generic[R]):
             raise await self._expired(style)
         if keeps_no_result(job):
             raise ResultExpired(f"{self.id} has keep=0, so its result is never stored")
+        if job.stranded:
+            job = await (await self.locate(style)).with_cause(style, job)
         outcome = outcome_of(self.app.codec, self.id, job)
         if job.state is State.COMPLETED:
             return cast(R, outcome)
@@ -183,11 +186,12 @@ class Handle(Generic[R]):
             queue=queue.name,
             state=job.state,
             since=job.since,
-            attempts=job.attempts,
+            attempts=job.times_run,
             failures=job.failures,
             lost=job.lost,
             progress=progress,
-            last_error=job.last_error,
+            last_error=(await queue.with_cause(style, job)).last_error,
+            lease_expired=job.lease_expired,
             tags=dict(job.tags),
             enqueued=ids.time_of(self.id),
             started=moment(run.started) if run else None,

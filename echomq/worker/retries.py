@@ -9,7 +9,7 @@ import traceback
 from typing import Any
 
 from echomq.errors import JobTimeout, StoreFull
-from echomq.model import Nack, NackKind
+from echomq.model import Ending, Nack, NackKind
 from echomq.model.job import SECOND
 from echomq.queue import validation
 from echomq.tasks import envelope
@@ -104,14 +104,16 @@ def classify(run: Run, error: BaseException) -> Nack:
     if all(map(_is_for_room, leaves(error))):
         return run.nack_as(NackKind.FULL, round(_FOR_ROOM(run.job.full + 1) * SECOND))
     if isinstance(error, Suspend):
-        nack = run.nack_as(error.kind, error.delay, error.signal)
-        return nack._replace(tolerant=error.tolerant, wake_on=error.wake_on)
+        nack = run.nack_as(error.kind, error.delay, error.text)
+        return nack._replace(
+            tolerant=error.tolerant, wake_on=error.wake_on, also_awaiting=error.also_awaiting
+        )
     if isinstance(error, Misfit) or _is_misfit(run, error):
         return _put_off(run, f"cannot take its arguments ({error})")
     parts = leaves(error)
     snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
     if len(snoozes) == len(parts):
-        return run.nack_as(NackKind.RELEASE, max(snoozes))
+        return run.nack_as(NackKind.RELEASE, max(snoozes), Ending.SNOOZED)
     failure = error.split(Snooze)[1] if isinstance(error, BaseExceptionGroup) else None
     delay = _retry_delay(run, failure or error)
     return run.nack_as(
@@ -123,7 +125,7 @@ def classify_stopped(run: Run, stop: Stop) -> Nack:
     """Whatever a job does once it is told to stop is not its outcome: it may have cut corners."""
     if stop is not Stop.TIMEOUT:
         run.error = None
-        return run.nack_as(NackKind.RELEASE)
+        return run.nack_as(NackKind.RELEASE, 0, Ending.INTERRUPTED)
     error = JobTimeout(f"it ran for more than {run.task.policy.timeout:g} s")
     error.__cause__ = run.error  # Which shows where it was.
     return classify(run, error)

@@ -65,13 +65,17 @@ function complete_plain(ids, tokens, results, worker)
   return others
 end
 
-function complete(job, result)
-  if job.x.cancelling then return finish(job, CANCELLED) end
+function complete(job, worker, result)
+  note_run(job, worker)
+  if job.x.cancelling then
+    note_end(job, 'cancelled', 0)
+    return finish(job, CANCELLED)
+  end
   set_result(job, body(result or ''))
   finish(job, COMPLETED)
 end
 
-function block(job, is_join, delay, record, tolerant, wake_on)
+function block(job, is_join, delay, record, tolerant, wake_on, also_awaiting)
   local x, has_children = job.x, bit.band(wake_on, WAKE_GATHER) > 0
   local is_over = wake_on > 0 and (x.woken or (has_children and not x.waiting))
   x.woken, x.signalled = nil, nil
@@ -84,12 +88,16 @@ function block(job, is_join, delay, record, tolerant, wake_on)
     x.tolerant = tolerant or nil
     return check_dependencies(job)
   end
-  x.awaiting = record
+  x.awaiting, x.also_awaiting = record, also_awaiting[1] and also_awaiting
   if delay > 0 then set_timer('w' .. job.id, now + delay) end
 end
 
-function apply_nack(job, kind, delay, text, traceback, tolerant, wake_on)
-  local x = job.x
+function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on, also_awaiting)
+  local x, how = job.x, ending_of(kind, delay, text)
+  if how then
+    note_run(job, worker)
+    note_end(job, x.cancelling and 'cancelled' or how, delay)
+  end
   if x.cancelling then return finish(job, CANCELLED) end
   if kind ~= 'release' or delay > 0 then x.full = kind == 'full' and plus(x.full, 1) or nil end
   if kind == 'defer' then
@@ -103,7 +111,7 @@ function apply_nack(job, kind, delay, text, traceback, tolerant, wake_on)
   if kind == 'die' then
     finish(job, DEAD)
   elseif kind == 'await' or kind == 'join' then
-    block(job, kind == 'join', delay, text, tolerant, wake_on)
+    block(job, kind == 'join', delay, text, tolerant, wake_on, also_awaiting)
   else
     ready(job, now + delay)
   end
@@ -112,24 +120,21 @@ end
 -- `others` are the positions of the completions that are not plain.
 function settle_others(others, ids, tokens, results, nacks, tasks, worker)  -- Lazy
   local refused, nack_ids = {}, {}
-  local function end_lease(position, has_started, apply, id, token, ...)
+  local function end_lease(position, apply, id, token, ...)
     local verdict, job = fence(id, token)
     if verdict == 'ok' then
       leave(job)
-      if has_started then note_run(job, worker) end
       job.task = task_at(tasks, position)
-      apply(job, ...)
+      apply(job, worker, ...)
       job.task = nil
     else
       refused[#refused + 1], refused[#refused + 2] = position - 1, verdict
     end
   end
-  for _, n in ipairs(others) do end_lease(n, true, complete, ids[n], tokens[n], results[n]) end
+  for _, n in ipairs(others) do end_lease(n, complete, ids[n], tokens[n], results[n]) end
   for n, nack in ipairs(nacks) do nack_ids[n] = nack[1] end
   load_rows(nack_ids)
-  for n, nack in ipairs(nacks) do
-    end_lease(#ids + n, nack[3] ~= 'release' or nack[4] > 0, apply_nack, unpack(nack))
-  end
+  for n, nack in ipairs(nacks) do end_lease(#ids + n, apply_nack, unpack(nack)) end
   return refused
 end
 
@@ -153,6 +158,7 @@ function reap(time)  -- Lazy
     local x = job.x
     leave(job)
     note_run(job, 0)
+    note_end(job, 'lost', 0)
     log_fault(job, 'its worker lost the lease', '')
     x.lost, x.leaked = plus(x.lost, 1), true
     if x.cancelling then

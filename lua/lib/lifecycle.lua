@@ -37,7 +37,7 @@ function leave(job)
     Q.kept = Q.kept - weight_of(job)
   elseif x.awaiting or x.wake_on then
     set_timer('w' .. job.id, nil)
-    x.awaiting, x.wake_on = nil, nil
+    x.awaiting, x.also_awaiting, x.wake_on = nil, nil, nil
   end
 end
 

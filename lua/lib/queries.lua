@@ -26,14 +26,29 @@ function has_lapsed(job)
   return is_kept(job.state) and not job.x.pins and job.at + lifetime(job) <= now
 end
 
--- Replies with the joined ids and a row, or false, for as many as fit.
+-- Those of some active jobs whose leases have run out. It reads the expired leases or the live
+-- ones, whichever are fewer; only if there are thousands of both may it miss some.
+function expired_among(ids)  -- Lazy
+  local count, most = call('ZCOUNT', K.active, '-inf', digits(now)), 16 * BATCH
+  local live = call('ZCARD', K.active) - count
+  local by_live, listed, expired = live < count and live <= most, {}, {}
+  local skip, length = by_live and count or 0, by_live and live or math.min(count, most)
+  for _, id in ipairs(range_of(K.active, skip, length)) do listed[id] = true end
+  for _, id in ipairs(ids) do
+    if (listed[id] or false) ~= by_live then expired[#expired + 1] = id end
+  end
+  return expired
+end
+
+-- Replies with the joined ids; a row, or false, for as many as fit; and the ids of expired leases.
 function page_of_jobs(ids, payloads, results)
-  local found, bodies, size = {}, {}, 0
+  local found, bodies, active, size = {}, {}, {}, 0
   load_rows(ids)
   for n, id in ipairs(ids) do
     if size >= BYTES then break end
     local job = load_job(id)
     found[n] = job and not has_lapsed(job) and rows[id] or false
+    if found[n] and job.state == ACTIVE then active[#active + 1] = id end
     if found[n] and payloads then
       size = size + payload_size(job)
       list_payload(bodies, id, job.x)
@@ -44,7 +59,7 @@ function page_of_jobs(ids, payloads, results)
     end
   end
   if bodies[1] then attach_bodies(bodies) end
-  return {table.concat(ids, ' ', 1, #found), found}
+  return {table.concat(ids, ' ', 1, #found), found, active[1] and expired_among(active) or active}
 end
 
 function totals()

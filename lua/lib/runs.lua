@@ -1,6 +1,7 @@
 -- A job's last attempts. `runs` is flat: a token, when it started, its worker's key, and so on.
 -- To save bytes, each but the last has the time until the next, and `true` for the same worker.
--- Uses: tuning
+-- `ends` has an array for each that did not complete: token, how, attempt, time taken, delay.
+-- Uses: store, tuning
 
 function has_run(runs, token)  -- Inline
   return runs[#runs - 2] == token
@@ -18,4 +19,26 @@ function note_run(job, worker)
   runs[last + 1], runs[last + 2], runs[last + 3] = job.attempts, job.at, worker
   job.x.runs = runs
   return true
+end
+
+-- For a job that has just left `active`, before its failure is counted.
+function note_end(job, how, delay)
+  local x = job.x
+  local attempt = (x.failures or 0) + (x.lost or 0) + 1
+  x.ends = x.ends or {}
+  if #x.ends >= MAX_RUNS then table.remove(x.ends, 1) end
+  x.ends[#x.ends + 1] = {job.attempts, how, attempt, math.max(now - job.at, 0), delay}
+  if how == 'snoozed' or how == 'interrupted' then x.restarts = plus(x.restarts, 1) end
+end
+
+-- Nothing for a claim that is given back.
+function ending_of(kind, delay, text)
+  if kind ~= 'release' then
+    return ({
+      retry = 'failed', die = 'failed', defer = 'deferred', full = 'full', await = 'waited',
+      join = 'gathered',
+    })[kind]
+  end
+  local is_named = text == 'slept' or text == 'snoozed' or text == 'interrupted'
+  return (is_named or text == 'deferred') and text or delay > 0 and 'snoozed'
 end

@@ -405,7 +405,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
         if lease := self.start_new(queue):
             for name in early:
                 self.both(queue, model.Signal(lease[0], name, b"early"))
-            nack = model.Nack(*lease, NackKind.AWAIT, timeout, "n", wake_on=wake_on)
+            nack = model.Nack(*lease, NackKind.AWAIT, timeout, "n", "", False, wake_on, late[:2])
             self.exchange(queue, model.Exchange(nacks=[nack]))
             for name in late:
                 self.both(queue, model.Signal(lease[0], name, b"late"))
@@ -435,6 +435,15 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.enqueue(queue, [(Options(group=group), [b"next"])])
             self.exchange(queue, model.Exchange(nacks=[model.Nack(*lease, kind, delay, "n")]))
             self.claim(queue, 6, 0, 0)
+
+    @rule(queue=queues, how=st.sampled_from(model.Ending), times=st.sampled_from([1, 11]))
+    def release_with_a_reason(self, queue, how, times):
+        lease = self.start_new(queue)
+        for _ in range(times):
+            if lease:
+                nack = model.Nack(*lease, NackKind.RELEASE, 0, how)
+                self.exchange(queue, model.Exchange(nacks=[nack]))
+                lease = self.start(queue, lease[0])
 
     @rule(queue=queues, kind=st.sampled_from([None, *NackKind]))
     def cancel_a_running_job(self, queue, kind):
@@ -726,6 +735,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, model.List(name, 2, 3, results=False))
         self.both(queue, model.List(State.PENDING, 0, 0))
         self.both(queue, model.Sizes())
+        self.both(queue, model.Unfinished(3))
         self.both(queue, model.TaskCounts())
         self.both(queue, model.WorkerNames())
         for wanted in ([("a", "1")], [("a", "1"), ("é", "")], [("a", "12")]):

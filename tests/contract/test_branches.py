@@ -23,7 +23,7 @@ from echomq import (
 )
 from echomq.tasks.introspection import shortest_timeout
 from echomq.tasks.steps import branches
-from tests.support import PATIENCE, working
+from tests.support import PATIENCE, claims_of, working
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_step_beside_a_sleep_runs_once(world, start, note, join, executor):
     assert (handle.status().state, world.ran) == (State.SCHEDULED, ["charge"])
     world.later(60, "a")
     assert (handle.result(0), world.ran) == (["charge", None], ["charge"])
-    assert handle.status().attempts == 2
+    assert claims_of(handle) == 2
     world.assert_no_leftovers()
 
 
@@ -220,7 +220,7 @@ def test_each_branch_goes_on_when_its_own_wait_ends(world, start, note):
         event()
         world.work("a")
         assert world.ran == expected
-    assert (handle.result(0), handle.status().attempts) == (None, 7)
+    assert (handle.result(0), claims_of(handle)) == (None, 7)
     world.assert_no_leftovers()
 
 
@@ -364,7 +364,7 @@ def test_a_wait_ends_in_place_while_another_branch_is_busy(world, start, kind):
             with contextlib.suppress(TimeoutError):
                 assert handle.result(0.1) == "wait"
                 break
-    assert (handle.status().state, handle.status().attempts) == (State.COMPLETED, 1)
+    assert (handle.status().state, claims_of(handle)) == (State.COMPLETED, 1)
 
 
 @pytest.mark.parametrize("how", ["wait_for", "timeout", "nested", "anyio", "wait", "sleep"])

@@ -8,6 +8,7 @@ import pytest
 from echomq import JobFailed, State, current, model
 from echomq.tasks.context import running
 from tests.flows.world import QUEUES, Died
+from tests.support import claims_of
 
 
 def parent_of(world, calls, *, allow_failures=False, **options):
@@ -135,7 +136,7 @@ def test_children_that_cannot_be_admitted_fail_the_parent_with_no_retry(world, c
     world.work()
     with pytest.raises(JobFailed, match=complaint):
         handle.result(0)
-    assert handle.status().attempts == 1
+    assert claims_of(handle) == 1
 
 
 def test_a_crash_at_any_step_of_a_gather_runs_each_child_once(world):

@@ -13,7 +13,7 @@ from pydantic import SecretStr
 
 import echomq
 from echomq import InvalidInput, TooLarge, inspection, model
-from echomq.model import Options, Run
+from echomq.model import Options, RunStart
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, MAX_NAMES, MAX_RUNS, SCAN_BATCH
 
@@ -251,7 +251,7 @@ def test_a_job_has_its_last_attempts(queue, clock):
     id, runs = queue.enqueue(b"x", keep=60).id, []
     for _ in range(MAX_RUNS + 1):
         job = queue.claim(lease=1)
-        runs.append(Run(job.attempts, job.at, 0))
+        runs.append(RunStart(job.attempts, job.at, 0))
         clock.advance(2)
         queue.fail(id, job.attempts, retry_in=0) if job.attempts % 2 else queue.reap()
     assert queue.get(id).runs == tuple(runs[1:])

@@ -130,7 +130,7 @@ def test_a_misuse_fails_the_job_by_name_with_no_retry(start, complaint, misuse):
     handle = start(lambda: misuse(current()), name="job")
     with pytest.raises(JobFailed, match=complaint):
         handle.result(0)
-    assert handle.status().attempts == 1
+    assert claims_of(handle) == 1
 
 
 def test_a_batch_has_no_steps_as_its_retry_may_hold_other_items(world):
@@ -210,7 +210,7 @@ def test_a_job_waits_for_a_signal_to_its_id(world, start, timeout):
     handle = start(approval(timeout), retries=0)
     assert handle.signal("something else")
     world.later(59, "a")
-    assert (handle.status().attempts, handle.why().code) == (1, "signal")
+    assert (claims_of(handle), handle.why().code) == (1, "signal")
     assert world.app.handle(handle.id).signal("approval", ("yes", 1))
     assert not handle.signal("approval", "again")
     world.work("a")
@@ -223,7 +223,7 @@ def test_a_signal_sent_before_the_job_starts_counts(world):
     handle = world.app.task(approval(0), queue="a").enqueue()
     assert asyncio.run(handle.asignal("approval"))
     world.work("a")
-    assert (handle.result(0), handle.status().attempts) == (None, 1)
+    assert (handle.result(0), claims_of(handle)) == (None, 1)
 
 
 @pytest.mark.parametrize("timeout", [None, 0, 60])

@@ -17,7 +17,7 @@ import echomq
 from echomq import inspection
 from echomq.backends.valkey import credentials
 from echomq.worker import heartbeat
-from tests.support import PATIENCE, both_styles, connected, working
+from tests.support import PATIENCE, both_styles, claims_of, connected, working
 from tests.topologies.hosts import at_once, refusal
 from tests.wire.test_connecting import told
 from tools.proxy import Proxy
@@ -208,7 +208,7 @@ def test_a_worker_that_cannot_sign_in_is_unlisted_and_keeps_its_outcome(
         wait_until(lambda: not inspection.workers(admin), "it to leave the list")
         tokens.fault = None
         assert handle.result(PATIENCE) is True
-        assert handle.status().attempts == 1
+        assert claims_of(handle) == 1
         wait_until(lambda: [w for w in inspection.workers(admin) if not w.problem()], "its health")
     assert SECRET not in caplog.text
 

@@ -7,7 +7,7 @@ import pytest
 
 from echomq import App, Worker, WornOut
 from echomq.worker import fetcher
-from tests.support import PATIENCE, calls_of, falls_idle, reaches, working
+from tests.support import PATIENCE, calls_of, claims_of, falls_idle, reaches, working
 from tools.waiting import wait_until
 
 
@@ -56,7 +56,7 @@ def test_a_job_is_leased_with_no_word_from_the_worker_and_outlives_a_lost_reply(
         proxy.resume()
         proxy.cut()
         handle.result(PATIENCE)
-    assert (ran, handle.status().attempts) == (["once"], 1)
+    assert (ran, claims_of(handle)) == (["once"], 1)
 
 
 def test_a_job_that_it_took_unheard_as_the_worker_stopped_is_given_back(
@@ -91,7 +91,7 @@ def test_a_worker_that_stopped_in_an_outage_claims_nothing_after_it(app, note, p
         lambda: all(t in before or t.name != "echomq-waiter" for t in threading.enumerate()),
         "its last wait to end",
     )
-    assert (handle.status().state, handle.status().attempts) == ("pending", 0)
+    assert (handle.status().state, claims_of(handle)) == ("pending", 0)
 
 
 def test_a_worker_that_is_running_a_job_is_not_given_one_unasked(
@@ -119,7 +119,7 @@ def test_it_takes_no_more_jobs_than_there_are_slots(app, note, own_server, gate)
         gate.set()
         for handle in handles:
             handle.result(PATIENCE)
-    assert [handle.status().attempts for handle in handles] == [1] * 5
+    assert [claims_of(handle) for handle in handles] == [1] * 5
 
 
 def test_a_batch_that_is_forming_leaves_no_claim_for_the_slot_that_it_will_take(

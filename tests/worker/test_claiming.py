@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from echomq import gather
-from tests.support import PATIENCE
+from tests.support import PATIENCE, claims_of
 from tools.waiting import wait_until
 
 
@@ -92,7 +92,7 @@ def test_a_busy_worker_leaves_slow_jobs_for_others(app, work, gate):
     handles = app.enqueue_many(hold.prepare() for _ in range(10))
     work(concurrency=2)
     wait_until(lambda: app.queue().counts().active, "the first claim")
-    assert [handle.status().attempts for handle in handles] == [1] * 2 + [0] * 8
+    assert [claims_of(handle) for handle in handles] == [1] * 2 + [0] * 8
 
 
 def test_a_mixed_load_on_several_workers_runs_each_job_once(app, work):

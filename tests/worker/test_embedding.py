@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from echomq import App, InvalidInput, Worker, model
-from tests.support import PATIENCE
+from tests.support import PATIENCE, claims_of
 from tools.waiting import wait_until
 
 
@@ -87,7 +87,7 @@ def test_a_worker_that_has_stopped_waiting_on_its_queues_claims_nothing(app):
     asyncio.run(host())
     handle = task.enqueue()
     wait_until(lambda: not threads(), "its last wait to end")
-    assert (handle.status().state, handle.status().attempts) == ("pending", 0)
+    assert (handle.status().state, claims_of(handle)) == ("pending", 0)
 
 
 def test_a_worker_runs_again_but_not_twice_at_once(app):

@@ -251,6 +251,8 @@ def _jobs(value: Any, command: Any, bodies: ReadBodies) -> list[Job | None]:
     found = read_jobs(
         [id for id, r in zip(ids, rows, strict=True) if r], [*filter(None, rows)], bodies
     )
+    if expired := {id.decode() for id in value[2]}:
+        found = [job._replace(lease_expired=job.id in expired) for job in found]
     jobs = iter(found if results else [job._replace(result=b"") for job in found])
     return [next(jobs) if row else None for row in rows]
 
@@ -363,6 +365,10 @@ def _records(value: Any, _: Any, bodies: ReadBodies) -> list[tuple[str, bytes]]:
     return [(name.decode(), bodies[name]) for name in value]
 
 
+def _unfinished(value: Any, *_: Any) -> dict[model.State, list[str]]:
+    return {STATES[letter]: ids.decode().split() for letter, ids in value.items()}
+
+
 def _links(value: Any, *_: Any) -> list[model.Page | None]:
     return [read_page(page) if page else None for page in value]
 
@@ -415,6 +421,7 @@ COMMANDS: dict[type, Entry] = {
     model.Tagged: Entry("tagged", _scanned, reads_only=True),
     model.TaskCounts: Entry("task_counts", _task_counts, reads_only=True),
     model.Trim: Entry("trim", durable=False),
+    model.Unfinished: Entry("unfinished", _unfinished, reads_only=True),
     model.Watch: Entry("watch", _jobs, durable=False),
     model.WorkerNames: Entry(
         "worker_names", lambda v, *_: [*map(bytes.decode, v)], reads_only=True

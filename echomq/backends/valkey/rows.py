@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from echomq.model import Channel, Extent, Job, LimiterState, Page, Run, State
+from echomq.model import Channel, Ending, Extent, Job, LimiterState, Page, RunEnd, RunStart, State
 from echomq.model.job import SECOND
 from echomq.model.search import Brief
 
@@ -84,16 +84,22 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
         extras["tags"] = tuple(sorted(extras["tags"].items()))
     if runs := extras.get("runs"):
         extras["runs"] = _read_runs(runs)
+    if ends := extras.get("ends"):
+        extras["ends"] = tuple(RunEnd(token, Ending(how), *rest) for token, how, *rest in ends)
+    if "also_awaiting" in extras:
+        extras["also_awaiting"] = tuple(extras["also_awaiting"])
     rest = tuple(map(extras.get, _EXTRAS, _DEFAULTS))
     return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 
 
-def _read_runs(flat: list[Any]) -> tuple[Run, ...]:
+def _read_runs(flat: list[Any]) -> tuple[RunStart, ...]:
     """Each but the last is stored as its difference from the next."""
-    runs = [Run(*flat[-3:])]
+    runs = [RunStart(*flat[-3:])]
     for n in range(len(flat) - 6, -1, -3):
         (token, gap, worker), later = flat[n : n + 3], runs[-1]
-        runs.append(Run(token, later.started - gap, later.worker if worker is True else worker))
+        runs.append(
+            RunStart(token, later.started - gap, later.worker if worker is True else worker)
+        )
     return tuple(runs[::-1])
 
 

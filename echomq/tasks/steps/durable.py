@@ -16,7 +16,7 @@ import msgpack
 from echomq import model
 from echomq.backends.base import running
 from echomq.errors import OUTAGES, EchoMQError, InvalidInput, SignalTimeout, StoreError
-from echomq.model import Job, NackKind, State
+from echomq.model import Ending, Job, NackKind, State
 from echomq.model.job import FINISHED, FOREVER, SECOND
 from echomq.queue import validation
 from echomq.queue.budget import is_out_of_memory
@@ -347,7 +347,7 @@ class Journal:
             return error
         text = "%s %s is put off at %s, with no retry spent: %s"
         logger.warning(text, self.run.task.name, self.run.job.id, record, error)
-        return Suspend(NackKind.RELEASE, SECOND)
+        return Suspend(NackKind.RELEASE, SECOND, Ending.INTERRUPTED)
 
     def _open(self, style: Style, record: str) -> Operation:
         if not style.blocking:

@@ -12,7 +12,7 @@ import msgpack
 
 from echomq import model
 from echomq.errors import Stale
-from echomq.model import NackKind, Verdict, Wake
+from echomq.model import Ending, NackKind, Verdict, Wake
 from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Queue, headroom
@@ -23,6 +23,7 @@ from echomq.tasks.retries import Fail
 from echomq.tasks.task import Task
 
 ORDER = "order:results"  # The record of the order in which parallel branches had their results.
+_NAMED_SIGNALS = 20  # How many of the signals that a job waits for are named in its row.
 
 
 class Attempt(headroom.Writer):
@@ -54,9 +55,10 @@ class Suspend(BaseException):
 
     kind: NackKind
     delay: int = 0
-    signal: str = ""
+    text: str = ""  # This and the rest are as in `Nack`.
     tolerant: bool = False
     wake_on: int = 0
+    also_awaiting: Sequence[str] = ()
 
 
 class Wait(NamedTuple):
@@ -86,10 +88,11 @@ def suspension_for(waits: list[Wait], now: int, has_branches: bool) -> BaseExcep
         wake_on |= Wake.GATHER if all(gathers) else Wake.GATHER | Wake.FAILURE
     if signals or (gathers and delay):
         signal = signals[0] if signals else "children"
-        return Suspend(NackKind.AWAIT, delay, signal, wake_on=int(wake_on))
+        others = signals[1:_NAMED_SIGNALS]
+        return Suspend(NackKind.AWAIT, delay, signal, False, int(wake_on), others)
     if gathers:
         return Suspend(NackKind.JOIN, tolerant=True, wake_on=int(wake_on))
-    return Suspend(NackKind.RELEASE, delay)
+    return Suspend(NackKind.RELEASE, delay, Ending.SLEPT)
 
 
 class Order:

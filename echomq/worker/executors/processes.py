@@ -21,7 +21,7 @@ import psutil
 
 from echomq.errors import EchoMQError
 from echomq.forks import keep_from_children
-from echomq.model import Channel, NackKind
+from echomq.model import Channel, Ending, NackKind
 from echomq.model.job import SECOND
 from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.tasks.app import App
@@ -318,7 +318,7 @@ class Isolation(Processes):
         run.started, delay = time.monotonic(), random.uniform(0.1, 1)
         run.source.due_back_at = run.started + 1.1
         for member in run.members or (run,):
-            member.nack = member.nack_as(NackKind.RELEASE, round(delay * SECOND))
+            member.nack = member.nack_as(NackKind.RELEASE, round(delay * SECOND), Ending.DEFERRED)
 
     def _run_here(self, run: Run) -> None:
         mine, deadline = {run, *run.members}, time.monotonic() + _EXIT_TIMEOUT
