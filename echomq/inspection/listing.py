@@ -154,6 +154,11 @@ class JobRow:
     tags: dict[str, str]
     started: datetime | None  # Its current or latest attempt.
     ended: datetime | None
+    attempts: int  # How many times it has run.
+    token: int  # Of its latest lease.
+    lease_expired: bool
+    stranded: bool  # It died of a dependency, so it cannot be replayed itself.
+    dependants: int  # How many jobs depend on it directly, and still need it.
 
     @classmethod
     def of(cls, queue: str, job: Job) -> JobRow:
@@ -175,6 +180,11 @@ class JobRow:
             tags=dict(job.tags),
             started=moment(run.started) if (run := job.last_run) else None,
             ended=job.since if job.state in FINISHED else None,
+            attempts=job.times_run,
+            token=job.attempts,
+            lease_expired=job.lease_expired,
+            stranded=job.stranded,
+            dependants=job.pins,
         )
 
 

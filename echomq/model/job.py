@@ -238,7 +238,7 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     def signals(self) -> list[str]:
         """The names of the signals that it is blocked on."""
         records = (self.awaiting, *self.also_awaiting) if self.awaiting else ()
-        return [name.removeprefix("signal:") for name in records if name.startswith("signal:")]
+        return sorted(r.removeprefix("signal:") for r in records if r.startswith("signal:"))
 
     @property
     def times_run(self) -> int:

@@ -165,7 +165,7 @@ def test_a_job_that_waits_for_two_signals_needs_both(world, start, join, order):
         return await join(job.await_for("legal"), job.await_for("finance"))
 
     handle = start(job)
-    assert handle.why().text.endswith("or another")
+    assert handle.why().text == "it waits for the signals 'finance', 'legal'"
     for name in order:
         world.later(10**6, "a")
         assert (handle.status().state, handle.why().code) == (State.BLOCKED, "signal")

@@ -8,6 +8,7 @@ import pytest
 
 from echomq import JobFailed, LeaseLost, SignalTimeout, State, TooLarge, current, model
 from echomq.model.tuning import MAX_RECORDS, ROW_WEIGHT
+from tests.support import claims_of
 
 
 @dataclass

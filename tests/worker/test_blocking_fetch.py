@@ -75,8 +75,8 @@ def test_a_job_that_it_took_unheard_as_the_worker_stopped_is_given_back(
 def test_a_worker_that_has_stopped_claims_nothing(app, note, own_server):
     with working(app):
         falls_idle(own_server)
-    status = note.enqueue("late").status()
-    assert (status.state, status.attempts) == ("pending", 0)
+    handle = note.enqueue("late")
+    assert (handle.status().state, claims_of(handle)) == ("pending", 0)
 
 
 def test_a_worker_that_stopped_in_an_outage_claims_nothing_after_it(app, note, proxy, own_server):
