@@ -27,7 +27,7 @@ _SECTIONS = {
     },
     "Manage": {
         "jobs": "replay cancel remove",
-        "job": "signal",
+        "job": "promote signal",
         "limits": "pause resume limit",
         "queues": "purge",
     },

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import sys
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ from echomq import inspection
 from echomq.cli import Exit, Failure
 from echomq.cli.session import Session, operation, tags_option, views
 from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
-from echomq.inspection import JobBuilder, NewJob
+from echomq.inspection import JobBuilder, NewJob, parse_json
 from echomq.model import Admission, Receipt
 from echomq.queue import validation
 from echomq.queue.validation import shown
@@ -99,7 +98,7 @@ def _read(builder: JobBuilder, file: BinaryIO) -> dict[int, NewJob]:
             raise InvalidInput(f"line {number} is not UTF-8: save the file as UTF-8") from None
         if not text:
             continue
-        value = _parse(f"line {number}", text)
+        value = parse_json(f"line {number}", text, "")
         if not isinstance(value, list | dict):
             raise InvalidInput(
                 f"line {number} must be an array of arguments or an object of keywords, "
@@ -163,40 +162,10 @@ def _wait(session: Session, jobs: list[dict[str, Any]], timeout: float | None) -
     return code
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{shown(text)} is not a finite number")
-    return number
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {shown(key)} is there twice")
-        found[key] = value
-    return found
-
-
-_DECODER = json.JSONDecoder(
-    parse_float=_finite, parse_constant=_finite, object_pairs_hook=_without_repeats
-)
-
-
-def _parse(what: str, text: str, hint: str = "") -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.lower().removesuffix(' at')} at column {error.pos + 1}{hint}"
-    except (ValueError, RecursionError) as error:
-        cause = str(error)
-    raise InvalidInput(f"{what} is not JSON: {cause}: {shown(text.strip())}")
-
-
 def json_value(what: str, text: str) -> Any:
     if text.startswith("-") and not text[1:2].isdigit():
         raise InvalidInput(f"there is no option {shown(text)}")
-    return _parse(what, text, """ (text needs its quotes, as in '"text"')""")
+    return parse_json(what, text)
 
 
 def _from_argv(argv: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:

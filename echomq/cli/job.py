@@ -1,9 +1,10 @@
-"""The commands for one job, `job` and `signal`, and changing jobs that are named by id."""
+"""The commands `job`, `promote` and `signal`, and changing jobs that are named by id."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import click
 
@@ -11,8 +12,8 @@ from echomq import inspection
 from echomq.cli import Exit, Failure
 from echomq.cli.enqueue import json_value
 from echomq.cli.session import Session, job_queue_option, no_such_job, operation, views
-from echomq.errors import ReplayRefused
 from echomq.ids import validate
+from echomq.inspection import Change
 from echomq.model import State
 from echomq.queue import Queue
 
@@ -21,27 +22,33 @@ from echomq.queue import Queue
 @click.argument("id")
 @job_queue_option
 @click.option("--tracebacks", is_flag=True, help="Show every traceback, not only the last.")
-def job(session: Session, id: str, queue: str | None, tracebacks: bool) -> None:
+@click.option("--cursor", type=click.IntRange(min=0), help="Go on listing what it depends on.")
+def job(session: Session, id: str, queue: str | None, tracebacks: bool, cursor: int | None) -> None:
     """Show a job's arguments, errors and why it is not running."""
     found = session.queue_of(id, queue)
     detail = inspection.job_detail(found, id)
     if detail is None:
         raise no_such_job(id)
-    flow = inspection.flow_graph(session.bus, found.name, id, 30) if detail.in_flow else None
-    data = {**vars(detail.job), **vars(detail), "flow": flow}
+    status = inspection.flow_status(session.bus, found.name, id, offset=cursor or 0)
+    first = status.paths if status else ()
+    flow = inspection.flow_graph(session.bus, found.name, id, 30, first) if detail.in_flow else None
+    data = {**vars(detail.job), **vars(detail), "flow": flow, "dependencies": status}
     del data["job"]
-    session.show(data, lambda: views.job(detail, flow, tracebacks))
+    session.show(data, lambda: views.job(detail, flow, status, tracebacks))
 
 
 def _each(
-    session: Session, ids: Sequence[str], queue: str | None, act: Callable[[Queue, str], str]
+    session: Session, ids: Sequence[str], queue: str | None, act: Callable[[Queue, str], Change]
 ) -> None:
-    """`act` says what it did, or raises why not. One job's refusal does not stop the others."""
+    """One job's refusal does not stop the others."""
     outcomes = []
     for id in [validate(id) for id in dict.fromkeys(ids)]:
         try:
-            outcomes.append({"id": id, "ok": True, "text": act(session.queue_of(id, queue), id)})
-        except (Failure, ReplayRefused) as refusal:
+            change = act(session.queue_of(id, queue), id)
+            if not change.changed:
+                raise Failure(f"{id} {change.text}")
+            outcomes.append({"id": id, "ok": True, "text": change.text})
+        except Failure as refusal:
             outcomes.append({"id": id, "ok": False, "text": str(refusal)})
             click.echo(f"Error: {refusal}", err=True)
     session.say(outcomes, *(f"{each['id']} {each['text']}" for each in outcomes if each["ok"]))
@@ -49,33 +56,53 @@ def _each(
         sys.exit(Exit.NO)
 
 
+def _is_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def _confirmed(queue: Queue, id: str, verb: str, yes: bool) -> State | None:
+    """At a terminal, ask before doing more harm than the command says. Gives the state shown."""
+    if yes or not _is_terminal() or not (job := queue.get(id)):
+        return None
+    harms = [inspection.dependants_of(queue, job).warning]
+    harms += ["it can then never be replayed"] * (verb == "Cancel" and job.state is State.DEAD)
+    if not (harm := ", and ".join(filter(None, harms))):
+        return None
+    if not click.confirm(f"{verb} {id}, which is {job.state}? If so, {harm}", err=True):
+        raise Failure(f"{id} is left as it was")
+    return job.state
+
+
 def replay_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
-    def one(found: Queue, id: str) -> str:
-        found.replay(id)
-        return "is pending again"
+    _each(session, ids, queue, inspection.replay_job)
+
+
+def cancel_ids(
+    session: Session, ids: Sequence[str], queue: str | None, flow: bool, yes: bool = False
+) -> None:
+    def one(found: Queue, id: str) -> Change:
+        if not flow:
+            return inspection.cancel_job(found, id, _confirmed(found, id, "Cancel", yes))
+        if not session.app.handle(id, found.name).cancel(flow=True):
+            return Change(False, "has already finished")
+        return Change(True, "is cancelled, with what was left of its flow")
 
     _each(session, ids, queue, one)
 
 
-def cancel_ids(session: Session, ids: Sequence[str], queue: str | None, flow: bool) -> None:
-    def one(found: Queue, id: str) -> str:
-        if not session.app.handle(id, found.name).cancel(flow=flow):
-            raise Failure(f"{id} has already finished")
-        if flow:
-            return "is cancelled, with what was left of its flow"
-        job = found.get(id)
-        return "is asked to stop" if job and job.state is State.ACTIVE else "is cancelled"
+def remove_ids(session: Session, ids: Sequence[str], queue: str | None, yes: bool = False) -> None:
+    def one(found: Queue, id: str) -> Change:
+        return inspection.remove_job(found, id, _confirmed(found, id, "Remove", yes))
 
     _each(session, ids, queue, one)
 
 
-def remove_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
-    def one(found: Queue, id: str) -> str:
-        if not found.remove(id):
-            raise Failure(f"{id} has already gone")
-        return "is removed"
-
-    _each(session, ids, queue, one)
+@operation()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@job_queue_option
+def promote(session: Session, ids: tuple[str, ...], queue: str | None) -> None:
+    """Run scheduled jobs now, ending their delay or backoff."""
+    _each(session, ids, queue, inspection.run_job_now)
 
 
 @operation(ignore_unknown_options=True)  # So that -1 is a value.
@@ -86,10 +113,5 @@ def remove_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
 def signal(session: Session, id: str, name: str, value: str, queue: str | None) -> None:
     """Send a job the signal that it waits for. VALUE is JSON."""
     parsed = json_value("the value", value)
-
-    def one(found: Queue, id: str) -> str:
-        if not session.app.handle(id, found.name).signal(name, parsed):
-            raise Failure(f"{id} has finished, or has already had the signal {name!r}")
-        return f"has the signal {name!r}"
-
-    _each(session, [id], queue, one)
+    send = partial(inspection.signal_job, session.app, name=name, value=parsed)
+    _each(session, [id], queue, send)

@@ -7,9 +7,12 @@ escaping it is the job of whatever shows it.
 
 # Each module's `__all__` says what it adds.
 # ruff: noqa: F403
+from echomq.inspection.actions import *
 from echomq.inspection.detail import *
 from echomq.inspection.enqueue import *
+from echomq.inspection.flows import *
 from echomq.inspection.groups import *
+from echomq.inspection.json_input import *
 from echomq.inspection.limits import *
 from echomq.inspection.listing import *
 from echomq.inspection.memory import *
@@ -17,4 +20,5 @@ from echomq.inspection.previews import *
 from echomq.inspection.queues import *
 from echomq.inspection.schedules import *
 from echomq.inspection.tasks import *
+from echomq.inspection.timeline import *
 from echomq.inspection.workers import *

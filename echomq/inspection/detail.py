@@ -1,36 +1,38 @@
-"""Everything about one job, and the part of its flow that is nearest to it."""
+"""Everything about one job, apart from its flow."""
 
 from __future__ import annotations
 
-import graphlib
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from echomq import ids, model
 from echomq.errors import InvalidInput, ResultExpired
 from echomq.inspection import previews
-from echomq.inspection.listing import SCAN_BYTES, JobRow, with_payloads
-from echomq.inspection.previews import Preview, task_of, to_json
-from echomq.model import Job, Side, State
-from echomq.model.job import moment
-from echomq.model.tuning import BATCH
-from echomq.queue import Bus, Queue, Reason, validation
-from echomq.queue.watching import Key, by_queue
-from echomq.styles import BLOCKING, block
+from echomq.inspection.actions import is_asleep
+from echomq.inspection.flows import Dependants, dependants_of
+from echomq.inspection.listing import SCAN_BYTES, JobRow
+from echomq.inspection.previews import Preview, to_json
+from echomq.inspection.timeline import JobRun, attempt_of, runs_of
+from echomq.model import Job, State
+from echomq.model.job import FINISHED, moment
+from echomq.queue import Bus, Queue, Reason
+from echomq.queue.reasons import reasons_for
+from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks.codec import PreviewCodec
-from echomq.tasks.flow_graph import read_links
-from echomq.tasks.streams import LogEntry, read_log
-from echomq.wording import stamp
+from echomq.tasks.steps.children import first_children
+from echomq.tasks.steps.records import ORDER
+from echomq.tasks.streams import LogEntry, read_chunks, read_log
+from echomq.wording import many, stamp
 
 __all__ = [
     "Attempt",
-    "FlowGraph",
-    "FlowNode",
     "JobDetail",
     "Step",
+    "StreamPart",
     "find_job",
-    "flow_graph",
     "job_detail",
     "json_of",
     "result_of",
@@ -38,7 +40,8 @@ __all__ = [
 
 _STEP = 500
 _MAX_HEADERS = 50
-_LEAST_PAGES = 8  # Of one job's links. A page is for one queue, so it may be far from full.
+_NAMED_CHILDREN = 3
+_LAST_CHUNKS, _LAST_BYTES = 2000, 32_000  # How much of a stream's end is shown.
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Attempt:
     token: int
     error: str
     traceback: str
+    attempt: int  # As `current().attempt` and the log have it.
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,15 @@ class Step:
     kind: str  # "step", "sleep", "signal", "wait" (a signal's deadline), "gather" or "order".
     name: str
     value: str
+    done: bool = True  # False for a sleep, wait or gather that is not known to have ended.
+
+
+@dataclass(frozen=True)
+class StreamPart:
+    """Chunks of one attempt: text chunks joined as they are, and other values a line each."""
+
+    attempt: int
+    text: str
 
 
 @dataclass(frozen=True)
@@ -66,13 +79,20 @@ class JobDetail:
     headers: dict[str, str]
     result: Preview | None  # None until it has completed.
     progress: Preview | None
-    attempts: int  # Every claim, also those that only snoozed or waited.
+    attempts: int  # How many times it has run.
+    timeline: list[JobRun]
+    signals: list[str]  # Those that it waits for.
+    asleep: bool
+    dependants: Dependants
     worker: str | None  # That of its current or latest attempt.
     errors: list[Attempt]  # The last ten, oldest first.
     steps: list[Step]  # Oldest first.
     steps_total: int  # More than are listed if they are huge.
     chunks: int
+    stream: list[StreamPart]  # Its end.
+    stream_skipped: int  # How many chunks come before that.
     logs: list[LogEntry]
+    logs_skipped: int
     unique: str | None
     cost: int
     keep: int
@@ -97,33 +117,48 @@ def find_job(bus: Bus, id: str, queue: str | None = None) -> Queue | None:
     return bus.queue(names[0]) if names else None
 
 
-def job_detail(queue: Queue, id: str) -> JobDetail | None:
+def job_detail(queue: Queue, id: str, *, last_logs: int | None = None) -> JobDetail | None:
+    """With `last_logs`, only so many of the log's entries are read."""
     job = queue.get(id)
     if job is None:
         return None
+    job, faults = block(queue.with_cause(BLOCKING, job)), queue.errors(id)
+    now = queue.backend.run(queue.name, model.Stats()).now
+    logs_skipped = max(job.log.length - last_logs, 0) if last_logs else 0
+    stream, stream_skipped = _stream(queue, job)
     task, arguments, headers = previews.of_payload(job.payload)
     result = previews.of_value if task else previews.of_bytes
     shown = [pair for pair in headers.items() if not str(pair[0]).startswith("@")][:_MAX_HEADERS]
     return JobDetail(
         job=JobRow.of(queue.name, job),
-        why=queue.why(id),
+        why=block(reasons_for(BLOCKING, queue.backend, queue.name, [job]))[0],
         arguments=arguments,
         headers={str(name)[:_STEP]: str(value)[:_STEP] for name, value in shown},
         result=result(job.result) if job.state is State.COMPLETED else None,
         progress=previews.of_value(job.progress) if job.progress else None,
-        attempts=job.attempts,
+        attempts=job.times_run,
+        timeline=runs_of(queue, job, faults),
+        signals=job.signals,
+        asleep=is_asleep(job),
+        dependants=dependants_of(queue, job),
         worker=block(queue.worker_name(BLOCKING, job.last_run)),
-        errors=[Attempt(moment(at), *rest) for at, *rest in queue.errors(id)],  # type: ignore[arg-type]
-        steps=_steps(queue, job),
+        errors=[
+            Attempt(moment(f.at), f.token, f.error, f.traceback, attempt_of(job, faults, n))
+            for n, f in enumerate(faults)
+        ],
+        steps=_steps(queue, job, now),
         steps_total=job.records,
         chunks=job.stream.length,
-        logs=_logs(queue, job),
+        stream=stream,
+        stream_skipped=stream_skipped,
+        logs=_logs(queue, job, logs_skipped),
+        logs_skipped=logs_skipped,
         unique=job.unique,
         cost=job.cost,
         keep=job.keep,
         expires=moment(job.expires) if job.expires else None,
         in_flow=bool(job.parents or job.dependants),
-        now=moment(queue.backend.run(queue.name, model.Stats()).now),
+        now=moment(now),
     )
 
 
@@ -140,101 +175,62 @@ def json_of(packed: bytes) -> Any:
         return to_json(packed)
 
 
-def _logs(queue: Queue, job: Job) -> list[LogEntry]:
+def _logs(queue: Queue, job: Job, after: int) -> list[LogEntry]:
     try:
-        return block(read_log(BLOCKING, queue, job))
+        return block(read_log(BLOCKING, queue, job, after))
     except ResultExpired:  # It has just gone.
         return []
 
 
-def _steps(queue: Queue, job: Job) -> list[Step]:
-    steps: list[Step] = []
+def _stream(queue: Queue, job: Job) -> tuple[list[StreamPart], int]:
+    """The end of the stream, and how many chunks are left out before it."""
+    length, _, size = job.stream
+    after = max(length - min(_LAST_CHUNKS, 2 * _LAST_BYTES * length // max(size, 1) + 1), 0)
+    try:
+        pages = iterate(read_chunks(BLOCKING, queue, job, after, bytes))
+        chunks = [chunk for page in pages for chunk in page]
+    except ResultExpired:
+        return [], length
+    shown: list[tuple[int, str]] = []
+    room, codec = _LAST_BYTES, PreviewCodec()
+    while chunks and room > 0:
+        packed, attempt, _ = chunks.pop()
+        shown.append((attempt, previews.of_chunk(codec, packed)))
+        room -= len(shown[-1][1])
+    parts = groupby(reversed(shown), key=itemgetter(0))
+    return [StreamPart(n, "".join(t for _, t in texts)) for n, texts in parts], after + len(chunks)
+
+
+def _steps(queue: Queue, job: Job, now: int) -> list[Step]:
+    records: dict[str, bytes] = {}
     size = 0
-    while len(steps) < job.records and size < SCAN_BYTES:
-        page = queue.backend.run(queue.name, model.Records(job.id, len(steps)))
+    while len(records) < job.records and size < SCAN_BYTES:
+        page = queue.backend.run(queue.name, model.Records(job.id, len(records)))
         size += sum(len(value) for _, value in page) if page else SCAN_BYTES
-        steps += (_step(*record) for record in page)
-    return steps
+        records.update(page)
+    now = job.at if job.state in FINISHED else now  # A wait that it never finished stays so.
+    return [_step(job, record, records, now) for record in records]
 
 
-def _step(record: str, packed: bytes) -> Step:
-    kind, _, name = record.partition(":")
+def _step(job: Job, record: str, records: dict[str, bytes], now: int) -> Step:
+    (kind, _, name), packed = record.partition(":"), records[record]
+    if kind == "gather" and (children := _children(packed)):
+        # Without parallel branches, only the last gather can be under way.
+        last = [each for each in records if each.startswith("gather:")][-1]
+        is_past = record != last and ORDER not in records
+        return Step(kind, name, children, is_past or not (job.waiting or job.stranded))
     value = previews.of_value(packed, _STEP)
+    if kind == "wait" and records.get(f"signal:{name}"):
+        return Step(kind, name, "the signal came in time")
     if kind in ("sleep", "wait") and isinstance(value.data, int):
-        return Step(kind, name, f"until {stamp(moment(value.data))}")
+        return Step(kind, name, f"until {stamp(moment(value.data))}", value.data <= now)
     return Step(kind, name, "timed out" if kind == "signal" and not packed else value.text)
 
 
-@dataclass(frozen=True)
-class FlowNode:
-    id: str
-    queue: str
-    task: str | None
-    state: State | None  # None if it is no longer stored.
-    depth: int  # The longest chain of dependencies that is shown before it.
-
-
-@dataclass(frozen=True)
-class FlowGraph:
-    nodes: list[FlowNode]  # By depth, then id.
-    edges: list[tuple[str, str]]  # The ids of a job and of one that depends on it.
-    truncated: bool
-
-
-def flow_graph(bus: Bus, queue: str, id: str, limit: int = 60) -> FlowGraph:
-    """Up to `limit` jobs, found by following links in both directions."""
-    traversal = _Traversal(bus, validation.whole("limit", limit, 1))
-    level = [(queue, ids.validate(id))]
-    while level:
-        linked = [
-            key for name, ids in by_queue(level).items() for key in traversal.visit(name, ids)
-        ]
-        level = [key for key in dict.fromkeys(linked) if key not in traversal.seen]
-    return traversal.graph()
-
-
-class _Traversal:
-    def __init__(self, bus: Bus, limit: int) -> None:
-        self._bus, self._limit = bus, limit
-        self._pages = _LEAST_PAGES + limit // BATCH
-        self.seen: dict[Key, tuple[str | None, State | None]] = {}
-        self._edges: set[tuple[Key, Key]] = set()
-        self._size = 0
-        self._truncated = False
-
-    def visit(self, queue: str, ids: list[str]) -> list[Key]:
-        """Take in as many jobs as there is room for, and give those that they link to."""
-        room = self._limit - len(self.seen) if self._size < SCAN_BYTES else 0
-        wanted, jobs = ids[:room], []
-        for id, job in zip(wanted, with_payloads(self._bus.queue(queue), wanted), strict=True):
-            self.seen[queue, id] = (task_of(job.payload), job.state) if job else (None, None)
-            if job:
-                jobs.append(self._cut(job))
-                self._size += len(job.payload)
-            if self._size >= SCAN_BYTES:
-                break
-        self._truncated |= (queue, ids[-1]) not in self.seen
-        return self._follow(queue, jobs, Side.PARENTS) + self._follow(queue, jobs, Side.DEPENDANTS)
-
-    def _cut(self, job: Job) -> Job:
-        self._truncated |= max(job.parents, job.dependants) > self._pages
-        parents, dependants = min(job.parents, self._pages), min(job.dependants, self._pages)
-        return job._replace(payload=b"", parents=parents, dependants=dependants)
-
-    def _follow(self, queue: str, jobs: list[Job], side: Side) -> list[Key]:
-        links = block(read_links(BLOCKING, self._bus, queue, jobs, side))
-        pairs = [((queue, id), other) for id, others in links.items() for other in others]
-        self._edges.update(pairs if side is Side.DEPENDANTS else ((b, a) for a, b in pairs))
-        return [other for _, other in pairs]
-
-    def graph(self) -> FlowGraph:
-        edges = sorted((a, b) for a, b in self._edges if a in self.seen and b in self.seen)
-        parents: dict[Key, list[Key]] = {key: [] for key in self.seen}
-        for parent, child in edges:
-            parents[child].append(parent)
-        depths: dict[Key, int] = {}
-        for key in graphlib.TopologicalSorter(parents).static_order():
-            depths[key] = max((depths[parent] + 1 for parent in parents[key]), default=0)
-        nodes = [FlowNode(key[1], key[0], *self.seen[key], depths[key]) for key in self.seen]
-        nodes.sort(key=lambda node: (node.depth, node.id))
-        return FlowGraph(nodes, [(a[1], b[1]) for a, b in edges], self._truncated)
+def _children(packed: bytes) -> str | None:
+    try:
+        count, first = first_children(packed, _NAMED_CHILDREN)
+        named = ", ".join([id for _, id in first] + ["…"] * (count > len(first)))
+    except Exception:  # Anyone may store any bytes under any name.
+        return None
+    return f"{many(count, 'job')}: {named}" if count else "no jobs"

@@ -6,18 +6,26 @@ import base64
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from enum import Enum
+from itertools import chain, groupby
 from typing import Any
 
+import msgpack
+
 from echomq.tasks import envelope
-from echomq.tasks.codec import PreviewCodec, Shown
+from echomq.tasks.codec import PreviewCodec, Shown, shown_output
 
 __all__ = ["Preview", "to_json"]
 
 LONG = 4000
+_OUTPUT = shown_output(0).name
+# In msgpack: a small map or any array; and extensions of type 65, which stand for outputs.
+_CONTAINERS = {*range(0x80, 0xA0), 0xDC, 0xDD}
+_OUTPUTS = re.compile(rb"(?s)(?:\xc7\x05A.{5}|\xc7\x03A.{3}|\xd5A.{2}|\xd4A.)++")
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 MAX_DECIMAL_BITS = 2000  # Python may refuse to write a longer integer in decimal.
 
@@ -48,17 +56,51 @@ def of_value(packed: bytes, limit: int = LONG) -> Preview:
         return of_bytes(packed, limit)
 
 
+def of_chunk(codec: PreviewCodec, packed: bytes) -> str:
+    """Text as it is, so that a stream of it reads as text. Any other value is a line."""
+    with contextlib.suppress(Exception):  # As above.
+        if isinstance(value := codec.decode(packed), str):
+            return value
+    return of_value(packed).text + "\n"
+
+
 def of_payload(payload: bytes, limit: int = LONG) -> tuple[str | None, Preview, dict[str, Any]]:
     """The task, arguments and headers; for a raw payload None, its bytes, and no headers."""
     try:
-        task, args, kwargs, headers = envelope.read(payload, PreviewCodec())
+        task, args, kwargs, headers = envelope.read(_counted(payload), PreviewCodec(), _output)
         if envelope.is_notice(args):
             args, kwargs = [], _notice(args)
-        pieces = _joined([*(("", arg) for arg in args[:limit]), *_keywords(kwargs)], limit)
+        pieces = _joined(chain((("", arg) for arg in args), _keywords(kwargs)), limit)
         arguments = _preview(pieces, {"args": args, "kwargs": kwargs}, len(payload), limit)
         return task[:limit], arguments, headers
     except Exception:  # As above.
         return task_of(payload, limit), of_bytes(payload, limit), {}
+
+
+def _counted(packed: bytes, depth: int = 4) -> bytes:
+    """A long array of outputs becomes one output, whose number is minus their count.
+
+    Decoding 100,000 of them would take longer than all the rest of a page.
+    """
+    if len(packed) < LONG or not depth or packed[0] not in _CONTAINERS:
+        return packed
+    unpacker = msgpack.Unpacker(max_buffer_size=len(packed))
+    unpacker.feed(packed)
+    is_map = packed[0] < 0x90
+    count = 2 * unpacker.read_map_header() if is_map else unpacker.read_array_header()
+    if _OUTPUTS.fullmatch(packed, start := unpacker.tell()):
+        return bytes(msgpack.packb([msgpack.ExtType(65, msgpack.packb(-count))]))
+    if count > 32:
+        return packed
+    parts = [packed[:start]]
+    for _ in range(count):
+        unpacker.skip()
+        parts.append(_counted(packed[start : (start := unpacker.tell())], depth - 1))
+    return b"".join(parts)
+
+
+def _output(number: int) -> Shown:
+    return Shown(f"outputs of {-number:,} dependencies") if number < 0 else shown_output(number)
 
 
 def _notice(args: list[Any]) -> dict[str, Any]:
@@ -92,9 +134,22 @@ def _keywords(kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _joined(items: Iterable[tuple[str, Any]], limit: int) -> Iterator[str]:
-    for position, (label, value) in enumerate(items):
-        yield ", " + label if position else label
-        yield from _pieces(value, limit)
+    """The outputs of dependencies all look alike, so a row of them is counted."""
+    separator = ""
+    for are_outputs, alike in groupby(items, lambda item: not item[0] and _is_output(item[1])):
+        some = [*alike] if are_outputs else []
+        if len(some) > 1:
+            yield separator + repr(_output(-len(some)))
+            separator = ", "
+            continue
+        for label, value in some or alike:
+            yield separator + label
+            yield from _pieces(value, limit)
+            separator = ", "
+
+
+def _is_output(value: Any) -> bool:
+    return type(value) is Shown and not value.parts and value.name == _OUTPUT
 
 
 def _pieces(value: Any, limit: int) -> Iterator[str]:

@@ -169,9 +169,9 @@ def pack_log_entry(at: int, attempt: int, *texts: str | None) -> bytes:
     return pack((at, attempt, *texts))
 
 
-async def read_log(style: Style, queue: Queue, job: Job) -> list[LogEntry]:
+async def read_log(style: Style, queue: Queue, job: Job, after: int = 0) -> list[LogEntry]:
     return [
         LogEntry._make((moment(at), *rest, json.loads(extra)))
-        async for page in _pages(style, queue, job, Channel.LOG, 0)
+        async for page in _pages(style, queue, job, Channel.LOG, after)
         for at, *rest, extra in page
     ]

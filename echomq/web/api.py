@@ -18,6 +18,7 @@ from echomq.errors import InvalidInput, PartialEnqueue
 from echomq.inspection import previews
 from echomq.model import Admission, Receipt, State
 from echomq.queue import Bus, validation
+from echomq.styles import BLOCKING, block
 from echomq.tasks.app import App
 from echomq.web import access
 from echomq.web.access import SecuredApp
@@ -95,10 +96,12 @@ class JobsAPI(SecuredApp):
         job = queue and queue.get(id)
         if not queue or not job:
             raise _no_job(id)
+        job = block(queue.with_cause(BLOCKING, job))
         row, why = inspection.JobRow.of(queue.name, job), queue.why(id)
         shown = ("id", "queue", "task", "state", "created", "since", "group", "failures", "tags")
         view = {
             **{name: getattr(row, name) for name in shown},
+            "attempts": row.attempts,
             "why": {"code": why.code, "text": why.text},
             "progress": previews.of_value(job.progress).data if job.progress else None,
             "error": None if job.state is State.COMPLETED else job.last_error,

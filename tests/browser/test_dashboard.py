@@ -20,7 +20,7 @@ def test_a_failing_job_is_found_read_and_replayed(page, jobs):
     page.get_by_role("link", name="no exchange rate").click()
     expect(page.locator("details[open] pre")).to_contain_text("raise LookupError")
     page.get_by_role("button", name="Replay").click()
-    expect(page.get_by_role("status")).to_have_text("Replayed 1 job.")
+    expect(page.get_by_role("status")).to_contain_text("is pending again.")
     expect(page.locator("#why")).to_have_text("No worker is serving its queue")
     with working(shop.app):
         next_update(page)
@@ -61,7 +61,7 @@ def test_a_job_is_found_and_cancelled_by_keyboard_alone(page, app):
     expect(page.get_by_role("button", name="Cancel job")).to_be_focused()
     for key in ("Enter", "Tab", "Enter"):
         page.keyboard.press(key)
-    expect(page.get_by_role("status")).to_contain_text("Cancelled")
+    expect(page.get_by_role("status")).to_contain_text("is cancelled")
     assert handle.status().state == "cancelled"
 
 

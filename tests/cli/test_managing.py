@@ -15,7 +15,7 @@ def dead(queue, echo):
 def test_replay_goes_on_past_a_refusal_and_reports_it(cli, queue, dead):
     queue.replay(dead[0])
     result = cli("replay", *dead[:2], code=1)
-    assert "it is not dead" in result.stderr
+    assert "was already replayed, and is now pending" in result.stderr
     assert result.stdout == f"{dead[1]} is pending again\n"
     assert queue.counts().dead == 1
 

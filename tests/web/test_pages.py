@@ -135,7 +135,7 @@ def test_a_jobs_page_tells_its_story(browser, app):
     text = browser.open(f"/jobs/{id}").text
     assert "Decimal('1.50'), currency='ISK'" in text
     assert 'raise LookupError("no rate")' in text
-    assert "reserve step '3 items'" in text
+    assert "reserve step Done '3 items'" in text
     assert "Decimal('3.00')" in text
 
 
@@ -164,14 +164,13 @@ def test_a_job_is_replayed_cancelled_and_removed(browser, queue):
     [id] = bury(queue, "boom", keep=60)
     dead = browser.open(f"/jobs/{id}")
     pending = browser.press(dead, f"Replay {id}")
-    assert "Replayed 1 job." in pending.text
+    assert f"{id} is pending again." in pending.text
     again = browser.press(dead, f"Replay {id}")
-    assert again.status == 409
-    assert "it is not dead" in again.text
+    assert "was already replayed, and is now pending" in again.text
     cancelled = browser.press(pending, f"Cancel job {id}")
     assert queue.get(id).state == "cancelled"
     assert "Nothing changed" in browser.press(pending, f"Cancel job {id}").text
-    assert "Removed the job." in browser.press(cancelled, f"Remove {id}").text
+    assert f"{id} is removed." in browser.press(cancelled, f"Remove {id}").text
     assert queue.get(id) is None
 
 

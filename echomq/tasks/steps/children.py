@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import msgpack
@@ -31,6 +32,15 @@ def pack_children(keys: list[Key]) -> bytes:
 def unpack_children(packed: bytes) -> list[Key]:
     keys: tuple[Key, ...] | bytes = msgpack.unpackb(packed, use_list=False)
     return unpack_children(zlib.decompress(keys)) if isinstance(keys, bytes) else list(keys)
+
+
+def first_children(packed: bytes, most: int) -> tuple[int, list[Key]]:
+    """How many children there are, and the first few, without unpacking them all."""
+    if len(packed) > _READABLE or isinstance(msgpack.unpackb(packed), bytes):
+        packed = zlib.decompressobj().decompress(msgpack.unpackb(packed), _READABLE)
+    unpacker = msgpack.Unpacker(use_list=False, max_array_len=2**31)
+    unpacker.feed(packed)
+    return unpacker.read_array_header(), [*islice(unpacker, most)]
 
 
 def outcomes(

@@ -1,0 +1,52 @@
+import pytest
+
+from echomq import Worker, current
+from echomq.cli import job as commands
+from tests.inspection.support import kill_next
+
+
+@pytest.fixture
+def flow(app, echo):
+    leaves = [echo.prepare(n) for n in range(30)]
+    return app.enqueue_many([*leaves, echo.using(after=leaves).prepare()])
+
+
+def test_a_flow_shows_its_cause_its_counts_and_pages(cli, queue, flow):
+    dead, root = kill_next(queue, "boom"), flow[-1].id
+    text = cli("job", root).stdout
+    assert "it depends on 30 jobs: 1 dead, 29 pending" in text
+    assert text.endswith(f"→ echomq replay {dead}\n")
+    assert "--cursor 25" in text
+    found = cli.json("job --cursor 25", root)["dependencies"]
+    assert (found["holding"][0]["id"], len(found["jobs"]), found["cursor"]) == (dead, 5, None)
+    assert dead in cli("replay", root, code=1).stderr
+
+
+@pytest.mark.parametrize("verb", ["cancel", "remove"])
+def test_a_terminal_is_asked_before_dependants_die(cli, queue, flow, monkeypatch, verb):
+    monkeypatch.setattr(commands, "_is_terminal", lambda: True)
+    assert "1 job that depends on it will die" in cli(verb, flow[0].id, input="n\n", code=1).stderr
+    assert queue.counts().dead == 0
+    assert "will die" in cli(verb, flow[0].id, input="y\n").stdout
+    assert queue.counts().dead == 1
+
+
+def test_a_job_shows_its_runs_and_its_stream(cli, app, queue):
+    @app.task(name="talk", backoff=600)
+    def talk():
+        current().emit("hello, ")
+        current().emit("world")
+        assert current().attempt > 1
+
+    id = talk.enqueue().id
+    queue.release(id, queue.claim().attempts)
+    Worker(app).run(burst=True)
+    assert cli("promote", id).stdout == f"{id} is pending now\n"
+    Worker(app).run(burst=True)
+    found = cli.json("job", id)
+    assert (found["attempts"], found["token"]) == (2, 3)
+    assert [run["outcome"] for run in found["timeline"]] == ["failed", "completed"]
+    text = cli("job", id).stdout
+    assert text.count("hello, world") == 2
+    assert "attempt 1, " in text
+    assert "is not scheduled" in cli("promote", id, code=1).stderr
