@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 
 from prometheus_client import REGISTRY, CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,9 +14,8 @@ from prometheus_client.registry import Collector
 
 from echomq import inspection
 from echomq.errors import StoreError
-from echomq.inspection import QueueMemory, QueueSummary
+from echomq.inspection import QueueMemory, QueueSummary, TaskSummary
 from echomq.inspection.memory import PARTS
-from echomq.model import TaskTotals
 from echomq.queue import Bus
 from echomq.tasks.app import App
 from echomq.tasks.context import Context
@@ -22,6 +23,7 @@ from echomq.tasks.context import Context
 logger = logging.getLogger("echomq.prometheus")
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
+_ESTIMATE_FOR = timedelta(minutes=1)
 
 _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "oldest_pending_seconds": ("Age of the oldest pending job.", lambda q: q.oldest_age or 0),
@@ -33,6 +35,12 @@ _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
 _COUNTERS: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "claimed": ("Jobs handed to workers.", lambda q: q.claimed_total),
     "waited_seconds": ("Time that the claimed jobs had been pending.", lambda q: q.waited_total),
+    "given_back": ("Claimed jobs that never started.", lambda q: q.claimed_total - q.started_total),
+    "given_back_waited_seconds": (
+        "Time that those had been pending.",
+        lambda q: round(q.waited_total - q.started_waited_total, 3),
+    ),
+    "suspended": ("Runs that ended in a snooze or a wait.", lambda q: q.suspended_total),
 }
 
 
@@ -41,20 +49,36 @@ class QueueCollector(Collector):
 
     def __init__(self, bus: Bus, queues: Sequence[str] = ()) -> None:
         self._bus, self._names = bus, [bus.queue(name).name for name in dict.fromkeys(queues)]
+        self._estimates: dict[str, tuple[QueueSummary, QueueMemory]] = {}
 
     def describe(self) -> list[Metric]:
         """So that registering it needs no server."""
-        return [*_families([], {}, up=False), _task_outcomes({})]
+        return [*_families([], {}, up=False), _task_outcomes({}), *_task_times({})]
 
     def collect(self) -> list[Metric]:
         try:
             queues = inspection.summaries(self._bus, self._names)
-            memory = {q.name: inspection.queue_memory(self._bus.queue(q.name)) for q in queues}
-            tasks = {q.name: inspection.task_totals(self._bus.queue(q.name)) for q in queues}
-            return [*_families(queues, memory, up=True), _task_outcomes(tasks)]
+            memory = {q.name: self._memory(q) for q in queues}
+            tasks = {
+                q.name: inspection.tasks([self._bus.queue(q.name)], sort="name", histories=slice(0))
+                for q in queues
+            }
+            return [*_families(queues, memory, up=True), _task_outcomes(tasks), *_task_times(tasks)]
         except StoreError as error:  # Raising would hide the registry's other metrics too.
             logger.warning("cannot read the queues: %s", error)
             return self.describe()
+
+    def _memory(self, queue: QueueSummary) -> QueueMemory:
+        """An estimate reads thousands of rows, so it stands until it is old or the counts move."""
+        if known := self._estimates.get(queue.name):
+            before, memory = known
+            moved = sum(abs(count - before.counts[state]) for state, count in queue.counts.items())
+            is_fresh = abs(queue.now - before.now) < _ESTIMATE_FOR
+            if is_fresh and moved <= sum(before.counts.values()) / 10:
+                return memory
+        memory = inspection.queue_memory(self._bus.queue(queue.name))
+        self._estimates[queue.name] = queue, memory
+        return memory
 
 
 def _families(
@@ -85,14 +109,25 @@ def _families(
             yield family
 
 
-def _task_outcomes(queues: dict[str, dict[str, TaskTotals]]) -> Metric:
+def _task_outcomes(queues: dict[str, list[TaskSummary]]) -> Metric:
     text = "Each task's jobs that ended, and its attempts that failed."
     family = CounterMetricFamily("echomq_task_outcomes", text, labels=["queue", "task", "outcome"])
     for queue, tasks in queues.items():
-        for task, totals in tasks.items():
-            for outcome, count in totals._asdict().items():
-                family.add_metric([queue, task, outcome], count)
+        for task in tasks:
+            for outcome, count in task.totals._asdict().items():
+                family.add_metric([queue, task.name, outcome], count)
     return family
+
+
+def _task_times(queues: dict[str, list[TaskSummary]]) -> Iterator[Metric]:
+    for phase in ("run", "wait"):
+        name, text = f"echomq_task_recent_{phase}_seconds", f"Each task's {phase}s, over 5 minutes."
+        family = GaugeMetricFamily(name, text, labels=["queue", "task", "quantile"])
+        for queue, tasks in queues.items():
+            for task, n in itertools.product(tasks, (50, 95)):
+                if (seconds := getattr(task.recent, f"{phase}_p{n}")) is not None:
+                    family.add_metric([queue, task.name, str(n / 100)], seconds)
+        yield family
 
 
 def instrument(

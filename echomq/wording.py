@@ -37,3 +37,10 @@ def stamp(time: datetime) -> str:
 def suggest(names: Sequence[str]) -> str:
     """The end of an error about a name that does not exist."""
     return f"; did you mean {' or '.join(names)}?" if names else ""
+
+
+def percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{round(min(share * 100, 100 if share == 1 else 99.9), 1):g}%"

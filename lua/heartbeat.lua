@@ -2,22 +2,14 @@
 -- List a worker, take in what its app declares, and sample the totals.
 -- Fields: worker, ttl, info, version, schedules, the limits of the queue and of each group, the
 -- app's id and identity, the revision of the apps that the worker has read, its limit on dead
--- jobs, and its outcome handlers.
+-- jobs, its outcome handlers, and its tasks' timings.
 -- Reply: the queues that this one has links to, and the revision; or false if it is not listed.
--- Uses: queries, request, store, tags, tuning, workers
-
-local function sample()
-  local last = call('LINDEX', K.history, '-1')
-  if not last or cmsgpack.unpack(last)[1] + SAMPLE_EVERY <= now then
-    call('RPUSH', K.history, cmsgpack.pack({now, pending_count(), totals()}))
-    call('LTRIM', K.history, digits(-MAX_SAMPLES), '-1')
-    return true
-  end
-end
+-- Uses: history, limits, request, store, tags, task_counts, tuning, workers
 
 local function heartbeat(worker, ttl, info, version, schedules, limits, app, identity, revision,
-                         dead, handlers)
+                         dead, handlers, timings)
   if ttl == 0 then
+    add_timings(timings)
     defer('HDEL', K.workers, worker)
     set_timer('k' .. worker, nil)
     wake = true
@@ -33,7 +25,11 @@ local function heartbeat(worker, ttl, info, version, schedules, limits, app, ide
   end
   call('ZADD', K.names, digits(now), worker)
   call('ZREMRANGEBYRANK', K.names, '0', digits(-MAX_NAMES - 1))
-  if sample() or is_first or Q.tags_orphaned then  -- Not at each beat of each worker.
+  add_timings(timings)
+  if Q.sampled ~= period then take_sample() end
+  if Q.tidied ~= period or is_first or Q.tags_orphaned then  -- Not at each beat of each worker.
+    Q.tidied = period
+    check_bounds()
     for _ = 1, 4 do
       Q.tags_orphaned = check_tags() and true or nil
       if not Q.tags_orphaned then break end

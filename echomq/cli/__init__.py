@@ -18,6 +18,7 @@ _SECTIONS = {
     "Run": {"worker": "worker", "enqueue": "enqueue"},
     "Inspect": {
         "queues": "stats",
+        "tasks": "tasks",
         "workers": "workers",
         "schedules": "schedules",
         "top": "top",

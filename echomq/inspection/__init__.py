@@ -18,6 +18,7 @@ from echomq.inspection.listing import *
 from echomq.inspection.memory import *
 from echomq.inspection.previews import *
 from echomq.inspection.queues import *
+from echomq.inspection.rates import *
 from echomq.inspection.schedules import *
 from echomq.inspection.tasks import *
 from echomq.inspection.timeline import *

@@ -21,7 +21,7 @@ from echomq.model import Job, SizedJob, State
 from echomq.model.job import FINISHED, KEPT
 from echomq.model.lifecycle import weight_of
 from echomq.model.tags import weight_of_tags
-from echomq.model.tuning import FAULT_WEIGHT, MAX_FAULTS, PAGE_WEIGHT
+from echomq.model.tuning import FAULT_WEIGHT, MAX_FAULTS, PAGE_WEIGHT, SAMPLED_JOBS
 from echomq.queue import Bus, Queue
 from echomq.styles import BLOCKING, block
 from echomq.wording import size
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 __all__ = ["QueueMemory", "ServerMemory", "queue_memory", "server_memory"]
 
-PARTS = ("waiting", "kept", "dead", "steps", "streams")
+PARTS = ("waiting", "kept", "dead", "steps", "streams", "charts")
 
 _FIELD = 64  # A field of a hash, with a short name and without its value.
 _MEMBER = 116  # A short member of a sorted set.
 _HEAD = 21  # Of a row.
 _LINK = 15
-_GROUP = 400
+_GROUP = 400 + _MEMBER
 _SCHEDULE = 500
 _SAMPLED_FIELDS = 10_000
 _OPTIONAL = Job.__struct_fields__[-len(Job.__struct_defaults__) :]
@@ -52,11 +52,12 @@ class QueueMemory:
     dead: int
     steps: int  # What the steps and signals of all those jobs have saved.
     streams: int  # Their chunks and stored logs.
+    charts: int  # The samples of the totals, and each task's recent counts and timings.
     measured: bool  # If not, there was no `MEMORY USAGE` to catch large jobs that are rare.
 
     @property
     def total(self) -> int:
-        return self.waiting + self.kept + self.dead + self.steps + self.streams
+        return self.waiting + self.kept + self.dead + self.steps + self.streams + self.charts
 
     def __str__(self) -> str:
         """The parts that are not empty, the largest first."""
@@ -66,6 +67,7 @@ class QueueMemory:
             "dead jobs": self.dead,
             "steps": self.steps,
             "streams and logs": self.streams,
+            "charts": self.charts,
         }
         names = sorted(filter(parts.get, parts), key=parts.__getitem__, reverse=True)
         return ", ".join(f"{name} {size(parts[name])}" for name in names)
@@ -144,9 +146,10 @@ def _data_sizes(sized: SizedJob) -> tuple[int, int]:
 def queue_memory(queue: Queue) -> QueueMemory:
     """It reads a bounded sample of the jobs in each state, and none of their large bodies."""
     samples = queue.backend.run(queue.name, model.Sizes())
-    measured = _data_usage(queue)
+    measured = _usage(queue, ("data", "sharers", "tags"), _SAMPLED_FIELDS)
     stats = queue.backend.run(queue.name, model.Stats())
     rows = Counter(waiting=stats.groups * _GROUP + stats.schedules * _SCHEDULE)
+    rows["charts"] = _usage(queue, ("history", "returns", "tasks"), SAMPLED_JOBS) or 0
     # The queue counts the weight of its outcomes, which makes up for large ones that were missed.
     data = Counter(kept=stats.kept)
     unsure: Counter[str] = Counter()  # The bytes that stand for jobs which were not read.
@@ -170,19 +173,13 @@ def queue_memory(queue: Queue) -> QueueMemory:
     return QueueMemory(**parts, measured=measured is not None)
 
 
-def _data_usage(queue: Queue) -> int | None:
-    """The server's own figure for the data hash, with the indexes of shared texts and tags."""
+def _usage(queue: Queue, keys: tuple[str, ...], samples: int) -> int | None:
+    """The server's own figure for some of the queue's keys."""
     if isinstance(queue.backend, Broker):
         return None
     connector, total = cast("Connector", queue.backend), 0
-    for name in ("data", "sharers", "tags"):
-        command = (
-            "MEMORY",
-            "USAGE",
-            connector.target.key(queue.name, name),
-            "SAMPLES",
-            _SAMPLED_FIELDS,
-        )
+    for name in keys:
+        command = "MEMORY", "USAGE", connector.target.key(queue.name, name), "SAMPLES", samples
         try:
             total += block(connector.call(BLOCKING, queue.name, *command)) or 0
         except Misconfigured:  # The host has no such command, or the user may not use it.

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from echomq.inspection.listing import ErrorGroup, JobRow, dead_by_error, jobs
-from echomq.inspection.queues import QueueSummary, Rates, history, summaries
+from echomq.inspection.queues import QueueSummary, summaries
+from echomq.inspection.rates import Rates, history
 from echomq.inspection.workers import WorkerInfo, workers
 from echomq.model import Sample, State, Totals
 from echomq.model.job import SECOND
@@ -54,10 +55,13 @@ class Overviews:
 
     def _with_live_rates(self, queue: QueueSummary) -> QueueSummary:
         counts = queue.completed_total, queue.cancelled_total, queue.failed_total
-        totals = Totals(*counts, queue.claimed_total, round(queue.waited_total * 1000))
+        totals = Totals(*counts, queue.started_total, round(queue.started_waited_total * 1000))
         sample = Sample(round(queue.now.timestamp() * SECOND), queue.counts[State.PENDING], totals)
         samples = self._samples.setdefault(queue.name, deque(maxlen=_SMOOTHING))
-        if samples and totals.claimed < samples[-1].totals.claimed:  # The server was wiped.
+        if samples and (
+            totals.completed < samples[-1].totals.completed or sample.at < samples[-1].at
+        ):
+            # The server was wiped, or its clock stepped back.
             samples.clear()
         if samples and sample.at - samples[0].at >= SECOND // 2:
             queue = replace(queue, recent=Rates.between(samples[0], sample))

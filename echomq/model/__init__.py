@@ -55,6 +55,7 @@ Files
   clock          Steps of the clock       tuning        Sizes and bounds
   notices        Outcome handlers' jobs   task_counts   Each task's counts
   streams        A job's chunks and log   persistent/   Immutable collections
+  history        Samples of the totals
   tags, search   Finding jobs             runs          Each attempt's start and worker
 """
 
@@ -65,6 +66,7 @@ from echomq.model.exchange import *
 from echomq.model.flows import *
 from echomq.model.functions import *
 from echomq.model.headroom import *
+from echomq.model.history import *
 from echomq.model.job import *
 from echomq.model.job_commands import *
 from echomq.model.leases import *

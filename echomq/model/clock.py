@@ -6,6 +6,7 @@ A step forward looks like time passing. Claimers notice that one, as they have c
 
 from itertools import islice
 
+from echomq.model.history import shift_samples
 from echomq.model.state import Draft, LimiterState
 from echomq.model.tuning import LEAST_STEP, MAX_SHIFTED_LEASES, SHIFTED_LEASE
 
@@ -26,7 +27,7 @@ def _shift(q: Draft, step: int) -> None:
     q.own = _shifted(q.own, step)
     for group, limiter in q.groups.items():  # The Lua does this to each one as it reads it.
         q.groups = q.groups.set(group, _shifted(limiter, step))
-    q.history = tuple(sample for sample in q.history if sample.at <= q.now)
+    shift_samples(q)
     q.sweep, q.shifting, q.wake = b"", (step, 0), True
 
 

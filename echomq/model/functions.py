@@ -9,6 +9,7 @@ from echomq import ids
 from echomq.model import limits
 from echomq.model.admission import Enqueue, Options
 from echomq.model.exchange import Exchange
+from echomq.model.history import take_sample
 from echomq.model.job import FOREVER, SECOND, Job, Receipt, Verdict
 from echomq.model.job_commands import Cancel, Remove, Replay
 from echomq.model.leases import Extend, Nack, NackKind, Progress
@@ -41,6 +42,8 @@ def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R
     q = Draft(state, now)
     reply = command.apply(q)
     limits.review_touched(q)
+    if q.totals != state.totals or q.returned != state.returned:
+        take_sample(q, state.totals)
     return q, reply
 
 

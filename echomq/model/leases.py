@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from echomq.model import clock, limits
 from echomq.model.faults import log_fault
+from echomq.model.history import count_return
 from echomq.model.job import Ending, Job, State, Verdict, Wake
 from echomq.model.lifecycle import (
     add_record,
@@ -50,6 +51,7 @@ class Nack(NamedTuple):
     tolerant: bool = False
     wake_on: int = 0  # For AWAIT and JOIN: the `Wake` events that also end the wait.
     also_awaiting: Sequence[str] = ()  # For AWAIT: the other records that it waits for.
+    waited: int | None = None  # Only for a job that never started: its `waited` at the claim.
 
 
 _ENDINGS = {
@@ -91,6 +93,10 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
     if how := _ending_of(nack):
         how = Ending.CANCELLED if job.cancelling else how
         job = note_end(q, note_run(job, worker), how, nack.delay)
+    if nack.waited is not None:
+        count_return(q, nack.waited)
+    elif kind not in (NackKind.RETRY, NackKind.DIE):
+        q.suspended += 1
     if job.cancelling:
         finish(q, job, State.CANCELLED)
         return verdict
@@ -107,6 +113,8 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
         finish(q, job, State.DEAD)
     elif kind in (NackKind.AWAIT, NackKind.JOIN):
         _block(q, job, nack)
+    elif nack.waited is not None and not nack.delay:  # It goes on with the same wait.
+        enter(q, job, State.PENDING, min(job.at, q.now) - nack.waited)
     else:
         ready(q, job, q.now + nack.delay)
     return verdict

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 from echomq.model import faults, limits
 from echomq.model.job import KEPT, Fault, Job, Page, Side, State
 from echomq.model.persistent.sortedset import SortedSet
-from echomq.model.state import DeadLimit, Draft, LimiterState, Presence, Sample, Schedule, Totals
+from echomq.model.state import DeadLimit, Draft, LimiterState, Presence, Schedule, Totals
 from echomq.model.tuning import BATCH, BYTES, SAMPLED_JOBS, SCATTER
 
 __all__ = [
     "Faults",
     "Get",
     "Groups",
-    "History",
     "Links",
     "List",
+    "Oldest",
     "Records",
     "Schedules",
     "SizedJob",
@@ -153,17 +153,17 @@ class Summary(NamedTuple):
     defaults: LimiterState
     kept: int
     cap: int
-    oldest: int  # Since when the oldest of the `_heads` has been pending.
     groups: int  # With pending jobs.
     schedules: int
-    dead_limit: DeadLimit = DeadLimit()
+    dead_limit: DeadLimit
+    returned: Totals
+    suspended: int
 
 
 class Stats(NamedTuple):
     def apply(self, q: Draft) -> Summary:
         sizes = {s: q.pending_count if s is State.PENDING else len(getattr(q, s)) for s in State}
         sizes = {state: size - _lapsed(q, state) for state, size in sizes.items()}
-        oldest = min((q.rows[id].at for id in _heads(q)), default=0)
         return Summary(
             now=q.now,
             sizes=sizes,
@@ -172,21 +172,22 @@ class Stats(NamedTuple):
             defaults=q.defaults,
             kept=q.kept,
             cap=q.kept_cap,
-            oldest=oldest,
             groups=len(q.backlog),
             schedules=len(q.schedules),
             dead_limit=q.dead_limit,
+            returned=q.returned,
+            suspended=q.suspended,
         )
 
 
-def _heads(q: Draft) -> Iterator[str]:
-    """The first jobs of the top and bottom priorities, the longest group and the next one."""
-    if (first := q.pending.first()) and (last := q.pending.last()):
-        yield first[1]
-        yield next(q.pending.iter_from((last[0], "")))[1]
-    for entry in (q.backlog.first(), q.turns.first()):
-        if entry:
-            yield limits.next_of(q, entry[-1], limits.IDLE, ordered=False).id
+class Oldest(NamedTuple):
+    """Since when the oldest pending job has been pending, or 0.
+
+    Above `OLDEST_READS` jobs the Lua searches for it within a bound, as its script explains.
+    """
+
+    def apply(self, q: Draft) -> int:
+        return min((q.rows[id].at for id in ids_in(q, State.PENDING, 0)), default=0)
 
 
 class SizedJob(NamedTuple):
@@ -245,12 +246,3 @@ class Schedules(NamedTuple):
 class Workers(NamedTuple):
     def apply(self, q: Draft) -> list[Presence]:
         return sorted(worker for worker in q.workers.values() if worker.is_live(q.now))
-
-
-class History(NamedTuple):
-    """The newest samples, oldest first."""
-
-    limit: int
-
-    def apply(self, q: Draft) -> list[Sample]:
-        return list(q.history[-self.limit :])

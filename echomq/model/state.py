@@ -18,6 +18,7 @@ __all__ = [
     "Handlers",
     "LimiterState",
     "Message",
+    "Period",
     "Presence",
     "QueueState",
     "Sample",
@@ -77,6 +78,15 @@ class TaskTotals(NamedTuple):
     cancelled: int = 0
     dead: int = 0
     failed: int = 0  # Attempts, whether retried or not.
+
+
+class Period(NamedTuple):
+    """What one task did in a span of time. A histogram maps `bin_of` a duration to a count."""
+
+    start: int
+    counts: TaskTotals = TaskTotals()
+    runs: Mapping[int, int] = {}
+    waits: Mapping[int, int] = {}
 
 
 class Handler(NamedTuple):
@@ -191,6 +201,8 @@ class _Fields:
     floor: int = 0  # Where the attempts of an id that a caller brings start.
     latest: int = 0  # About the latest time that it has seen. Equal states may differ in it.
     totals: Totals = Totals()
+    returned: Totals = Totals()  # Of the claims whose jobs were given back unstarted.
+    suspended: int = 0  # Runs that neither completed nor failed, as with a snooze or a wait.
     kept: int = 0
     cap: int | None = None
     dead_limit: DeadLimit = DeadLimit()
@@ -241,6 +253,8 @@ class _Fields:
     unsent: Mapping[str, tuple[Unsent, ...]] = {}  # By the queue that they are for.
     notified: Mapping[str, int] = {}  # The last notice taken from each queue.
     tasks: Mapping[str, TaskTotals] = {}
+    open_periods: Mapping[str, Period] = {}  # By task: the counts that `periods` has yet to get.
+    periods: Champ[tuple[str, int, int], Period] = Champ()  # By task, length and slot.
 
     schedules: Champ[str, Schedule] = Champ()
     ticks: Timeline = Timeline()
@@ -253,6 +267,7 @@ class _Fields:
     seen: Champ[str, int] = Champ()  # Each app's last heartbeat.
     revision: int = 0  # It rises whenever `apps` changes.
     history: tuple[Sample, ...] = ()
+    returns: tuple[Sample, ...] = ()  # Of `returned`.
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)

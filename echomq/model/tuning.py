@@ -53,4 +53,5 @@ MAX_APPS = 32  # With this many, a queue forgets an app that has no worker.
 HANDLERS_FOR = 7 * 86_400 * SECOND  # How long an app's handlers outlast it on a shared queue.
 MAX_VERSIONS = 32  # For each app.
 SAMPLE_EVERY = 10 * SECOND
-MAX_SAMPLES = 2160  # Six hours.
+MAX_SAMPLES = 2200  # Six hours, and the longest step of a chart.
+OLDEST_READS = 256  # About how many rows each part of the search for the oldest job reads.

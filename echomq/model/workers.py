@@ -10,6 +10,7 @@ while a live app owns it with another value. Apps that own the same item agree o
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from echomq.model.history import take_sample
 from echomq.model.limits import Limit, Scope
 from echomq.model.notices import set_handlers
 from echomq.model.runs import note_worker
@@ -23,10 +24,10 @@ from echomq.model.state import (
     Handlers,
     LimiterState,
     Presence,
-    Sample,
     Schedule,
 )
-from echomq.model.tuning import HANDLERS_FOR, MAX_APPS, MAX_SAMPLES, MAX_VERSIONS, SAMPLE_EVERY
+from echomq.model.task_counts import Timing, add_timings
+from echomq.model.tuning import HANDLERS_FOR, MAX_APPS, MAX_VERSIONS
 
 __all__ = ["Apps", "Heartbeat", "KnownApp", "KnownApps", "Listed"]
 
@@ -54,9 +55,11 @@ class Heartbeat(NamedTuple):
     revision: int | None = None
     dead: DeadLimit = DeadLimit()
     handlers: Handlers = Handlers()
+    timings: Sequence[Timing] = ()
 
     def apply(self, q: Draft) -> Listed | None:
         if not self.ttl:
+            add_timings(q, self.timings)
             q.workers = q.workers.delete(self.worker)
             q.timers = q.timers.drop("k" + self.worker)
             q.wake = True  # It may have been the only one that knew of the next deadline.
@@ -80,8 +83,8 @@ class Heartbeat(NamedTuple):
             if q.apps[self.app].version == self.version and (is_first or self.version != before):
                 recent = (id for id, seen in q.seen.items() if seen + HANDLERS_FOR > q.now)
                 set_handlers(q, self.app, self.handlers, {id: q.apps[id].identity for id in recent})
-        if not q.history or q.history[-1].at + SAMPLE_EVERY <= q.now:
-            q.history = (*q.history, Sample(q.now, q.pending_count, q.totals))[-MAX_SAMPLES:]
+        add_timings(q, self.timings)
+        take_sample(q, q.totals)
         return Listed(sorted(q.peers), q.revision)
 
 

@@ -1,120 +1,131 @@
-"""The throughput, failure and waiting-time charts of some queues together."""
+"""Charts and sparklines, of queues' rates and of tasks'.
+
+Each point is an interval that has ended, drawn as a level step, so nothing is drawn between points.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import groupby
+from datetime import timedelta
 from typing import NamedTuple
 
-from echomq import inspection
-from echomq.inspection import QueueSummary, Rates
-from echomq.queue import Bus
+from echomq.errors import InvalidInput
+from echomq.inspection import Rates, TaskRates
 from echomq.web import formats
+from echomq.web.rendering import PageRequest
 
-MAX_QUEUES = 20  # Six hours of one queue are 2,160 samples.
 _WIDTH, _HEIGHT = 1000, 100
-_ENOUGH = 4  # Seconds. A step that has only just begun is mostly noise.
+_NOTHING = "\N{EN DASH}"
 
 
 class Span(NamedTuple):
     seconds: int
-    step: int  # The seconds behind one point.
+    points: int  # In a queue's charts.
 
 
-SPANS = {"5m": Span(300, 10), "1h": Span(3600, 60), "6h": Span(21_600, 300)}
+SPANS = {"5m": Span(300, 30), "1h": Span(3600, 60), "6h": Span(21_600, 72)}
+
+
+def span_of(request: PageRequest) -> str:
+    if (span := request.query.get("span", "5m")) not in SPANS:
+        raise InvalidInput(f"span must be one of {', '.join(SPANS)}")
+    return span
 
 
 class Measure(NamedTuple):
     title: str
     tone: str
     caption: str
-    read: Callable[[Rates], float | None]
-    combine: Callable[[list[float]], float]  # Across queues.
+    field: str
     show: Callable[[float], str]
     least: float  # The top of an axis with nothing on it.
+    median: str = ""  # The field for a second line.
+
+    def shown(self, rates: Rates | TaskRates | None) -> str:
+        value = rates and getattr(rates, self.field)
+        if value is None:
+            return _NOTHING
+        median = self.median and f"{self.show(getattr(rates, self.median))} / "
+        return median + self.show(value)
 
 
-MEASURES = (
-    Measure("Throughput", "accent", "jobs completed", lambda r: r.completed, sum, formats.rate, 1),
-    Measure("Failures", "bad", "attempts failed", lambda r: r.failed, sum, formats.rate, 0.1),
-    Measure("Waiting time", "warn", "mean wait", lambda r: r.wait, max, formats.duration, 0.01),
+QUEUE_MEASURES = (
+    Measure("Throughput", "accent", "jobs completed", "completed", formats.rate, 1),
+    Measure("Failures", "bad", "attempts failed", "failed", formats.rate, 0.1),
+    Measure("Waiting time", "warn", "mean wait", "wait", formats.duration, 0.01),
+)
+TASK_MEASURES = (
+    Measure("Throughput", "accent", "jobs completed", "throughput", formats.rate, 0.1),
+    Measure("Failure rate", "bad", "of attempts", "failure_rate", formats.percent, 0.1),
+    Measure("Run time", "accent", "p50 / p95", "run_p95", formats.duration, 0.01, "run_p50"),
+    Measure("Waiting time", "warn", "p50 / p95", "wait_p95", formats.duration, 0.01, "wait_p50"),
 )
 
 
 @dataclass(frozen=True)
 class Chart:
     measure: Measure
-    value: str  # Over the last minute.
+    value: str  # The large figure.
     levels: list[str]  # The labels of the vertical axis, from the top.
-    line: str  # This and the next are SVG paths.
+    times: list[str]  # Those of the horizontal one.
+    line: str  # This and the next two are SVG paths.
     area: str
+    median: str
     points: list[tuple[float, str, str]]  # Where, the value and the time.
 
 
-def charts(bus: Bus, queues: Sequence[QueueSummary], span: Span) -> list[Chart]:
-    busiest = sorted(queues, key=lambda queue: -queue.claimed_total)[:MAX_QUEUES]
-    seconds = span.seconds + 4 * span.step  # So that the line comes in from past the left edge.
-    points = 2 * seconds // span.step
-    histories = [inspection.history(bus.queue(q.name), seconds, points) for q in busiest]
-    now = max(queue.now for queue in queues).timestamp()
-    recent = [queue.recent for queue in queues if queue.recent]
-    return [chart(measure, histories, recent, span, now) for measure in MEASURES]
-
-
 def chart(
-    measure: Measure, histories: list[list[Rates]], recent: list[Rates], span: Span, now: float
+    measure: Measure, history: Sequence[Rates | TaskRates], recent: Rates | TaskRates | None
 ) -> Chart:
-    # Steps are fixed to the clock, so that the line keeps its shape as it moves left.
-    first = (int(now - span.seconds) // span.step - 1) * span.step
-    starts = range(first, math.ceil(now), span.step)
-    means = [_means(measure, history, starts) for history in histories]
-    values = [_combined(measure, (each.get(start) for each in means)) for start in starts]
+    values = [getattr(rates, measure.field) for rates in history]
     top = _round_up(max([measure.least, *filter(None, values)]), measure)
-    times = [min(start + span.step, now) for start in starts]
-    xs = [round(_WIDTH * (1 - (now - time) / span.seconds), 1) for time in times]
-    line = area = ""
-    for is_known, pairs in groupby(zip(xs, values, strict=True), lambda pair: pair[1] is not None):
-        if is_known:
-            run = [(x, _HEIGHT * (1 - (value or 0) / top)) for x, value in pairs]
-            path = "".join(f"L{x} {y:.1f}" for x, y in run)
-            line += f"M{run[0][0]} {run[0][1]:.1f}{path}"
-            area += f"M{run[0][0]} {_HEIGHT}{path}V{_HEIGHT}Z"
+    runs = _steps(values, top)
+    medians = [getattr(rates, measure.median) for rates in history if measure.median]
+    step = timedelta(seconds=history[0].seconds if history else 0)
+    clock = "%H:%M:%S" if step.seconds % 60 else "%H:%M"
     points = [
-        (x, _shown(measure, value), f"at {datetime.fromtimestamp(time, UTC):%H:%M:%S} UTC")
-        for x, value, time in zip(xs, values, times, strict=True)
-        if x >= 0
+        (
+            round(_WIDTH * (n + 0.5) / len(history), 1),
+            measure.shown(rates),
+            f"{rates.at - step:{clock}} to {rates.at:{clock}} UTC",
+        )
+        for n, rates in enumerate(history)
     ]
-    latest = _shown(measure, _combined(measure, map(measure.read, recent)))
-    return Chart(measure, latest, [*map(measure.show, (top, top / 2)), "0"], line, area, points)
+    shares = (1, 0.5, 0) if history else ()
+    return Chart(
+        measure=measure,
+        value=measure.shown(recent),
+        levels=[*map(measure.show, (top, top / 2)), "0"],
+        times=[f"{history[-1].at - step * len(history) * share:{clock}}" for share in shares],
+        line=_line(runs),
+        area="".join(f"M{x} {_HEIGHT}V{y}{path}V{_HEIGHT}Z" for x, y, path in runs),
+        median=_line(_steps(medians, top)),
+        points=points,
+    )
 
 
-def _means(measure: Measure, history: list[Rates], starts: range) -> dict[int, float]:
-    """Each queue is sampled at its own moments: share its intervals out among the steps."""
-    sums: dict[int, tuple[float, float]] = {}
-    for rates in history:
-        value, end = measure.read(rates), rates.at.timestamp()
-        if value is None:
-            continue
-        begin = end - rates.seconds
-        for start in range(int(begin) // starts.step * starts.step, math.ceil(end), starts.step):
-            overlap = min(end, start + starts.step) - max(begin, start)
-            total, seconds = sums.get(start, (0, 0))
-            sums[start] = total + value * overlap, seconds + overlap
-    return {
-        start: total / seconds for start, (total, seconds) in sums.items() if seconds >= _ENOUGH
-    }
+def sparkline(measure: Measure, history: Sequence[TaskRates]) -> str:
+    """An SVG path."""
+    values = [getattr(rates, measure.field) for rates in history]
+    return _line(_steps(values, max([measure.least, *filter(None, values)])))
 
 
-def _combined(measure: Measure, values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return measure.combine(known) if known else None
+def _steps(values: Sequence[float | None], top: float) -> list[tuple[int, float, str]]:
+    """For each run of known values: where it starts, and its path from there."""
+    runs: list[tuple[int, float, str]] = []
+    for n, value in enumerate(values):
+        if value is not None:
+            y = round(_HEIGHT * (1 - value / top), 1)
+            if not n or values[n - 1] is None:
+                runs.append((_WIDTH * n // len(values), y, ""))
+            runs[-1] = *runs[-1][:2], f"{runs[-1][2]}V{y}H{_WIDTH * (n + 1) // len(values)}"
+    return runs
 
 
-def _shown(measure: Measure, value: float | None) -> str:
-    return "\N{EN DASH}" if value is None else measure.show(value)
+def _line(runs: list[tuple[int, float, str]]) -> str:
+    return "".join(f"M{x} {y}{path}" for x, y, path in runs)
 
 
 def _round_up(peak: float, measure: Measure) -> float:

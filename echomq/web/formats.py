@@ -8,6 +8,7 @@ from datetime import datetime
 from markupsafe import Markup
 
 from echomq.wording import UNITS, escaped, many, number, size, stamp
+from echomq.wording import percent as percent
 
 
 def visible(value: object) -> object:

@@ -53,7 +53,6 @@ class Shared(NamedTuple):
     dispatcher: Dispatcher
     worker: int  # Its `worker_key`.
     lease: int
-    is_timed: bool  # Middleware wants to know how long each job waited.
     is_burst: bool
     on_claim: Callable[[], None]
     after_turn: Callable[[], None]
@@ -152,6 +151,8 @@ class Fetcher:
             is_full = not share.want and (queue.more or 0 < reply.wake <= reply.now + SECOND)
             more = reply.more or (is_full and bool(reply.wake)) or is_resend
             self._take(queue, reply, more, bool(runs), began)
+            if runs:
+                queue.timings.add(runs, command.tasks)
             queue.held.difference_update(runs)
             if runs or reply.jobs:
                 queue.busy_at = now
@@ -171,10 +172,10 @@ class Fetcher:
     ) -> Sent:
         if runs:
             logs.flush_output()  # What they printed is out before anyone hears that they ended.
-        now, lease, is_timed = time.monotonic(), self._shared.lease, self._shared.is_timed
+        now, lease = time.monotonic(), self._shared.lease
         reap = queue.reaping.limit(queue.reaping.heard[0], now)
         tasks = _task_names(sorted(runs, key=lambda run: bool(run.nack)) if nacks else runs)
-        claim = *share[:2], lease, _LAG, is_timed
+        claim = *share[:2], lease, _LAG, True
         command = Exchange(completions, nacks, True, reap, *claim, tasks, self._shared.worker)
         return Sent(command, Request(now, now + self._backend.timeout, fail_fast=True), runs)
 

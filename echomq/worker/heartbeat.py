@@ -43,14 +43,14 @@ class Listing:
         self._is_shared = False  # Then other apps' workers come and go with no new revision.
         self.tasks_of_others: set[str] = set()
 
-    def renew(self, ttl: int, info: bytes = b"") -> list[str]:
+    def renew(self, ttl: int, info: bytes = b"", timings: Sequence[model.Timing] = ()) -> list[str]:
         """Gives the queues that this one has links to."""
-        listed = self._send(ttl, info) if self._identity else None
+        listed = self._send(ttl, info, timings) if self._identity else None
         while listed is None:
             known = self._read_apps()
             self._id, identity = find_app(self._app, self._queue, known)
             self._identity, self._revision = identity.pack(), known.revision
-            listed = self._send(ttl, info)
+            listed = self._send(ttl, info, timings)
         if listed.revision != self._revision or self._conflicts is None or self._is_shared:
             known = self._read_apps()
             self._log_conflicts(known)
@@ -58,12 +58,13 @@ class Listing:
             self.tasks_of_others = tasks_of_others(known, self._id)
         return listed.peers
 
-    def remove(self) -> None:
-        self._queue.backend.run(self._queue.name, model.Heartbeat(self._worker, 0), fail_fast=True)
+    def remove(self, timings: Sequence[model.Timing] = ()) -> None:
+        command = model.Heartbeat(self._worker, 0, timings=timings)
+        self._queue.backend.run(self._queue.name, command, fail_fast=True)
 
-    def _send(self, ttl: int, info: bytes) -> model.Listed | None:
+    def _send(self, ttl: int, info: bytes, timings: Sequence[model.Timing]) -> model.Listed | None:
         app = self._id, self._identity, self._revision
-        declared = self._dead_limit, self._handlers
+        declared = self._dead_limit, self._handlers, timings
         command = model.Heartbeat(self._worker, ttl, info, *self._version, *app, *declared)
         return self._queue.backend.run(self._queue.name, command, fail_fast=True)
 
@@ -102,7 +103,9 @@ class Heartbeat:
         with contextlib.suppress(StoreError):
             for queue, listing in self._listings.items():
                 if queue.was_listed:
-                    listing.remove()
+                    listing.remove(queue.timings.take())
+                    while timings := queue.timings.take():
+                        listing.remove(timings)
 
     def _beat(self) -> None:
         now, info = time.monotonic(), b""
@@ -116,7 +119,7 @@ class Heartbeat:
             self._sent_at[queue], self._every[queue] = now, every
             info = info or msgpack.packb(self._report())
             try:
-                peers = listing.renew(ttl, info)
+                peers = listing.renew(ttl, info, queue.timings.take() if queue.is_up else ())
             except OUTAGES as error:
                 for each in self._listings:  # Asking for each would take as long again.
                     each.listing_error, each.unreachable_at = error, time.monotonic()
@@ -128,7 +131,8 @@ class Heartbeat:
             for peer in peers:
                 self._peers.add(peer)
             queue.tasks_of_others = listing.tasks_of_others
-            if queue.listing_error:  # This beat's report still told of it.
+            # This beat's report still told of the error, or it could not take all the timings.
+            if queue.listing_error or queue.timings.is_behind:
                 self._every[queue] = 0
             queue.listing_error, queue.was_listed = None, True
             if not queue.is_up:

@@ -25,6 +25,7 @@ from echomq.tasks.retries import Backoff
 from echomq.tasks.task import Task
 from echomq.worker.appends import BUFFER_BYTES, Buffer
 from echomq.worker.logs import logger
+from echomq.worker.timings import Timings
 
 AnyTask = Task[Any, Any, Any]
 R = TypeVar("R")
@@ -58,6 +59,8 @@ class ServedQueue:
         self.due_back_at = 0.0  # A burst waits for the jobs that the worker itself has put off.
         self.no_room = 0.0, 0  # Until when, and for jobs of what progress.
         self._put_off, self._logged_at = 0, -math.inf  # For a full server. A count may be lost.
+
+        self.timings = Timings()  # Its fetcher adds to them, and its heartbeat takes them.
 
         # Its heartbeat sets this, so that limits hold before any claim. Its fetcher clears it.
         self.is_up = False
@@ -149,6 +152,7 @@ class Run(Context):
         self.nack: Nack | None = None
         self.stop, self.result, self.records_used = None, b"", 0
         self.started, self.ended = 0.0, False
+        self.took: float | None = None  # Seconds, once it has run.
 
     @property
     def queue(self) -> Queue:  # type: ignore[override]

@@ -96,7 +96,7 @@ class Runtime:
         )
         self._timeouts = Timeouts(slots, executors.values(), prefetch, lifecycle)
         self._key = worker_key(settings.id)
-        options = self._key, self._lease, bool(app.run_wrappers), settings.burst
+        options = self._key, self._lease, settings.burst
         callbacks = self._timeouts.wake, self._stop_if_done
         shared = Shared(lifecycle, prefetch, self._dispatcher, *options, *callbacks)
         self._fetchers = [Fetcher(server, shared) for server in self._servers]

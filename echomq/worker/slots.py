@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from echomq.model import Nack, NackKind
+from echomq.model import Ending, Nack, NackKind
 from echomq.model.job import SECOND
 from echomq.styles import Event
 from echomq.tasks.context import Stop
@@ -87,12 +87,13 @@ class Slots:
             assert run.unstuck
             run.unstuck.set()
         else:
-            self.busy += time.monotonic() - run.started
+            took = run.took = time.monotonic() - run.started
+            self.busy += took
             self.finished += 1
             run.ended = True
             if run.members or run.stop or run.nack or self._observer:
                 for member in run.members or (run,):
-                    stop = run.stop or member.stop
+                    stop, member.took = run.stop or member.stop, took
                     self.end(member, classify_stopped(member, stop) if stop else member.nack)
             else:
                 run.source.ended.append(run)
@@ -109,14 +110,20 @@ class Slots:
             self.stuck.pop(run, None)
             return False
         run.ended = True
+        for member in run.members or (run,):
+            member.took = time.monotonic() - run.started
         return True
 
     def end(self, run: Run, nack: Nack | None, name: str = "") -> Run:
         """Pass the fetcher a copy of a run's outcome: a stuck handler may yet write to the run."""
-        source = run.source
+        source, took = run.source, run.took
+        if nack and _is_deferral(nack):
+            took = None
+        if nack and took is None and nack.kind in (NackKind.RELEASE, NackKind.DEFER):
+            nack = nack._replace(waited=run.job.waited)
         outcome = Run(run.job, run.task, source, run.executor, run.claimed)
         outcome.result, outcome.nack, outcome.error = run.result, nack, run.error
-        outcome.records_used = run.records_used
+        outcome.records_used, outcome.took = run.records_used, took
         source.held.add(outcome)
         source.held.discard(run)
         try:
@@ -179,3 +186,9 @@ class Slots:
             self._resuming.append(granted)
             self.dispatch()
         return waits == 1
+
+
+def _is_deferral(nack: Nack) -> bool:
+    """Whether the worker could not run the job, and so never called its handler."""
+    is_release = nack.kind is NackKind.RELEASE
+    return nack.text == Ending.DEFERRED if is_release else nack.kind is NackKind.DEFER

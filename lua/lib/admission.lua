@@ -74,7 +74,6 @@ end
 
 -- A Snowflake id has 63 bits and a Lua number 53, so it is divided in two halves once, and
 -- later ids count up its last digit.
-EPOCH_MS = 1704067200000
 BASE62 = '0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz'
 
 -- The last id, as its first 13 characters and the value of its last digit; its milliseconds and

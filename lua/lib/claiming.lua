@@ -1,7 +1,7 @@
 -- Choosing the next jobs: the highest priority first, and groups in turn within it.
 --
 -- `batch` is one claim: what was asked for, and the ids, tokens, rows and bytes taken so far.
--- Uses: faults, lifecycle, limits, request, rows, store, tuning
+-- Uses: faults, history, lifecycle, limits, request, rows, store, tuning
 
 function is_open()
   local own = Q.own
@@ -37,12 +37,14 @@ function start_many(batch, ids, first, last)
     if decoded[id] then decoded[id] = nil end
     count, size, rows[id] = count + 1, size + #row - HEAD_SIZE - extras_size, row
     taken_ids[count], tokens[count], taken_rows[count] = id, attempts + 1, row
-    if waits then waits[count] = math.max(time - since, 0) end
-    if since < time then waited = waited + (time - since) - (time - since) % 1000 end
+    local wait = since < time and time - since or 0
+    if waits then waits[count] = wait end
+    waited = waited + wait - wait % 1000
   end
   local started = count - batch.count
   batch.count, batch.size = count, size
-  Q.claimed, Q.waited = Q.claimed + started, Q.waited + waited / 1000
+  add_total('claimed', started)
+  Q.waited = Q.waited + waited / 1000
   return started
 end
 

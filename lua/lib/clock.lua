@@ -2,16 +2,7 @@
 --
 -- `Q.stepped` is the sum of all such steps. A group's stored times are that much ahead of the
 -- clock, so a step moves them all at once.
--- Uses: limits, request, store, tuning
-
-function drop_later_samples()
-  local count, sample = 0, call('LINDEX', K.history, '-1')
-  while sample and cmsgpack.unpack(sample)[1] > now do
-    count = count + 1
-    sample = call('LINDEX', K.history, digits(-count - 1))
-  end
-  if count > 0 then call('LTRIM', K.history, '0', digits(-count - 1)) end
-end
+-- Uses: history, limits, request, store, tuning
 
 function shift(step)  -- Lazy
   local least = now + SHIFTED_LEASE
@@ -21,7 +12,7 @@ function shift(step)  -- Lazy
   end
   flush(K.active)
   shift_limiter(Q.own, -step)
-  drop_later_samples()
+  shift_samples()
   Q.stepped, Q.sweep, Q.shifting, wake = plus(Q.stepped, step), '', {step, 0}, true
 end
 

@@ -2,7 +2,7 @@
 --
 -- A shared text is a field of the data hash. `sharers` has its key and an id for each job that uses
 -- it, and that job's `text_keys` maps the key to the number of its last fault that does.
--- Uses: request, rows, store, streams, task_counts, tuning
+-- Uses: history, request, rows, store, streams, task_counts, tuning
 
 REPEATED = '(as the next)'
 KEY_SIZE = 16
@@ -79,7 +79,7 @@ function log_fault(job, error, traceback)  -- Lazy
   elseif x.text_keys then
     release_shared(job, count - MAX_FAULTS)
   end
-  Q.failed = Q.failed + 1
+  add_total('failed', 1)
   count_task(job, FAILURES)
   x.last_error, x.faults = error, count + 1
 end

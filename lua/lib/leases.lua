@@ -1,5 +1,5 @@
 -- How a lease ends: by a completion, a nack, or running out.
--- Uses: faults, lifecycle, limits, links, notices, request, rows, runs, store, tags
+-- Uses: faults, history, lifecycle, limits, links, notices, request, rows, runs, store, tags
 -- Uses: task_counts, tuning
 
 function holds_nothing(x, token)
@@ -61,7 +61,7 @@ function complete_plain(ids, tokens, results, worker)
     call('HSET', K.rows, unpack(kept_rows))
     call('ZADD', K.completed, unpack(lapses))
   end
-  Q.completed = Q.completed + count
+  add_total('completed', count)
   return others
 end
 
@@ -92,11 +92,17 @@ function block(job, is_join, delay, record, tolerant, wake_on, also_awaiting)
   if delay > 0 then set_timer('w' .. job.id, now + delay) end
 end
 
-function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on, also_awaiting)
+function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on, also_awaiting,
+                    waited)
   local x, how = job.x, ending_of(kind, delay, text)
   if how then
     note_run(job, worker)
     note_end(job, x.cancelling and 'cancelled' or how, delay)
+  end
+  if waited then
+    count_return(waited)
+  elseif kind ~= 'retry' and kind ~= 'die' then
+    Q.suspended = plus(Q.suspended, 1)
   end
   if x.cancelling then return finish(job, CANCELLED) end
   if kind ~= 'release' or delay > 0 then x.full = kind == 'full' and plus(x.full, 1) or nil end
@@ -112,6 +118,8 @@ function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on
     finish(job, DEAD)
   elseif kind == 'await' or kind == 'join' then
     block(job, kind == 'join', delay, text, tolerant, wake_on, also_awaiting)
+  elseif waited and delay == 0 then
+    enter(job, PENDING, math.min(job.at, now) - waited)
   else
     ready(job, now + delay)
   end

@@ -1,5 +1,6 @@
 -- The moves that every transition is made of: leave a state, enter one, end, be deleted.
--- Uses: faults, limits, links, notices, request, rows, store, streams, tags, task_counts, tuning
+-- Uses: faults, history, limits, links, notices, request, rows, store, streams, tags, task_counts
+-- Uses: tuning
 
 WAKE_SIGNAL = 1
 WAKE_GATHER = 2
@@ -47,7 +48,7 @@ function enter(job, state, at, score)
   if state ~= PENDING then
     defer('ZADD', INDEX[state], digits(score or at), job.id)
   elseif group then
-    join_group(limiter_of(group), rank_of(job), job.id)
+    join_group(limiter_of(group), rank_of(job), job.id, at)
   else
     defer('ZADD', K.pending, digits(rank_of(job)), job.id)
   end
@@ -125,7 +126,7 @@ function finish(job, state)
   changed[#changed + 1] = job.id
   if state == DEAD then return enter(job, state, now) end
   if x.parents then start_fan_out('release', job.id, PARENTS, x.parents) end
-  if state == COMPLETED then Q.completed = Q.completed + 1 else Q.cancelled = Q.cancelled + 1 end
+  add_total(state == COMPLETED and 'completed' or 'cancelled', 1)
   keep_outcome(job, state, now)
 end
 

@@ -7,6 +7,7 @@
 --   grouped  the group's key, the rank, the id
 --   order    the group's key, the id, the rank; only jobs with a priority, for ordered groups
 --   turns    the turn and the group, scored by rank
+--   waiting  the group, scored by a time before which none of its jobs was pending
 -- Uses: request, store, tuning
 
 RANK_BIAS = 2147483648
@@ -20,13 +21,17 @@ function shift_limiter(r, change)  -- Lazy
   for n = 1, r.spent and #r.spent or 0, 2 do r.spent[n] = r.spent[n] + change end
 end
 
+function group_key(group)  -- Inline
+  return struct.pack('>H', #group) .. group
+end
+
 function cache_limiter(group, packed)
   local r = packed and cmsgpack.unpack(packed) or {}
   if Q.stepped then shift_limiter(r, -Q.stepped) end
   local limiter = {
-    group = group, key = struct.pack('>H', #group) .. group, r = r, packed = packed,
+    group = group, key = group_key(group), r = r, packed = packed,
     listed_turn = r.turn, listed_rank = r.rank, listed_timer = r.timer, listed_pending = r.pending,
-    touched = false, buffer = false, cursor = 1,
+    touched = false, buffer = false, cursor = 1, since = false, has_lost = false,
   }
   limiters[group], limiter_list[#limiter_list + 1] = limiter, limiter
   return limiter
@@ -94,8 +99,9 @@ function unpack_member(member)
   return rank - RANK_BIAS, id
 end
 
-function join_group(limiter, rank, id)
+function join_group(limiter, rank, id, at)
   local r, packed_rank = limiter.r, pack_rank(rank)
+  if not r.pending or at < now then limiter.since = math.min(limiter.since or at, at) end
   defer('ZADD', K.grouped, '0', limiter.key .. packed_rank .. id)
   if rank ~= 0 then defer('ZADD', GROUP_ORDER, '0', limiter.key .. id .. packed_rank) end
   if not r.pending or (r.top and rank < r.top) then r.top = rank end
@@ -114,7 +120,7 @@ function leave_group(limiter, rank, id, known_member)
     limiter.buffer = false
   end
   if r.holder == id then r.holder_rank = nil end
-  r.pending, r.top, r.rest = plus(r.pending, -1), nil, nil
+  r.pending, r.top, r.rest, limiter.has_lost = plus(r.pending, -1), nil, nil, true
   touch(limiter)
 end
 
@@ -157,6 +163,11 @@ function next_of(limiter, ordered)
     return unpack_member(limiter.buffer[limiter.cursor])
   end
   if limiter.r.holder then return limiter.r.holder_rank, limiter.r.holder end
+  return first_made(limiter)
+end
+
+-- The rank and id of the pending job with the lowest id.
+function first_made(limiter)
   local plain = members_from(K.grouped, limiter.key .. pack_rank(0), '1')[1]
   local ranked = members_from(GROUP_ORDER, limiter.key, '1')[1]
   if ranked then
@@ -232,7 +243,57 @@ function index_limiters()
   end
 end
 
+minted_times = {}
+
+-- When an id was made, rounded down by a quarter of a second at most.
+function minted_at(id)
+  local prefix = string.sub(id, 4, 9)
+  if not minted_times[prefix] then
+    local value = 0
+    for _, code in ipairs({string.byte(prefix, 1, 6)}) do
+      value = value * 62 + code - (code > 96 and 61 or code > 64 and 55 or 48)
+    end
+    minted_times[prefix] = (math.floor(value * (916132832 / 4194304)) + EPOCH_MS) * 1000
+  end
+  return minted_times[prefix]
+end
+
+function add_bound(bounds, time, group)
+  bounds[#bounds + 1], bounds[#bounds + 2] = digits(time), group
+end
+
+-- A group's bound falls for a job that has already waited, and rises as its first jobs leave.
+function save_bounds()
+  local raised, lowered, has_priorities = {}, {}, nil
+  for _, limiter in ipairs(limiter_list) do
+    local pending, listed = limiter.r.pending, limiter.listed_pending
+    if not pending then
+      if listed then defer('ZREM', K.waiting, limiter.group) end
+    elseif limiter.since then
+      add_bound(lowered, limiter.since, limiter.group)
+    elseif limiter.has_lost then
+      if has_priorities == nil then has_priorities = read('EXISTS', GROUP_ORDER) == 1 end
+      local _, id = (has_priorities and first_made or next_of)(limiter)
+      add_bound(raised, math.min(minted_at(id), now), limiter.group)
+    end
+  end
+  for rule, bounds in pairs({GT = raised, LT = lowered}) do
+    for n = 1, #bounds, 4000 do
+      call('ZADD', K.waiting, rule, unpack(bounds, n, math.min(n + 3999, #bounds)))
+    end
+  end
+end
+
+-- Release 0.1.0 empties a group and leaves its bound.
+function check_bounds()
+  local groups = call('ZRANGE', K.waiting, '0', digits(BATCH - 1))
+  for n, packed in ipairs(groups[1] and call('HMGET', K.groups, unpack(groups)) or groups) do
+    if not (packed and cmsgpack.unpack(packed).pending) then defer('ZREM', K.waiting, groups[n]) end
+  end
+end
+
 function save_limiters()  -- Lazy
+  save_bounds()
   for _, limiter in ipairs(limiter_list) do
     local r = limiter.r
     if Q.stepped then shift_limiter(r, Q.stepped) end

@@ -66,6 +66,10 @@ function totals()
   return {Q.completed, Q.cancelled, Q.failed, Q.claimed, Q.waited}
 end
 
+function returned_totals()
+  return {0, 0, 0, Q.returned or 0, Q.returned_wait or 0}
+end
+
 function pending_count()
   return call('ZCARD', K.pending) + call('ZCARD', K.grouped)
 end

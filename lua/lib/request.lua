@@ -104,6 +104,8 @@ function kept_cap()
   return Q.cap or is_shared and math.min(Q.share, request[2]) or request[2]
 end
 
+after_saving = false
+
 function save_all()
   if limiter_list[1] then
     review_touched()
@@ -113,6 +115,7 @@ function save_all()
   if changed[1] then publish_changes() end
   if task_counts then save_counts() end
   flush_all()
+  if after_saving then after_saving() end
   local packed = cmsgpack.pack(Q)
   if queue_number and packed ~= packed_state then call('HSET', K.meta, 'state', packed) end
 end

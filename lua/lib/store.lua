@@ -4,6 +4,7 @@
 
 SECOND = 1000000
 FOREVER = 9e15
+EPOCH_MS = 1704067200000  -- Of ids.
 FORMAT = '1'
 
 -- Keys and fields that are stored under another name.

@@ -7,6 +7,15 @@ CANCELLATIONS = 2
 DEATHS = 3
 FAILURES = 4
 
+-- After those, a task's counts have the start of their open period, and that period's counts.
+OPENED = 5
+SHORTEST_PERIOD = 20e6
+
+-- By their length: how many are kept.
+function task_periods()
+  return {[SHORTEST_PERIOD] = 16, [180e6] = 21, [900e6] = 25}
+end
+
 function name_in(payload)
   local first, kind, high, low = string.byte(payload, 1, 4)
   local name = string.match(payload, '^%s*%[%s*"([^"]+)"')
@@ -40,6 +49,34 @@ end
 
 task_counts = false  -- Those that this command has changed, by task.
 
+function period_field(task, length, slot)
+  return length / SECOND .. ' ' .. slot .. ' ' .. task
+end
+
+-- Add to a task's periods that hold `time`. A stored one is its start, counts, runs and waits.
+function add_to_periods(task, time, counts, runs, waits)  -- Lazy
+  for length, slots in pairs(task_periods()) do
+    local began = time - time % length
+    local field = period_field(task, length, began / length % slots)
+    local packed = call('HGET', K.tasks, field)
+    local stored = packed and cmsgpack.unpack(packed)
+    if not stored or stored[1] ~= began then stored = {began, {0, 0, 0, 0}, {}, {}} end
+    for n, added in ipairs({counts, runs, waits}) do
+      local sums = stored[n + 1]
+      for key, amount in pairs(added) do sums[key] = (sums[key] or 0) + amount end
+    end
+    call('HSET', K.tasks, field, cmsgpack.pack(stored))
+  end
+end
+
+function open_period(task, counts, began)  -- Lazy
+  local opened = counts[OPENED]
+  if opened then add_to_periods(task, opened, {unpack(counts, OPENED + 1)}, {}, {}) end
+  counts[OPENED] = began
+  for kind = COMPLETIONS, FAILURES do counts[OPENED + kind] = 0 end
+end
+
+-- Gives the name that it is counted under.
 function add_count(task, kind, amount)
   task_counts = task_counts or {}
   local counts = task_counts[task]
@@ -53,8 +90,17 @@ function add_count(task, kind, amount)
     end
     counts = packed and cmsgpack.unpack(packed) or {0, 0, 0, 0}
     task_counts[task] = counts
+    local began = now - now % SHORTEST_PERIOD
+    if counts[OPENED] ~= began then open_period(task, counts, began) end
   end
-  counts[kind] = counts[kind] + amount
+  counts[kind], counts[OPENED + kind] = counts[kind] + amount, counts[OPENED + kind] + amount
+  return task
+end
+
+function add_timings(timings)
+  for _, timing in ipairs(timings) do
+    add_to_periods(add_count(timing[1], COMPLETIONS, 0), now, {}, timing[2], timing[3])
+  end
 end
 
 function count_task(job, kind)

@@ -8,7 +8,7 @@ from echomq.testing import FakeClock
 from echomq.web import Site
 from tests.browser import shop
 from tests.browser.support import next_update, updated
-from tests.inspection.support import beat, bury
+from tests.inspection.support import bury
 from tests.support import working
 from tests.web.client import SECRET, SECTIONS
 from tools.servers import Server
@@ -100,12 +100,11 @@ def test_a_chart_is_read_by_pointer_and_by_arrow_keys(page, app, url):
         app.use(bus)
         queue = bus.queue()
         for failures in (0, 10, 30):
-            clock.advance(10)
             bury(queue, "boom", failures)
-            beat(queue)
+            clock.advance(10)
         page.goto("/")
         value, plot = page.locator(".chart.bad .value"), page.locator(".chart.bad .plot")
-        expect(value).to_have_text("2/s")
+        expect(value).to_have_text("0.8/s")
         for expected in ("3/s", "1/s"):
             plot.press("ArrowLeft")
             expect(value).to_have_text(expected)

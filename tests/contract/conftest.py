@@ -60,10 +60,12 @@ def stored(request, backend_url, bus, prefix):
 
     def in_memory():
         fields = vars(bus.backend.snapshot("jobs")).items()
-        return {name for name, v in fields if isinstance(v, Champ | SortedSet | Timeline) and v}
+        names = {name for name, v in fields if isinstance(v, Champ | SortedSet | Timeline) and v}
+        return names - {"periods"}
 
     def on_the_wire():
         keys = request.getfixturevalue("primary").call("KEYS", f"{prefix}:{{jobs}}:*")
-        return {key.decode().split(":")[2] for key in keys} - {"meta", "marker", "sender"}
+        lasting = {"meta", "marker", "sender", "history", "returns", "tasks"}
+        return {key.decode().split(":")[2] for key in keys} - lasting
 
     return in_memory if backend_url == "memory://" else on_the_wire

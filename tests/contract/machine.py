@@ -23,7 +23,8 @@ from echomq.backends.memory import Broker
 from echomq.backends.valkey.connector import Connector
 from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State, Wake
 from echomq.model.job import FINISHED, FOREVER, SECOND
-from echomq.model.tuning import MAX_FAULTS, MAX_LOST
+from echomq.model.task_counts import TASK_PERIODS
+from echomq.model.tuning import MAX_FAULTS, MAX_LOST, OLDEST_READS
 from echomq.styles import BLOCKING, block
 from tests.contract.moves import traceback_of
 from tests.contract.situations import Step, situations_in
@@ -34,7 +35,8 @@ QUEUES = ("a", "b")
 GROUPS = ("g", "h", "gg", "é\0")
 NO_LIMITS = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
 # What a queue may still hold once it has no jobs, schedules or workers.
-LASTING_KEYS = {"meta", "marker", "peers", "history", "sender", "queues", "names"}
+LASTING_KEYS = {"meta", "marker", "peers", "sender", "queues", "names"}
+LASTING_KEYS |= {"history", "returns", "tasks"}
 
 
 def some(kind, **fields):
@@ -410,6 +412,22 @@ class ModelAgainstServer(RuleBasedStateMachine):
             for name in late:
                 self.both(queue, model.Signal(lease[0], name, b"late"))
 
+    @rule(
+        queue=queues,
+        group=groups,
+        kind=st.sampled_from([NackKind.RELEASE, NackKind.DEFER]),
+        delay=st.sampled_from([0, SECOND]),
+        span=st.sampled_from([1, 25, 400]),
+        ttl=st.sampled_from([0, SECOND]),
+    )
+    def give_back_and_report_timings(self, queue, group, kind, delay, span, ttl):
+        if lease := self.start_new(queue, group):
+            nack = model.Nack(*lease, kind, delay, waited=span * 1500)
+            self.exchange(queue, model.Exchange(nacks=[nack]))
+        timings = [model.Timing("a", {2: 1, 40: span}, {3: span}), model.Timing("b", {}, {})]
+        self.both(queue, model.Heartbeat("timer", ttl, timings=timings))
+        self.pass_time(span * SECOND)
+
     @rule(queue=queues, key=keys, delays=st.lists(spans, min_size=2, max_size=3))
     def debounce(self, queue, key, delays):
         for delay in delays:
@@ -736,7 +754,13 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.both(queue, model.List(State.PENDING, 0, 0))
         self.both(queue, model.Sizes())
         self.both(queue, model.Unfinished(3))
-        self.both(queue, model.TaskCounts())
+        tasks = [*self.both(queue, model.TaskCounts()), "unknown"]
+        for length in TASK_PERIODS:
+            self.both(queue, model.TaskHistory(tasks, length))
+        self.both(queue, model.History(99, 30 * SECOND))
+        self.both(queue, model.History(9, returned=True))
+        if self.broker.snapshot(queue).pending_count <= OLDEST_READS:
+            self.both(queue, model.Oldest())
         self.both(queue, model.WorkerNames())
         for wanted in ([("a", "1")], [("a", "1"), ("é", "")], [("a", "12")]):
             self.both(queue, model.Tagged(tuple(wanted), "", "K"))

@@ -127,7 +127,9 @@ def test_samples_are_taken_again_at_once(queue, clock, step_back):
     assert len(beat()) == 2
     step_back(HOUR - 10)
     queue.claim()
-    assert beat() == [first, first + 10 * SECOND]
+    assert beat() == [first + (10 - HOUR) * SECOND, first + 10 * SECOND]
+    clock.advance(10)
+    assert beat()[2:] == [first + 20 * SECOND]
 
 
 @pytest.fixture

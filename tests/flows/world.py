@@ -9,13 +9,13 @@ from echomq.styles import BLOCKING, block
 from echomq.tasks.options import KEEP
 
 QUEUES = ("a", "b", "c")
-_BOOKKEEPING = {"meta", "marker", "history", "peers", "workers", "names"}
+_BOOKKEEPING = {"meta", "marker", "history", "peers", "workers", "names", "returns", "tasks"}
 _MODEL_BOOKKEEPING = {
     "share",
     "shared_at",
     "reported",
     "leader",
-    *("latest", "tasks"),
+    *("latest", "tasks", "open_periods", "periods", "returned", "returns", "suspended"),
     *("name", "number", "minted", "floor", "totals", "turn", "ungrouped_turn", "peers"),
     *(
         "apps",

@@ -31,6 +31,7 @@ def test_looking_at_a_queue_does_not_create_it(app, queue):
 
 
 def test_history_gives_rates_and_merges_samples_to_fit(queue, clock):
+    clock.advance(-clock() % 20)
     beat(queue)
     for count in (10, 30, 0, 20):
         queue.enqueue_many([b"x"] * count)
@@ -38,11 +39,11 @@ def test_history_gives_rates_and_merges_samples_to_fit(queue, clock):
         complete_next(queue, count or 1)
         clock.advance(6)
         beat(queue)
-    rates = inspection.history(queue)
+    rates = inspection.history(queue, 40)
     assert [(r.completed, r.wait) for r in rates] == [(1, 4), (3, 4), (0, None), (2, 4)]
-    assert [r.completed for r in inspection.history(queue, points=2)] == [2, 1]
+    assert [r.completed for r in inspection.history(queue, 40, points=2)] == [2, 1]
     assert [r.completed for r in inspection.history(queue, seconds=20)] == [0, 2]
-    assert inspection.summary(queue).recent.completed == 1.5
+    assert inspection.summary(queue).recent.completed == 60 / 50
 
 
 def test_an_overview_measures_between_its_own_looks(app, queue, clock):

@@ -6,7 +6,8 @@ import time
 from echomq import connect, model
 from tests.upgrade.shop import QUEUES
 
-LASTING_KEYS = {"meta", "marker", "peers", "history", "sender", "queues", "names"}
+LASTING_KEYS = {"meta", "marker", "peers", "sender", "queues", "names"}
+LASTING_KEYS |= {"history", "returns", "tasks"}
 
 
 def ledger(folder, kind):

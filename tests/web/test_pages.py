@@ -199,25 +199,6 @@ def test_a_replay_from_a_filtered_list_takes_only_what_matches(browser, queue):
     assert [job.id for job in queue.jobs("dead")] == kept
 
 
-def test_the_charts_add_up_the_queues(browser, app, clock):
-    queues = {app.queue("a"): 20, app.queue("b"): 10}
-    for _ in range(8):
-        for queue, count in queues.items():
-            queue.enqueue_many([b""] * (count + 1))
-        clock.advance(10)
-        for queue in queues:
-            failing, *jobs = queue.claim_many(100)
-            queue.fail(failing.id, failing.attempts)
-            for job in jobs:
-                queue.complete(job.id, job.attempts)
-            beat(queue)
-    for span in ("5m", "1h", "6h"):
-        page = browser.open("/", span=span)
-        assert page.values("data-value") == ["3/s", "0.2/s", "10 s"]
-        drawn = [{point[1] for point in json.loads(text)} for text in page.values("data-points")]
-        assert drawn == [{value, "\N{EN DASH}"} for value in page.values("data-value")]
-
-
 def test_a_schedule_shows_its_next_tick_and_that_no_worker_took_it(browser, app, clock):
     call = app.task(name="sync")(lambda: None).prepare()
     app.schedule(echomq.Recurring("rates", call, every=900, overlap="skip"))

@@ -6,11 +6,14 @@ The memory backend reads the traits from it too, so it imports neither redis-py 
 from __future__ import annotations
 
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import msgpack
+from msgspec.structs import force_setattr
 
 from echomq import ids, model
 from echomq.backends.valkey.rows import (
@@ -195,7 +198,7 @@ def _fire(command: model.Fire, bodies: Bodies) -> Any:
 def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
     limits = [dict(zip(limiter._fields[:3], limiter, strict=False)) for limiter in command.limits]
     declared = command.dead._asdict(), _handlers(command.handlers)
-    return (*command[:5], limits, *command[6:-2], *declared)
+    return (*command[:5], limits, *command[6:9], *declared, *command[11:])
 
 
 def _handlers(declared: model.Handlers) -> Any:
@@ -208,6 +211,10 @@ def _handlers(declared: model.Handlers) -> Any:
 
 def _notify(command: model.Notify, bodies: Bodies) -> Any:
     return (command.source, [(*n[1:4], _body(n.payload, bodies)) for n in command.notices])
+
+
+def _task_names(command: model.TaskHistory, bodies: Bodies) -> Any:
+    return ([task.encode(errors="surrogateescape") for task in command.tasks], command.length)
 
 
 def _gate(command: model.Gate, bodies: Bodies) -> Any:
@@ -239,7 +246,8 @@ def _exchanged(value: Any, command: model.Exchange, bodies: ReadBodies) -> model
     refused = {position: _verdict(word) for position, word in _pairs(refused)} if refused else {}
     jobs = read_jobs(ids.decode().split(), bodies[b"rows"], bodies)
     if waits:
-        jobs = [job._replace(waited=wait) for job, wait in zip(jobs, waits, strict=True)]
+        # Nobody has these yet, and a copy of each would cost ten times as much.
+        deque(map(force_setattr, jobs, repeat("waited"), waits), 0)
     return model.Exchanged._make((now, refused, jobs, *event, [id.decode() for id in missing]))
 
 
@@ -281,9 +289,20 @@ def _notices(value: Any, *_: Any) -> list[model.Notice]:
 
 def _task_counts(value: Any, *_: Any) -> dict[str, model.TaskTotals]:
     return {
-        name.decode(errors="surrogateescape"): model.TaskTotals(*msgpack.unpackb(counts))
+        name.decode(errors="surrogateescape"): model.TaskTotals(*msgpack.unpackb(counts)[:4])
         for name, counts in _pairs(value)
     }
+
+
+def _task_history(value: Any, *_: Any) -> tuple[int, list[list[model.Period]]]:
+    def periods(packed_counts: bytes, stored: list[bytes]) -> Iterator[model.Period]:
+        if packed_counts and (opened := msgpack.unpackb(packed_counts)[4:]):
+            yield model.Period(opened[0], model.TaskTotals(*opened[1:]))
+        for packed in filter(None, stored):
+            start, counts, runs, waits = msgpack.unpackb(packed, strict_map_key=False)
+            yield model.Period(start, model.TaskTotals(*counts), runs or {}, waits or {})
+
+    return value[0], [[*periods(*task)] for task in value[1]]
 
 
 def _dead_limit(record: Any) -> model.DeadLimit:
@@ -291,12 +310,11 @@ def _dead_limit(record: Any) -> model.DeadLimit:
 
 
 def _summary(value: Any, *_: Any) -> model.Summary:
-    now, sizes, totals, own, defaults, *rest, dead = value
+    now, sizes, totals, own, defaults, *rest, dead, returned, suspended = value
     by_state = {state: sizes[letter] for letter, state in STATES.items()}
     limiters = read_limiter(own), read_limiter(defaults)
-    return model.Summary._make(
-        (now, by_state, model.Totals(*totals), *limiters, *rest, _dead_limit(dead))
-    )
+    last = _dead_limit(dead), model.Totals(*returned), suspended
+    return model.Summary._make((now, by_state, model.Totals(*totals), *limiters, *rest, *last))
 
 
 def _sizes(value: Any, *_: Any) -> dict[model.State, tuple[int, list[model.SizedJob]]]:
@@ -399,6 +417,7 @@ COMMANDS: dict[type, Entry] = {
     model.OfferHandlers: Entry(
         "offer_handlers", lambda *_: None, lambda c, _: (_handlers(c.declared),), creates_queue=True
     ),
+    model.Oldest: Entry("oldest", reads_only=True),
     model.Prioritize: Entry("prioritize", lambda *_: None, durable=False),
     model.Progress: Entry("progress", _verdict, durable=False),
     model.Purge: Entry("purge", _verdicts, _with_state),
@@ -420,6 +439,7 @@ COMMANDS: dict[type, Entry] = {
     model.Stats: Entry("stats", _summary, reads_only=True),
     model.Tagged: Entry("tagged", _scanned, reads_only=True),
     model.TaskCounts: Entry("task_counts", _task_counts, reads_only=True),
+    model.TaskHistory: Entry("task_history", _task_history, _task_names, reads_only=True),
     model.Trim: Entry("trim", durable=False),
     model.Unfinished: Entry("unfinished", _unfinished, reads_only=True),
     model.Watch: Entry("watch", _jobs, durable=False),

@@ -7,3 +7,4 @@ from echomq.cli.views.listing import *
 from echomq.cli.views.overview import *
 from echomq.cli.views.queues import *
 from echomq.cli.views.tables import *
+from echomq.cli.views.tasks import *

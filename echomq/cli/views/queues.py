@@ -54,7 +54,7 @@ def _memory(names: Sequence[str], servers: Sequence[ServerMemory]) -> Renderable
         used = f" uses {size(server.used)}{limit}" if server.used else ""
         lines.append(text(f"{server.name}{used}: {server}", "dim"))
         lines.append(text(f"{server.name}: {server.describe_budget()}", "dim"))
-    return Group(Table("memory~|waiting>|kept>|dead>|steps>|streams>|total>", rows), *lines)
+    return Group(Table("memory~|waiting>|kept>|dead>|steps>|streams>|charts>|total>", rows), *lines)
 
 
 def queue_table(queues: Sequence[QueueSummary], trends: Mapping[str, list[float]]) -> Table:

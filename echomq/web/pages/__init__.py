@@ -3,7 +3,7 @@
 A page reads a bounded amount, however many jobs there are. An action ends with `request.done`.
 """
 
-from echomq.web.pages import job, jobs, overview, queues, schedules, workers
+from echomq.web.pages import job, jobs, overview, queues, schedules, tasks, workers
 
 PAGES = {
     **overview.PAGES,
@@ -11,6 +11,7 @@ PAGES = {
     **job.PAGES,
     **queues.PAGES,
     **schedules.PAGES,
+    **tasks.PAGES,
     **workers.PAGES,
 }
 ACTIONS = {

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from echomq.errors import InvalidInput
+from echomq import inspection
 from echomq.web import charts
 from echomq.web.pages.common import chosen, totals
 from echomq.web.rendering import PageRequest
 
 
 def overview(request: PageRequest) -> Response:
-    span = request.query.get("span", "5m")
-    if span not in charts.SPANS:
-        raise InvalidInput(f"span must be one of {', '.join(charts.SPANS)}")
-    queues = chosen(request)
+    span, queues = charts.span_of(request), chosen(request)
+    served = {queue.name: queue.recent for queue in queues if queue.recent}
+    history = inspection.total_history([*map(request.bus.queue, served)], *charts.SPANS[span])
+    recent = inspection.Rates.total([*served.values()]) if served else None
     return request.render(
         "queue" if "queue" in request.query else "overview",
         queues=queues,
         totals=totals(queues),
-        charts=charts.charts(request.bus, queues, charts.SPANS[span]) if queues else [],
-        charted=min(len(queues), charts.MAX_QUEUES),
+        charts=[charts.chart(measure, history, recent) for measure in charts.QUEUE_MEASURES],
         spans=charts.SPANS,
         span=span,
     )
