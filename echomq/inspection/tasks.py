@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from echomq import model
 from echomq.errors import InvalidInput
@@ -156,7 +156,7 @@ def _summary(
     cuts = starts[0], starts[len(starts) // 2], starts[-1 - len(starts) // 4], now + 1
     early, middle, late = (
         merged(start, (period for period in periods if start <= period.start < end))
-        for start, end in zip(cuts, cuts[1:], strict=False)
+        for start, end in pairwise(cuts)
     )
     return TaskSummary(
         name=name,

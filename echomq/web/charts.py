@@ -44,7 +44,7 @@ class Measure(NamedTuple):
     median: str = ""  # The field for a second line.
 
     def shown(self, rates: Rates | TaskRates | None) -> str:
-        value = rates and getattr(rates, self.field)
+        value = getattr(rates, self.field) if rates else None
         if value is None:
             return _NOTHING
         median = self.median and f"{self.show(getattr(rates, self.median))} / "

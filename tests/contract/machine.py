@@ -759,7 +759,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, model.TaskHistory(tasks, length))
         self.both(queue, model.History(99, 30 * SECOND))
         self.both(queue, model.History(9, returned=True))
-        if self.broker.snapshot(queue).pending_count <= OLDEST_READS:
+        if self.both(queue, model.Stats()).sizes[State.PENDING] <= OLDEST_READS:
             self.both(queue, model.Oldest())
         self.both(queue, model.WorkerNames())
         for wanted in ([("a", "1")], [("a", "1"), ("é", "")], [("a", "12")]):

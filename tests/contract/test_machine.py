@@ -16,7 +16,7 @@ from tests.lua.planting import planted
 BREAKAGES = {
     "fence": ("state == ACTIVE and attempts == token", "attempts == token"),
     "order": ("0 - (job.x.priority or 0)", "(job.x.priority or 0)"),
-    "counter": ("Q.completed = Q.completed + 1", "Q.completed = Q.completed + 2"),
+    "counter": ("or 'cancelled', 1)", "or 'cancelled', 2)"),
 }
 
 

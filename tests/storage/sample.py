@@ -109,6 +109,11 @@ def populate(url: str) -> dict[str, list[str]]:
         handles |= _limited(sample) | _flows(sample, clock)
         backend = sample.app.bus.backend
         backend.run("main", model.Watch([handles["typed"].id]))
+        sample.app.queue("leaves").enqueue(b"given back", priority=9)
+        job = sample.app.queue("leaves").claim()
+        nack = model.Nack(job.id, job.attempts, model.NackKind.RELEASE, waited=0)
+        backend.run("leaves", model.Exchange(nacks=[nack]))
+        backend.run("leaves", model.Remove([job.id]))
         version = sample.app.version("main")
         backend.run("main", model.Heartbeat("worker", SECOND, msgpack.packb({}), *version))
         return {label: [handle.status().queue, handle.id] for label, handle in handles.items()}
