@@ -105,18 +105,22 @@ def populate(url: str) -> dict[str, list[str]]:
     clock = FakeClock(WRITTEN_AT)
     sample = Sample(url, clock)
     with sample.app:
+        _give_back(sample.app.queue("main"))
         handles = _run_by_a_worker(sample) | _ended_by_hand(sample) | _waiting(sample)
         handles |= _limited(sample) | _flows(sample, clock)
         backend = sample.app.bus.backend
         backend.run("main", model.Watch([handles["typed"].id]))
-        sample.app.queue("leaves").enqueue(b"given back", priority=9)
-        job = sample.app.queue("leaves").claim()
-        nack = model.Nack(job.id, job.attempts, model.NackKind.RELEASE, waited=0)
-        backend.run("leaves", model.Exchange(nacks=[nack]))
-        backend.run("leaves", model.Remove([job.id]))
         version = sample.app.version("main")
         backend.run("main", model.Heartbeat("worker", SECOND, msgpack.packb({}), *version))
         return {label: [handle.status().queue, handle.id] for label, handle in handles.items()}
+
+
+def _give_back(queue):
+    queue.enqueue(b"given back")
+    job = queue.claim()
+    nack = model.Nack(job.id, job.attempts, model.NackKind.RELEASE, waited=0)
+    queue.backend.run(queue.name, model.Exchange(nacks=[nack]))
+    queue.backend.run(queue.name, model.Remove([job.id]))
 
 
 def _run_by_a_worker(sample):

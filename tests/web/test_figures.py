@@ -17,6 +17,7 @@ from echomq.inspection.overview import Overviews
 from echomq.model.job import SECOND
 from echomq.model.task_counts import bin_of
 from echomq.prometheus import QueueCollector
+from echomq.styles import BLOCKING, block
 from echomq.web import formats
 from echomq.worker.timings import EXACT
 from tests.inspection.support import bury, complete_next
@@ -106,7 +107,9 @@ def test_every_figure_is_what_ran_through_an_outage(app, browser, cli, metric, c
     ):
         completed, failed, wait = during(start, clock(), name)
         runs = [run for run in ran if run[0] == name]
-        assert f"{name} No worker {count} 0 0 0 {dead} {formats.rate(completed)} 33 s 0" in page.text
+        assert (
+            f"{name} No worker {count} 0 0 0 {dead} {formats.rate(completed)} 33 s 0" in page.text
+        )
         assert f"Runs started {len(runs)} " in browser.open("/", queue=name).text
         recent = [stats["recent"][field] for field in ("completed", "failed", "wait")]
         assert recent == pytest.approx([completed, failed, wait])
@@ -159,7 +162,7 @@ def test_samples_of_release_0_1_0_show_a_steady_rate_and_no_work_in_an_outage(ap
     times = [1, 13, 25, 37, 49, 61, 181]
     samples = [[int(clock() + t) * SECOND, 0, [min(t - 1, 60), 0, 0, 0, 0]] for t in times]
     for command in (("DEL", key), ("RPUSH", key, *map(msgpack.packb, samples))):
-        echomq.styles.block(connector.call(echomq.styles.BLOCKING, "default", *command))
+        block(connector.call(BLOCKING, "default", *command))
     clock.advance(190)
     rates = [each.completed for each in inspection.history(queue, 180)]
     assert rates[:5] == pytest.approx([1] * 5, abs=0.11)
@@ -175,7 +178,7 @@ def test_each_kind_of_task_is_timed_however_it_ends(app):
     async def timed_out():
         await asyncio.Event().wait()
 
-    @app.task(name="batch", batch=3)
+    @app.batch(name="batch", size=3)
     def batch(items):
         time.sleep(0.05)
 
