@@ -7,18 +7,22 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-from echomq.model import Timing
+from echomq.model import Job, Timing
 from echomq.model.job import SECOND
 from echomq.model.task_counts import TASKS_AT_ONCE, bin_of
-
-if TYPE_CHECKING:
-    from echomq.worker.run import Run
+from echomq.tasks.task import Task
 
 EXACT = 1000  # Between two heartbeats, so many runs of a task all count. The rest are sampled.
 _SAMPLE = 4  # About how many of a task's runs in one exchange then stand for them all.
 _random = random.Random()  # A program may have seeded the shared one.
+
+
+class Settled(Protocol):
+    job: Job
+    task: Task[Any, Any, Any]
+    took: float | None
 
 
 class Timings:
@@ -30,7 +34,7 @@ class Timings:
         self._counts: dict[str, int] = {}
         self.is_behind = False  # The last `take` left some.
 
-    def add(self, runs: Sequence[Run], names: Sequence[str]) -> None:
+    def add(self, runs: Sequence[Settled], names: Sequence[str]) -> None:
         """Count some settled runs. `names` has the names of their tasks, in any order."""
         with self._lock:
             if names.count(names[0]) == len(names):
@@ -42,7 +46,7 @@ class Timings:
                 if task:
                     self._add(each)
 
-    def _add(self, runs: Sequence[Run]) -> None:
+    def _add(self, runs: Sequence[Settled]) -> None:
         name, weight = runs[0].task.name, 1
         if name not in self._tasks:
             self._tasks[name], self._counts[name] = Timing(name, {}, {}), 0

@@ -32,9 +32,7 @@ def test_the_overview_shows_counts_limits_and_a_missing_worker(browser, queue, c
     queue.limit(concurrency=8, rate="100/s")
     queue.limit_groups(ordered=True)
     clock.advance(90)
-    row = (
-        "default No worker 1,200 0 0 0 2 \N{EN DASH} 1.5 min 0 8 at once, 100/s; in order per group"
-    )
+    row = "default No worker 1,200 0 0 0 2 0/s 1.5 min 0 8 at once, 100/s; in order per group"
     assert row in browser.open("/").text
     assert "Whole queue 8 at once, 100/s" in browser.open("/", queue="default").text
 
