@@ -28,6 +28,11 @@ _ESTIMATE_FOR = timedelta(minutes=1)
 _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "oldest_pending_seconds": ("Age of the oldest pending job.", lambda q: q.oldest_age or 0),
     "workers": ("Workers that serve the queue.", lambda q: q.workers),
+    "late_workers": ("Workers that have missed a heartbeat.", lambda q: q.status.late_workers),
+    "lost_workers": ("Workers lost in the last hour.", lambda q: q.status.lost_workers),
+    "paused_groups": ("Groups that are paused.", lambda q: q.status.paused_groups),
+    "paused_schedules": ("Schedules that are paused.", lambda q: q.status.paused_schedules),
+    "failing_schedules": ("Schedules whose last job died.", lambda q: q.status.failing_schedules),
     "paused": ("1 while the queue is paused.", lambda q: q.limits.paused),
     "groups": ("Groups that have pending jobs.", lambda q: q.groups),
     "kept_bytes": ("Size of the outcomes that are kept.", lambda q: q.kept_bytes),

@@ -44,3 +44,9 @@ def percent(share: float) -> str:
     if 0 < share < 0.001:
         return "<0.1%"
     return f"{round(min(share * 100, 100 if share == 1 else 99.9), 1):g}%"
+
+
+def exact_duration(seconds: float) -> str:
+    """In the largest unit that needs no rounding."""
+    unit, length = next((u for u in UNITS if seconds % u[1] == 0), UNITS[-1])
+    return f"{seconds / length:,.6f}".rstrip("0").rstrip(".") + f" {unit}"

@@ -4,7 +4,7 @@
 -- app's id and identity, the revision of the apps that the worker has read, its limit on dead
 -- jobs, its outcome handlers, and its tasks' timings.
 -- Reply: the queues that this one has links to, and the revision; or false if it is not listed.
--- Uses: history, limits, request, store, tags, task_counts, tuning, workers
+-- Uses: history, indexes, limits, lost_workers, request, store, tags, task_counts, tuning, workers
 
 local function heartbeat(worker, ttl, info, version, schedules, limits, app, identity, revision,
                          dead, handlers, timings)
@@ -12,11 +12,14 @@ local function heartbeat(worker, ttl, info, version, schedules, limits, app, ide
     add_timings(timings)
     defer('HDEL', K.workers, worker)
     set_timer('k' .. worker, nil)
+    forget_loss(worker)
     wake = true
     return false
   end
   local is_first = call('HEXISTS', K.workers, worker) == 0 or not load_app(app)
   if is_first and revision and revision ~= app_index.revision then return false end
+  if is_first then forget_loss(worker) end
+  check_indexes(is_first)
   defer('HSET', K.workers, worker, cmsgpack.pack(now + ttl, listed_version(app, version), info))
   set_timer('k' .. worker, now + ttl)
   if version ~= '' then

@@ -36,7 +36,9 @@ def health(
 ) -> None:
     """For probes: are this host's workers there, and making progress?"""
     host = host or socket.gethostname()
-    found = [w for w in inspection.workers(session.bus, queues) if any_host or w.host == host]
+    known = inspection.workers(session.bus, queues, lost=True)
+    known = [worker for worker in known if any_host or worker.host == host]
+    found = [worker for worker in known if worker.presence == "live"]
     where = "" if any_host else f" on {host}"
     problems = [f"{worker.id}: {why}" for worker in found if (why := worker.problem(within))]
     if len(found) < at_least:
@@ -44,6 +46,7 @@ def health(
     served = {name for worker in found for name in worker.queues if name not in worker.unserved}
     problems += [f"no worker{where} serves {name}" for name in queues if name not in served]
     warnings = [f"{worker.id}: {text}" for worker in found for text in worker.warnings(within)]
+    warnings += [f"{w.id}: {w.presence}: {w.problem()}" for w in known if w.presence != "live"]
     lines = [f"unhealthy: {problem}" for problem in problems]
     lines = lines or [f"healthy: {many(len(found), 'worker')}{where}"]
     data = {"healthy": not problems, "problems": problems, "warnings": warnings, "workers": found}

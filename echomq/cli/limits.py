@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
-
 import click
 
 from echomq import inspection
-from echomq.cli.session import COUNT, Session, operation
+from echomq.cli.session import Session, operation
 from echomq.errors import InvalidInput
-from echomq.queue import Group, Queue, validation
-from echomq.wording import UNITS
+from echomq.model import Scope
+from echomq.queue import Group, Queue
 
 _group_option = click.option("--group", "-g", help="Only this group of the queue.")
 _create_option = click.option("--create", is_flag=True, help="Allow a queue that is not there yet.")
@@ -86,42 +83,18 @@ def limit(
     **given: str | None,
 ) -> None:
     """Show or change limits. One that is left out stays, and `none` clears one."""
-    changes = {name: _setting(name, text) for name, text in given.items() if text is not None}
-    dead = {
-        name: changes.pop(f"dead_{name}") for name in ("count", "age") if f"dead_{name}" in changes
-    }
-    if dead and (each_group or group is not None):
+    texts = {name.replace("_", "-"): text for name, text in given.items() if text is not None}
+    scope = Scope.GROUPS if each_group else Scope.QUEUE if group is None else Scope.GROUP
+    if scope is not Scope.QUEUE and any(name.startswith("dead") for name in texts):
         raise InvalidInput("--dead-count and --dead-age are for a whole queue, not for groups")
-    validation.dead_limit(**dead)  # So that a bad value changes no other limit.
     if each_group and group is not None:
         raise InvalidInput("give --group or --each-group, not both")
-    if "ordered" in changes and group is None and not each_group:
+    if "ordered" in texts and scope is Scope.QUEUE:
         raise InvalidInput("--ordered is for groups: add --group or --each-group")
     found = _queue(session, queue, create)
-    if changes:
-        (found.limit_groups if each_group else _queue_or_group(found, group).limit)(**changes)
-    if dead:
-        found.limit_dead(**dead)
+    inspection.change_settings(found, {scope: texts, Scope.DEAD: texts}, group)
     _report(session, found, group)
-
-
-def _setting(name: str, text: str) -> Any:
-    if text.lower() == "none":
-        return None
-    if name == "dead_age":
-        return _seconds(text)
-    kinds = {
-        "concurrency": COUNT,
-        "rate": click.STRING,
-        "ordered": click.BOOL,
-        "dead_count": click.IntRange(min=0),
-    }
-    return kinds[name].convert(text, click.Option([f"--{name.replace('_', '-')}"]), None)
-
-
-def _seconds(text: str) -> float:
-    """A unit is required: days that were taken for seconds would delete every dead job."""
-    match, units = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", text), dict(UNITS)
-    if not match or match[2] not in units:
-        raise InvalidInput(f"--dead-age takes a number and one of {', '.join(units)}, such as 7d")
-    return float(match[1]) * units[match[2]]
+    for values in inspection.settings(found, group).values():
+        for value in values:
+            if value.declared and value.declared != value.text:
+                click.echo(f"{value.setting.name}: {value.note}", err=True)

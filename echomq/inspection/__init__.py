@@ -16,10 +16,12 @@ from echomq.inspection.json_input import *
 from echomq.inspection.limits import *
 from echomq.inspection.listing import *
 from echomq.inspection.memory import *
+from echomq.inspection.names import *
 from echomq.inspection.previews import *
 from echomq.inspection.queues import *
 from echomq.inspection.rates import *
 from echomq.inspection.schedules import *
+from echomq.inspection.settings import *
 from echomq.inspection.tasks import *
 from echomq.inspection.timeline import *
 from echomq.inspection.workers import *

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,7 +12,9 @@ from echomq.backends.valkey.rows import count_replicas, info_number, read_info
 from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.memory import server_memory
+from echomq.inspection.names import NameKind, find_names
 from echomq.inspection.queues import QueueSummary, summaries
+from echomq.inspection.schedules import named_schedules
 from echomq.inspection.workers import WorkerInfo, workers
 from echomq.model import Apps, Declared, Scope, State, Stats
 from echomq.model.state import SCHEDULE
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from echomq.backends.valkey.connector import Connector
 
 MANY_DEAD = 100
+_MOST_NAMED = 5
 _NEARLY_FULL = 0.9
 _MUCH_DEAD = 0.1  # Of maxmemory.
 
@@ -73,8 +77,10 @@ def diagnose(bus: Bus) -> list[Finding]:
         findings += memory_findings(bus)
         for queue in summaries(bus):
             fine = Finding(Level.OK, "queue", queue.name, many(queue.workers, "worker"))
-            findings += [*queue_findings(queue), *app_findings(bus.queue(queue.name))] or [fine]
-        findings += (finding for worker in workers(bus) for finding in worker_findings(worker))
+            named = bus.queue(queue.name)
+            found = [*queue_findings(_with_old_pauses(named, queue)), *app_findings(named)]
+            findings += [*found, *schedule_findings(named)] or [fine]
+        findings += (f for worker in workers(bus, lost=True) for f in worker_findings(worker))
     except Misconfigured as error:
         findings.append(Finding(Level.FAIL, "access", str(connector.target), str(error)))
     return findings
@@ -83,17 +89,50 @@ def diagnose(bus: Bus) -> list[Finding]:
 def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[Finding]:
     name, dead = queue.name, queue.counts[State.DEAD]
     left = sum(queue.counts[state] for state in (State.PENDING, State.SCHEDULED, State.ACTIVE))
+    ticking = queue.schedules - queue.status.paused_schedules
     if not queue.workers:
-        level = Level.FAIL if left or queue.schedules else Level.OK
-        waiting = many(left, "job") if left else many(queue.schedules, "schedule")
+        level = Level.FAIL if left or ticking else Level.OK
+        waiting = many(left, "job") if left else many(ticking, "schedule")
         affected = f" for its {waiting}" if level is Level.FAIL else ""
         advice = f"echomq worker MODULE:APP --queue {name}" if affected else ""
         yield Finding(level, "workers", name, f"no worker{affected}", advice)
     if queue.limits.paused:
         yield Finding(Level.WARN, "paused", name, "paused", f"echomq resume {name}")
+    status = queue.status
+    if status.paused_groups:
+        text, advice = (
+            many(status.paused_groups, "paused group"),
+            f"echomq groups -q {name} --paused",
+        )
+        yield Finding(Level.WARN, "paused", name, text, advice)
+    if status.paused_schedules:
+        text = many(status.paused_schedules, "paused schedule")
+        yield Finding(Level.WARN, "paused", name, text, f"echomq schedules -q {name} --paused")
+    if status.failing_schedules:
+        text = many(status.failing_schedules, "failing schedule")
+        yield Finding(Level.WARN, "schedules", name, text, f"echomq schedules -q {name} --failing")
     if dead >= many_dead:
         advice = f"echomq jobs --by-error --queue {name}"
         yield Finding(Level.WARN, "dead", name, many(dead, "dead job"), advice)
+
+
+def _with_old_pauses(queue: Queue, summary: QueueSummary) -> QueueSummary:
+    """Among many groups, the count leaves out those that 0.1.0 paused until they are indexed."""
+    if summary.status.groups_indexed:
+        return summary
+    stopped = find_names(queue, NameKind.STOPPED_GROUPS).count
+    status = summary.status._replace(paused_groups=max(stopped - summary.status.held_groups, 0))
+    return replace(summary, status=status)
+
+
+def schedule_findings(queue: Queue) -> Iterator[Finding]:
+    """The first few that are failing, by name."""
+    failing = find_names(queue, NameKind.FAILING_SCHEDULES, limit=_MOST_NAMED)
+    for schedule in named_schedules(queue, failing.names):
+        text = f"{schedule.name!r} has had {many(schedule.failures, 'dead run')} in a row"
+        text += f": {schedule.error}" * bool(schedule.error)
+        advice = shlex.join(["echomq", "schedule", schedule.name, "-q", queue.name])
+        yield Finding(Level.WARN, "schedules", queue.name, text, advice)
 
 
 def memory_findings(bus: Bus) -> Iterator[Finding]:
@@ -147,7 +186,10 @@ def _removal(queue: str, item: str) -> str:
 
 def worker_findings(worker: WorkerInfo) -> Iterator[Finding]:
     if problem := worker.problem():
-        yield Finding(Level.FAIL, "worker", worker.id, problem)
+        # One that is gone fails the check of its queue, if no other serves that.
+        level = Level.FAIL if worker.presence == "live" else Level.WARN
+        text = problem if worker.presence == "live" else f"{worker.presence}: {problem}"
+        yield Finding(level, "worker", worker.id, text)
     for text, advice in worker.warnings().items():
         yield Finding(Level.WARN, "worker", worker.id, text, advice)
 

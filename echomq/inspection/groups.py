@@ -22,6 +22,7 @@ class GroupSummary:
     active: int
     limits: Limits  # Those in force: its own, else the queue's default.
     holder: str | None  # The job that holds an ordered group's order.
+    own_limits: Limits
 
 
 def groups(
@@ -37,7 +38,6 @@ def groups(
     found = []
     for name, limiter in queue.backend.run(queue.name, command):
         limits = Limits.of(limiter, rules_of(limiter, stats.defaults), stats.now)
-        found.append(
-            GroupSummary(name, queue.name, limiter.pending, limiter.active, limits, limiter.holder)
-        )
+        counts, own = (limiter.pending, limiter.active), Limits.of(limiter, limiter, stats.now)
+        found.append(GroupSummary(name, queue.name, *counts, limits, limiter.holder, own))
     return found

@@ -8,7 +8,7 @@ from datetime import datetime
 from echomq.model import LimiterState
 from echomq.model.job import moment
 from echomq.queue.reasons import rate_text
-from echomq.wording import UNITS, number
+from echomq.wording import exact_duration
 
 __all__ = ["DeadLimit", "Limits"]
 
@@ -49,6 +49,5 @@ class DeadLimit:
         """Empty if there is none."""
         parts = [] if self.count is None else [f"at most {self.count:,}"]
         if self.age:
-            unit, length = next((u for u in UNITS if self.age % u[1] == 0), UNITS[-1])
-            parts.append(f"kept for {number(self.age / length)} {unit}")
+            parts.append(f"kept for {exact_duration(self.age)}")
         return ", ".join(parts)

@@ -47,7 +47,7 @@ class Overviews:
         return Overview(
             queues=found,
             trends={q.name: [rates.completed for rates in history(q, _TREND)] for q in detailed},
-            workers=workers(self._bus, self._names),
+            workers=workers(self._bus, self._names, lost=True),
             running=sorted(running, key=lambda job: job.since),
             deaths=sorted(deaths, key=lambda group: group.last, reverse=True),
             now=max([*times, *(group.last for group in deaths)], default=datetime.now(UTC)),

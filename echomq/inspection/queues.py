@@ -39,7 +39,8 @@ class QueueSummary:
     dead_limit: DeadLimit
     groups: int  # With pending jobs.
     schedules: int
-    workers: int
+    workers: int  # Live, and not late.
+    status: model.StatusCounts
     kept_bytes: int
     kept_cap: int
     now: datetime
@@ -68,7 +69,8 @@ def summary(queue: Queue) -> QueueSummary:
         dead_limit=DeadLimit(dead_count, dead_age and dead_age / SECOND),
         groups=stats.groups,
         schedules=stats.schedules,
-        workers=len(queue.backend.run(queue.name, model.Workers())),
+        workers=(status := queue.backend.run(queue.name, model.Status())).workers,
+        status=status,
         kept_bytes=stats.kept,
         kept_cap=stats.cap,
         now=moment(now),

@@ -5,16 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from typing import Literal, NamedTuple
 
 import msgpack
 
 from echomq import model
+from echomq.model.job import SECOND, moment
 from echomq.queue import Bus
 from echomq.wording import many
 
-__all__ = ["WorkerInfo", "workers"]
+__all__ = ["RunningJob", "WorkerInfo", "workers"]
 
 STALLED_AFTER = 30.0
+_LISTED_FOR = 12  # Seconds, for a heartbeat that does not say.
+
+
+class RunningJob(NamedTuple):
+    id: str
+    queue: str
+    task: str
+    seconds: int
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,24 @@ class WorkerInfo:
     loop_blocked: bool = False  # Something has kept the event loop for over a second.
     full_for: float = 0  # Seconds for which every slot has been taken, with no job starting.
     unserved: dict[str, str] = field(default_factory=dict)  # Queues, and why it cannot claim there.
+    jobs: list[RunningJob] = field(default_factory=list)  # The few that had run longest.
+    presence: Literal["live", "late", "lost"] = "live"  # Only a live one serves its queues.
+    heartbeat: datetime | None = None  # Its last.
+    heartbeat_age: float = 0
+
+    @property
+    def status(self) -> str:
+        """Healthy, stalled, late or lost."""
+        if self.presence != "live":
+            return self.presence
+        return "stalled" if self.problem() else "healthy"
 
     def problem(self, within: float = STALLED_AFTER) -> str | None:
         """Why it makes no progress, if that is so."""
+        if self.presence == "lost":
+            return f"it never signed off; its last heartbeat was at {self.heartbeat:%H:%M:%S} UTC"
+        if self.presence == "late":
+            return f"no heartbeat for {self.heartbeat_age:.0f} s"
         if self.unserved.keys() >= {*self.queues}:
             return f"every claim fails: {self.unserved[self.queues[0]]}"
         if self.silent_for > within:
@@ -48,6 +73,8 @@ class WorkerInfo:
 
     def warnings(self, within: float = STALLED_AFTER) -> dict[str, str]:
         """What may hold it up, though it may still be making progress, each with any advice."""
+        if self.presence != "live":
+            return {}
         found = {f"it cannot serve {name}: {why}": "" for name, why in self.unserved.items()}
         if self.stuck:
             text = f"{many(self.stuck, 'handler')} still running past the timeout"
@@ -58,18 +85,34 @@ class WorkerInfo:
         return found
 
 
-def workers(bus: Bus, queues: Sequence[str] = ()) -> list[WorkerInfo]:
-    """Those of the named queues, or of all, by host and process."""
-    found: dict[str, WorkerInfo] = {}
+_FIELDS = {each.name for each in fields(WorkerInfo)}
+_ORDER = ("stalled", "late", "lost", "healthy")
+
+
+def workers(bus: Bus, queues: Sequence[str] = (), *, lost: bool = False) -> list[WorkerInfo]:
+    """Those of the named queues, or of all: first those in trouble, then by host and process.
+
+    A worker that is live on some of its queues is given with only those.
+    """
+    found: dict[str, dict[str, WorkerInfo]] = {"lost": {}, "late": {}, "live": {}}
     for name in queues or bus.queue_names():
-        for presence in bus.backend.run(bus.queue(name).name, model.Workers()):
-            found.setdefault(presence.id, _read(presence)).queues.append(name)
-    return sorted(found.values(), key=lambda worker: (worker.host, worker.pid, worker.id))
+        now, presences = bus.backend.run(bus.queue(name).name, model.Presences())
+        for presence in presences:
+            kind = "lost" if presence.is_lost(now) else "late" if presence.is_late(now) else "live"
+            if presence.id not in found[kind]:
+                found[kind][presence.id] = _read(presence, kind, now)
+            found[kind][presence.id].queues.append(name)
+    merged = (found["lost"] if lost else {}) | found["late"] | found["live"]
+    return sorted(merged.values(), key=lambda w: (_ORDER.index(w.status), w.host, w.pid, w.id))
 
 
-def _read(presence: model.Presence) -> WorkerInfo:
+def _read(presence: model.Presence, kind: str, now: int) -> WorkerInfo:
     said = msgpack.unpackb(presence.info) if presence.info else {}
-    known = {each.name: said[each.name] for each in fields(WorkerInfo) if each.name in said}
+    known = {name: value for name, value in said.items() if name in _FIELDS}
     if "started" in known:
         known["started"] = datetime.fromtimestamp(known["started"], UTC)
-    return WorkerInfo(**{**known, "id": presence.id, "queues": []})
+    at = min(presence.until - said.get("listed_for", _LISTED_FOR) * SECOND, now)
+    known.update(id=presence.id, queues=[], presence=kind, heartbeat=moment(at))
+    known.update(heartbeat_age=(now - at) / SECOND)
+    known["jobs"] = [RunningJob(*job) for job in said.get("jobs", ())]
+    return WorkerInfo(**known)

@@ -56,6 +56,7 @@ Files
   notices        Outcome handlers' jobs   task_counts   Each task's counts
   streams        A job's chunks and log   persistent/   Immutable collections
   history        Samples of the totals
+  schedule_logs  Schedules' latest runs   status        Lost workers, stopped groups
   tags, search   Finding jobs             runs          Each attempt's start and worker
 """
 
@@ -75,9 +76,11 @@ from echomq.model.notices import *
 from echomq.model.outcomes import *
 from echomq.model.queries import *
 from echomq.model.runs import *
+from echomq.model.schedule_logs import *
 from echomq.model.schedules import *
 from echomq.model.search import *
 from echomq.model.state import *
+from echomq.model.status import *
 from echomq.model.streams import *
 from echomq.model.task_counts import *
 from echomq.model.workers import *

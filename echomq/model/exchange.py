@@ -11,6 +11,7 @@ from echomq.model.job import SECOND, Job, LinkEvent, State, Verdict
 from echomq.model.leases import Completion, Nack
 from echomq.model.lifecycle import enter, finish, leave, ready
 from echomq.model.state import Draft
+from echomq.model.status import lose_worker
 from echomq.model.tuning import BATCH
 
 __all__ = ["Exchange", "Exchanged"]
@@ -127,4 +128,4 @@ def fire_timers(q: Draft) -> None:
         elif kind == "f":
             links.close_gate(q, name, LinkEvent.DISCARD)
         else:
-            q.workers = q.workers.delete(name)
+            lose_worker(q, name)

@@ -200,6 +200,8 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     restarts: int = 0  # How many runs ever ended in a way that is `RESTARTED`.
     also_awaiting: tuple[str, ...] = ()  # The other signals that its branches are blocked on.
     lease_expired: bool = False  # It is active and nobody has reaped it; only in replies to reads.
+    schedule: str | None = None  # The schedule that made it.
+    tick: int = 0  # When that was due; 0 if it was run by hand.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
 
     def _replace(self, **changes: Any) -> Job:

@@ -15,6 +15,7 @@ from echomq.model.job import (
     State,
     Verdict,
 )
+from echomq.model.schedule_logs import log_outcome
 from echomq.model.state import Draft, FanOut
 from echomq.model.tags import drop_tags
 from echomq.model.task_counts import count_task
@@ -130,6 +131,8 @@ def finish(q: Draft, job: Job, state: State) -> None:
             start_fan_out(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
     job = _release_all(q, job)
     count_task(q, job, state.value)
+    if job.schedule is not None:
+        log_outcome(q, job.schedule, job, state)
     notices.tell_handlers(q, job, state)
     q.changed.append(job.id)
     if state is State.DEAD:

@@ -8,7 +8,7 @@ from echomq.model.job import OWN_FLOW, Channel, Entries, Fault, Job, LinkEvent, 
 from echomq.model.persistent.champ import Champ
 from echomq.model.persistent.sortedset import SortedSet
 from echomq.model.persistent.timeline import Timeline
-from echomq.model.tuning import KEPT_CAP, LONGEST_LISTING, SHARE_FOR
+from echomq.model.tuning import KEPT_CAP, LATE_WITHIN, LONGEST_LISTING, LOST_FOR, SHARE_FOR
 
 __all__ = [
     "Command",
@@ -23,6 +23,8 @@ __all__ = [
     "QueueState",
     "Sample",
     "Schedule",
+    "ScheduleLog",
+    "ScheduleRun",
     "TaskTotals",
     "Totals",
 ]
@@ -49,6 +51,10 @@ class LimiterState(NamedTuple):
     rest: int = 0  # When its next job will fit its rate.
     turn: int = 0  # With `rank`, its place in `turns`; 0 when it has none.
     rank: int = 0
+
+    @property
+    def has_limits(self) -> bool:
+        return (self.concurrency, self.rate, self.ordered) != (None, None, None)
 
 
 NO_LIMITS = (LimiterState(), LimiterState())  # The queue's, and each group's by default.
@@ -149,6 +155,27 @@ class Schedule(NamedTuple):
     shifted: bool = False  # A step of the clock has moved `due`, perhaps off its calendar.
 
 
+class ScheduleRun(NamedTuple):
+    """What became of a tick, or of several in a row that made no job."""
+
+    at: int  # When the first was due.
+    outcome: str  # How its job ended, "skipped" or "missed". Empty until it has ended.
+    id: str = ""  # Its job or, if it was skipped, the job that was in its way.
+    ended: int = 0
+    error: str = ""
+    ticks: int = 1  # How many were skipped.
+    manual: bool = False
+
+
+class ScheduleLog(NamedTuple):
+    """What outlasts a change to a schedule."""
+
+    runs: tuple[ScheduleRun, ...] = ()  # Oldest first.
+    failures: int = 0  # How many of its jobs have died since one completed.
+    paused: int = 0  # Since when.
+    anchor: int = 0  # While it is paused, the time that an interval keeps in step with.
+
+
 class Declared(NamedTuple):
     """What one app's code declares of a queue, in the version that is in force."""
 
@@ -186,6 +213,12 @@ class Presence(NamedTuple):
 
     def is_live(self, now: int) -> bool:
         return now < self.until <= now + LONGEST_LISTING
+
+    def is_late(self, now: int) -> bool:
+        return now < self.until < now + LATE_WITHIN
+
+    def is_lost(self, now: int) -> bool:
+        return self.until <= now < self.until + LOST_FOR
 
 
 class Sample(NamedTuple):
@@ -258,10 +291,13 @@ class _Fields:
 
     schedules: Champ[str, Schedule] = Champ()
     ticks: Timeline = Timeline()
+    schedule_logs: Champ[str, ScheduleLog] = Champ()
     shifting: tuple[int, int] | None = (
         None  # A step back, and the first tick that it has not moved.
     )
     workers: Champ[str, Presence] = Champ()
+    lost: Mapping[int, Presence] = {}  # A ring of the workers whose listings ran out.
+    losses: int = 0  # How many ever did.
     names: Timeline = Timeline()  # Of workers, by their last heartbeat.
     apps: Champ[str, Declared] = Champ()
     seen: Champ[str, int] = Champ()  # Each app's last heartbeat.

@@ -45,6 +45,14 @@ LEAST_STEP = SECOND  # A smaller step back of the clock is waited out.
 MAX_SHIFTED_LEASES = 4000  # Any more keep their deadlines until they are renewed.
 SHIFTED_LEASE = 5 * SECOND  # A step leaves a lease at least this long.
 LONGEST_LISTING = 60 * SECOND  # A worker that is listed for longer was listed before a step.
+LATE_WITHIN = 5 * SECOND  # A worker whose listing ends this soon has missed a heartbeat.
+LOST_FOR = 3600 * SECOND  # How long a worker that never signed off is shown as lost,
+MAX_LOST_WORKERS = 100  # and how many of those a queue remembers.
+
+RECENT_RUNS = 10  # How many of its latest runs a schedule remembers,
+OLDER_FAILURES = 5  # how many dead ones from before those,
+RUN_ERROR = 160  # and how many bytes of each one's error.
+NAMES_AT_ONCE = 2000  # About how many groups or schedules one command looks through.
 
 SHORT_PAYLOAD = 16384  # One that is no longer may always be read for its task, or be copied.
 MAX_COUNTED_TASKS = 1000  # Any more are counted together.

@@ -26,6 +26,7 @@ from echomq.model.state import (
     Presence,
     Schedule,
 )
+from echomq.model.status import forget_loss
 from echomq.model.task_counts import Timing, add_timings
 from echomq.model.tuning import HANDLERS_FOR, MAX_APPS, MAX_VERSIONS
 
@@ -61,12 +62,15 @@ class Heartbeat(NamedTuple):
         if not self.ttl:
             add_timings(q, self.timings)
             q.workers = q.workers.delete(self.worker)
+            forget_loss(q, self.worker)
             q.timers = q.timers.drop("k" + self.worker)
             q.wake = True  # It may have been the only one that knew of the next deadline.
             return None
         is_first = self.worker not in q.workers or self.app not in q.apps
         if is_first and self.revision not in (None, q.revision):
             return None
+        if is_first:
+            forget_loss(q, self.worker)
         version = listed_version(self.app, self.version)
         presence = Presence(self.worker, q.now + self.ttl, version, self.info)
         q.workers = q.workers.set(self.worker, presence)

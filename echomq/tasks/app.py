@@ -35,6 +35,7 @@ from echomq.tasks.handle import Handle
 from echomq.tasks.naming import module_name
 from echomq.tasks.options import TaskOptions
 from echomq.tasks.outcomes import MAX_HANDLERS, Outcome, OutcomeHandler
+from echomq.tasks.schedule_runs import RunInfo, read_runs, run_now, set_paused
 from echomq.tasks.schedules import Missed, Overlap, Recurring, ScheduleInfo
 from echomq.tasks.search import Criteria, Search
 from echomq.tasks.signatures import layers
@@ -429,6 +430,37 @@ class App(Closing):
         return found
 
     schedules, aschedules = twins(_list_schedules)
+
+    async def _schedule_runs(
+        self, style: Style, name: str, *, queue: str = "default"
+    ) -> list[RunInfo]:
+        """A schedule's last ten runs and the five latest dead ones before those, newest first."""
+        return await read_runs(style, self.queue(queue), name)
+
+    schedule_runs, aschedule_runs = twins(_schedule_runs)
+
+    async def _run_schedule(
+        self, style: Style, name: str, *, queue: str = "default"
+    ) -> Handle[Any]:
+        """Enqueue a schedule's job now, even if it is paused. Its next tick stays as it is.
+
+        If `overlap="skip"` refuses it, the handle is of the job in its way, as a duplicate.
+        """
+        return Handle(self, queue, *await run_now(style, self.queue(queue), name))
+
+    run_schedule, arun_schedule = twins(_run_schedule)
+
+    async def _pause_schedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
+        """Stop its ticks until it is resumed, whatever is deployed. False if it was paused."""
+        return await set_paused(style, self.queue(queue), name, True)
+
+    pause_schedule, apause_schedule = twins(_pause_schedule)
+
+    async def _resume_schedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
+        """Go on from its next tick, and make up for none. False if it was not paused."""
+        return await set_paused(style, self.queue(queue), name, False)
+
+    resume_schedule, aresume_schedule = twins(_resume_schedule)
 
     async def _close(self, style: Style) -> None:
         if self._bus:

@@ -61,6 +61,12 @@ class Spec(NamedTuple):
             return self.after(due, due)
         return self.after(due - 1, due) if schedule.shifted and self.cron else due
 
+    def job(self, tick: int) -> tuple[Options, bytes]:
+        """What it enqueues for a tick."""
+        headers = {**self.headers, envelope.TICK: tick}
+        tags = tuple(map(tuple, headers.pop(envelope.TAGS, ())))
+        return Options(**self.options, tags=tags), envelope.with_headers(self.payload, headers)
+
     def after(self, time: int, anchor: int) -> int:
         """The first tick later than `time`. An interval keeps in step with `anchor`."""
         if self.cron is None:
@@ -155,12 +161,9 @@ def tick_of(schedule: model.Schedule, now: int) -> model.Tick:
     following, tick = spec.after(due, due), due
     if following <= now and spec.missed != "all":
         following, tick = spec.after(now, due), _latest(spec, due, now)
-    job = None
-    if spec.missed != "skip" or now - tick <= _LATE:
-        headers = {**spec.headers, envelope.TICK: tick}
-        tags = tuple(map(tuple, headers.pop(envelope.TAGS, ())))
-        job = Options(**spec.options, tags=tags), envelope.with_headers(spec.payload, headers)
-    return model.Tick(schedule.name, schedule.digest, due, following, job)
+    job = spec.job(tick) if spec.missed != "skip" or now - tick <= _LATE else None
+    missed = tick != due or job is None
+    return model.Tick(schedule.name, schedule.digest, due, following, job, tick, missed)
 
 
 def _latest(spec: Spec, due: int, now: int) -> int:
@@ -187,6 +190,11 @@ class ScheduleInfo(NamedTuple):
     overlap: Overlap
     next: datetime
     declared: bool  # In code, and not at run time.
+
+    @property
+    def paused(self) -> bool:
+        """Then `next` is centuries away."""
+        return self.next >= moment(FOREVER)
 
     @classmethod
     def of(cls, queue: str, schedule: model.Schedule) -> ScheduleInfo:

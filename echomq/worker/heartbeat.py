@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import msgpack
 
@@ -16,17 +19,18 @@ from echomq.queue import Queue, validation
 from echomq.tasks.app import App
 from echomq.tasks.ownership import conflicts, find_app, tasks_of_others
 from echomq.worker.logs import logger
-from echomq.worker.run import ServedQueue
+from echomq.worker.run import Run, ServedQueue
 from echomq.worker.scheduler import Relay
 
 EVERY = 3.0
-_LISTED_FOR = 12 * SECOND
+_LISTED_FOR = 12 * SECOND  # Idle or not, it is late 4 s after a beat was due, and lost after 9.
 IDLE_AFTER = 30.0  # When none of its queues has been in use for this long, the next two apply.
 IDLE_EVERY = 10.0
-_IDLE_LISTED_FOR = 30 * SECOND
+_IDLE_LISTED_FOR = 19 * SECOND
 _RETRY_EVERY = 0.2
 _REMIND_EVERY = 60.0
 _MOST_REPORTED = 20
+_MOST_JOBS = 3
 
 
 class Listing:
@@ -86,7 +90,7 @@ class Heartbeat:
         app: App,
         queues: Sequence[ServedQueue],
         worker: str,
-        report: Callable[[], dict[str, object]],
+        report: Callable[[], dict[str, Any]],
         peers: Relay,
     ) -> None:
         self._report, self._peers = report, peers
@@ -94,6 +98,7 @@ class Heartbeat:
         self._sent_at = dict.fromkeys(queues, 0.0)
         self._every = dict.fromkeys(queues, 0.0)  # The longest that it may wait after that.
         self._remind_at = dict.fromkeys(queues, 0.0)
+        self._awake_at, self._resumed_at = time.monotonic(), -math.inf
         self.leaving = threading.Event()
 
     def serve(self) -> None:
@@ -107,8 +112,24 @@ class Heartbeat:
                     while timings := queue.timings.take():
                         listing.remove(timings)
 
+    def _read_clock(self) -> float:
+        """A gap since the last reading means that the process was stopped, or its server away."""
+        now = time.monotonic()
+        if now - self._awake_at > EVERY:
+            self._resumed_at = now
+        self._awake_at = now
+        return now
+
+    def _info(self, ttl: int) -> bytes:
+        """The time for which it was stopped is no stall: it was shown as late or lost then."""
+        report = self._report()
+        running_for = self._read_clock() - self._resumed_at
+        report["silent_for"] = min(report["silent_for"], running_for)
+        report["loop_blocked"] = report["loop_blocked"] and running_for > 1
+        return bytes(msgpack.packb(report | {"listed_for": ttl // SECOND}))
+
     def _beat(self) -> None:
-        now, info = time.monotonic(), b""
+        now, info = self._read_clock(), b""
         is_idle = all(now > queue.active_at + IDLE_AFTER for queue in self._listings)
         every, ttl = (IDLE_EVERY, _IDLE_LISTED_FOR) if is_idle else (EVERY, _LISTED_FOR)
         for queue, listing in self._listings.items():
@@ -117,7 +138,7 @@ class Heartbeat:
             if not is_due and (queue.is_up or is_refused):
                 continue
             self._sent_at[queue], self._every[queue] = now, every
-            info = info or msgpack.packb(self._report())
+            info = info or self._info(ttl)
             try:
                 peers = listing.renew(ttl, info, queue.timings.take() if queue.is_up else ())
             except OUTAGES as error:
@@ -145,6 +166,15 @@ class Heartbeat:
             self._remind_at[queue] = now + _REMIND_EVERY
             logger.error("the queue %s cannot be served: %s", queue.name, error)
         queue.listing_error = error
+
+
+def longest_running(running: Iterable[Run], now: float) -> list[tuple[str, str, str, int]]:
+    """The id, queue, task and seconds of a few jobs. A shorter one is over before it is seen."""
+    long = (run for run in running if 0 < run.started <= now - 1)
+    return [
+        (run.job.id, run.source.name, run.task.name[:100], int(now - run.started))
+        for run in heapq.nsmallest(_MOST_JOBS, long, key=lambda run: run.started)
+    ]
 
 
 def claim_health(queues: Sequence[ServedQueue], now: float, began: float) -> dict[str, object]:

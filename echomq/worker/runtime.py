@@ -22,7 +22,7 @@ from echomq.worker.executors.coroutines import Coroutines
 from echomq.worker.executors.processes import Isolation, Launcher, Processes
 from echomq.worker.executors.threads import Threads
 from echomq.worker.fetcher import Fetcher, Shared
-from echomq.worker.heartbeat import Heartbeat, claim_health
+from echomq.worker.heartbeat import Heartbeat, claim_health, longest_running
 from echomq.worker.job_logs import watch_records
 from echomq.worker.leases import renew_leases
 from echomq.worker.lifecycle import Lifecycle
@@ -222,6 +222,7 @@ class Runtime:
             "memory": self._memory(),
             "loop_blocked": self.coroutines.is_blocked(now),
             "full_for": 0 if slots.free else now - started,
+            "jobs": longest_running(running, now),
             **claim_health(self._queues, now, self._began),
         }
 

@@ -1,6 +1,6 @@
 -- The moves that every transition is made of: leave a state, enter one, end, be deleted.
--- Uses: faults, history, limits, links, notices, request, rows, store, streams, tags, task_counts
--- Uses: tuning
+-- Uses: faults, history, limits, links, notices, request, rows, schedule_logs, store, streams
+-- Uses: tags, task_counts, tuning
 
 WAKE_SIGNAL = 1
 WAKE_GATHER = 2
@@ -122,6 +122,7 @@ function finish(job, state)
   end
   release_all(job)
   count_task(job, state == COMPLETED and COMPLETIONS or state == DEAD and DEATHS or CANCELLATIONS)
+  if x.schedule then log_outcome(job, state) end
   if Q.heard then tell_handlers(job, state) end
   changed[#changed + 1] = job.id
   if state == DEAD then return enter(job, state, now) end

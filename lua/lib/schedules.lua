@@ -1,6 +1,7 @@
 -- Recurring jobs. A record is msgpack: digest, due, fresh, declared, spec.
 -- `fresh` may also be 'shifted', which workers of 0.1.0 take to be true.
--- Uses: request, store, tuning
+-- A paused schedule is due at FOREVER, so that they do not fire it either.
+-- Uses: admission, request, rows, schedule_logs, store, tuning
 
 function load_schedule(name)
   local packed = read('HGET', K.schedules, name)
@@ -13,13 +14,26 @@ function store_schedule(name, schedule)
   wake = true
 end
 
+function store_paused(name, schedule, log, since)
+  log[3], log[4], schedule[2], schedule[3] = since, schedule[2], FOREVER, false
+  save_log(name, log)
+  store_schedule(name, schedule)
+end
+
 -- Each comes as name, digest, spec. An unchanged one keeps its next tick.
 function put_schedules(schedules, declared)
   for _, new in ipairs(schedules) do
-    local schedule = load_schedule(new[1])
-    if not schedule or schedule[1] ~= new[2] then schedule = {new[2], now, true, false, new[3]} end
-    schedule[4], schedule[5] = declared, new[3]
-    store_schedule(new[1], schedule)
+    local name, digest, spec = unpack(new)
+    local schedule = load_schedule(name)
+    local log = schedule and schedule[1] ~= digest and load_log(name)
+    if not schedule then drop_log(name) end  -- Release 0.1.0 deletes a schedule without it.
+    if not schedule or log then schedule = {digest, now, true} end
+    schedule[4], schedule[5] = declared, spec
+    if log and log[3] > 0 then
+      store_paused(name, schedule, log, log[3])
+    else
+      store_schedule(name, schedule)
+    end
   end
 end
 
@@ -28,13 +42,28 @@ function drop_schedules(names)
   for _, name in ipairs(names) do
     dropped = dropped + read('HDEL', K.schedules, name)
     defer('ZREM', K.ticks, name)
+    drop_log(name)
   end
   return dropped
 end
 
+-- `tick` is nil for a run by hand. Gives what `admit` does.
+function start_run(name, log, tick, options, payload)
+  local id, admission = admit(options, payload)
+  if not admission then
+    local x = load_job(id).x
+    x.schedule, x.tick = name, tick
+    log_run(name, log, {tick or now, '', id, 0, '', 1, not tick})
+  elseif tick then
+    log_run(name, log, {tick, SKIPPED, id, now, '', 1, false})
+  end
+  return id, admission
+end
+
 function shift_schedules()  -- Lazy
   local step, from = unpack(Q.shifting)
-  local ticks = scored_from(K.ticks, math.max(from, now + 1), BATCH)
+  local ticks = read('ZRANGEBYSCORE', K.ticks, digits(math.max(from, now + 1)), digits(FOREVER - 1),
+    'WITHSCORES', 'LIMIT', '0', BATCH)
   for n = 1, #ticks, 2 do
     local schedule = load_schedule(ticks[n])
     schedule[2], schedule[3] = schedule[2] - step, schedule[3] or 'shifted'

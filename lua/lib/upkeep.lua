@@ -1,5 +1,5 @@
 -- What time alone calls for.
--- Uses: lifecycle, limits, links, request, rows, store, tuning
+-- Uses: lifecycle, limits, links, lost_workers, request, rows, store, tuning
 
 function promote()  -- Lazy
   local due = due_in(K.scheduled, now)
@@ -28,7 +28,7 @@ function fire_timer(kind, name)
   elseif kind == 'f' then
     close_gate(name, 'discard')
   elseif kind == 'k' then
-    defer('HDEL', K.workers, name)
+    lose_worker(name)
   end
 end
 

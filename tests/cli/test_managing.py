@@ -90,7 +90,7 @@ def test_a_limit_that_is_left_out_stays_and_none_clears_one(cli):
     limits = cli.json("limit q -g acme --ordered no -c 3")["limits"]
     assert (limits["ordered"], limits["concurrency"]) == (False, 3)
     for bad, cause in {
-        "-c 0": "--concurrency",
+        "-c 0": "concurrency takes",
         "-r fast": "100/s",
         "--ordered yes": "groups",
     }.items():
@@ -104,7 +104,7 @@ def test_dead_jobs_are_limited_by_count_and_age(cli, queue, dead):
     assert queue.counts().dead == 1
     assert "dead jobs at most 1, kept for 7 d" in cli("stats").stdout
     for bad, cause in {
-        "--dead-count -1": "--dead-count",
+        "--dead-count -1": "dead-count takes",
         "--dead-age 7": "such as 7d",
         "--dead-age 0s -c 3": "more than 0",
         "--dead-count 1 --each-group": "whole queue",

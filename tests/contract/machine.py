@@ -669,7 +669,13 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.both(queue, model.SaveSchedules(put, drop))
         _, due = self.both(queue, model.Schedules(only_due=True))
         ticks = [model.Tick(s.name, s.digest, s.due, s.due + SECOND, (job, b"t")) for s in due]
+        ticks[1:2] = [tick._replace(at=self.now, missed=True) for tick in ticks[1:2]]
         self.both(queue, model.Fire(ticks + ticks[:1]))
+        for name, digest, spec, *_ in put:
+            if len(spec) % 2:
+                self.both(queue, model.RunSchedule(name, digest, job, b"t"))
+            else:
+                self.both(queue, model.PauseSchedule(name, digest, self.now * len(drop)))
 
     @rule(
         queue=queues,
@@ -737,6 +743,9 @@ class ModelAgainstServer(RuleBasedStateMachine):
             for name in sorted({job.state for job in state.rows.values()}):
                 self.both(queue, model.List(name, 0, 256))
             self.both(queue, model.Groups(GROUPS))
+            self.both(queue, model.Status())
+            if state.schedules:
+                self.both(queue, model.ScheduleLogs(list("xyz")))
             stored = sum(not job.has_lapsed(self.now) for job in state.rows.values())
             assert stored == sum(sizes.values())
         self.unchecked.clear()
@@ -762,6 +771,11 @@ class ModelAgainstServer(RuleBasedStateMachine):
         if self.both(queue, model.Stats()).sizes[State.PENDING] <= OLDEST_READS:
             self.both(queue, model.Oldest())
         self.both(queue, model.WorkerNames())
+        self.both(queue, model.Presences())
+        for kind in ("stopped", "limited", "failing", "paused"):
+            self.both(queue, model.ListNames(model.NameKind(kind)))
+        for kind, text in (("groups", "G"), ("stopped", ""), ("limited", "é"), ("schedules", "x")):
+            self.both(queue, model.FindNames(model.NameKind(kind), text))
         for wanted in ([("a", "1")], [("a", "1"), ("é", "")], [("a", "12")]):
             self.both(queue, model.Tagged(tuple(wanted), "", "K"))
         for name in (None, *State):

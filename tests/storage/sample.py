@@ -139,6 +139,9 @@ def _run_by_a_worker(sample):
 def _ended_by_hand(sample):
     """A worker's tracebacks would hold this machine's paths."""
     queue, handles = sample.app.queue("main"), {}
+    failed_run = sample.app.run_schedule("hourly", queue="main")
+    queue.fail(failed_run.id, queue.claim(lease=60).attempts, "ValueError: bad")
+    queue.remove(failed_run.id)
     for label in ("dead", "retrying", "active", "cancelling"):
         handles[label] = sample.echo.enqueue(label)
         assert queue.claim(lease=60).id == handles[label].id

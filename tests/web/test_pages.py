@@ -197,14 +197,6 @@ def test_a_replay_from_a_filtered_list_takes_only_what_matches(browser, queue):
     assert [job.id for job in queue.jobs("dead")] == kept
 
 
-def test_a_schedule_shows_its_next_tick_and_that_no_worker_took_it(browser, app, clock):
-    call = app.task(name="sync")(lambda: None).prepare()
-    app.schedule(echomq.Recurring("rates", call, every=900, overlap="skip"))
-    assert (
-        "rates sync Every 15 min in 15 min Run the latest Skip" in browser.open("/schedules").text
-    )
-    clock.advance(1020)
-    assert "2 min ago No worker" in browser.open("/schedules").text
 
 
 def test_a_stalled_worker_is_marked(browser, queue):

@@ -16,6 +16,7 @@ import msgpack
 from msgspec.structs import force_setattr
 
 from echomq import ids, model
+from echomq.backends.valkey import status
 from echomq.backends.valkey.rows import (
     INLINE,
     LETTERS,
@@ -192,7 +193,12 @@ def _deliver(command: model.Deliver, bodies: Bodies) -> Any:
 
 
 def _fire(command: model.Fire, bodies: Bodies) -> Any:
-    return ([(*t[:4], _options(t.job[0]), t.job[1]) if t.job else t[:4] for t in command.ticks],)
+    jobs = ((_options(t.job[0]), t.job[1]) if t.job else () for t in command.ticks)
+    return ([(*t[:4], t.at, t.missed, *job) for t, job in zip(command.ticks, jobs, strict=True)],)
+
+
+def _run_schedule(command: model.RunSchedule, bodies: Bodies) -> Any:
+    return (command.name, command.digest, _options(command.options), command.payload)
 
 
 def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
@@ -402,6 +408,7 @@ COMMANDS: dict[type, Entry] = {
     model.Exchange: Entry("exchange", _exchanged, _exchange),
     model.Extend: Entry("extend", lambda value, *_: [*map(_verdict, value)], durable=False),
     model.Faults: Entry("faults", _faults, reads_only=True),
+    model.FindNames: Entry("find_names", status.found_names, status.find_names, reads_only=True),
     model.Fire: Entry("fire", request=_fire),
     model.Gate: Entry("gate", request=_gate, creates_queue=True),
     model.Get: Entry("get", _jobs, reads_only=True),
@@ -412,12 +419,15 @@ COMMANDS: dict[type, Entry] = {
     model.Limit: Entry("limit", lambda *_: None, _limit, creates_queue=True),
     model.Links: Entry("links", _links, reads_only=True),
     model.List: Entry("list", _jobs, _with_state, reads_only=True),
+    model.ListNames: Entry("list_names", lambda v, *_: [*map(bytes.decode, v)], reads_only=True),
     model.Mint: Entry("mint", lambda value, *_: value.decode().split(), creates_queue=True),
     model.Notify: Entry("notify", lambda *_: None, _notify, creates_queue=True),
     model.OfferHandlers: Entry(
         "offer_handlers", lambda *_: None, lambda c, _: (_handlers(c.declared),), creates_queue=True
     ),
     model.Oldest: Entry("oldest", reads_only=True),
+    model.PauseSchedule: Entry("pause_schedule", _verdict),
+    model.Presences: Entry("presences", status.presences, reads_only=True),
     model.Prioritize: Entry("prioritize", lambda *_: None, durable=False),
     model.Progress: Entry("progress", _verdict, durable=False),
     model.Purge: Entry("purge", _verdicts, _with_state),
@@ -429,14 +439,17 @@ COMMANDS: dict[type, Entry] = {
     model.Remove: Entry("remove", _verdicts, _with_states),
     model.Replay: Entry("replay", _verdicts),
     model.Reschedule: Entry("reschedule", _verdict),
+    model.RunSchedule: Entry("run_schedule", status.receipt, _run_schedule),
     model.SaveSchedules: Entry("save_schedules", creates_queue=True),
     model.Scan: Entry("scan", _scanned, _with_state, reads_only=True),
+    model.ScheduleLogs: Entry("schedule_logs", status.schedule_logs, reads_only=True),
     model.Schedules: Entry("schedules", _schedules, reads_only=True),
     model.Signal: Entry("signal", _verdict, _with_body),
     model.Sizes: Entry("sizes", _sizes, reads_only=True),
     model.Stage: Entry("stage", _verdict, _stage, creates_queue=True),
     model.Stall: Entry("stall", _verdict, durable=False),
     model.Stats: Entry("stats", _summary, reads_only=True),
+    model.Status: Entry("status", lambda v, *_: model.StatusCounts(*v), reads_only=True),
     model.Tagged: Entry("tagged", _scanned, reads_only=True),
     model.TaskCounts: Entry("task_counts", _task_counts, reads_only=True),
     model.TaskHistory: Entry("task_history", _task_history, _task_names, reads_only=True),

@@ -63,8 +63,8 @@ def _headline(overview: Overview, server: str, outage: str | None, is_live: bool
         return text(f"Stale since {overview.now:%H:%M:%S} UTC: {outage}", "bold white on red")
     pending = sum(queue.counts[State.PENDING] for queue in overview.queues)
     pace = sum(queue.recent.completed for queue in overview.queues if queue.recent)
-    busy = sum(worker.running for worker in overview.workers)
-    slots = sum(worker.concurrency for worker in overview.workers)
+    live = [worker for worker in overview.workers if worker.presence == "live"]
+    busy, slots = sum(w.running for w in live), sum(w.concurrency for w in live)
     totals = f"{pending:,} pending, {rate(pace)} done/s, {busy:,}/{slots:,} slots"
     where = f"{server}  {overview.now:%H:%M:%S} UTC" + "  q quits" * is_live
     return Text("  ").join([text(totals, "bold"), text(where, "dim")])

@@ -18,4 +18,5 @@ ACTIONS = {
     **jobs.ACTIONS,
     **job.ACTIONS,
     **queues.ACTIONS,
+    **schedules.ACTIONS,
 }
