@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from echomq.model import claiming, clock, dead, leases, limits, links, outcomes, schedules
-from echomq.model.job import SECOND, Job, LinkEvent, State, Verdict
+from echomq.model.job import FOREVER, SECOND, Job, LinkEvent, State, Verdict
 from echomq.model.leases import Completion, Nack
 from echomq.model.lifecycle import enter, finish, leave, ready
 from echomq.model.state import Draft
@@ -79,7 +79,7 @@ class Exchange(NamedTuple):
         times.append(dead.trim_time(q))
         more = any(time is not None and time <= q.now for time in times)
         more = more or trim_due or is_behind or q.sweep is not None or q.shifting is not None
-        wake = min((time for time in (*times, tick) if time and time > q.now), default=0)
+        wake = min((time for time in (*times, tick) if time and q.now < time < FOREVER), default=0)
         # A worker that got all it wanted may be too busy for the next deadline: tell another.
         q.wake = more or (len(jobs) >= self.want and 0 < wake <= q.now + SECOND)
         return Exchanged(

@@ -56,7 +56,7 @@ async def reasons_for(
 ) -> list[Reason]:
     """For up to a batch of one queue's jobs."""
     summary = await backend.send(style, queue, model.Stats())
-    has_workers = bool(await backend.send(style, queue, model.Workers()))
+    has_workers = (await backend.send(style, queue, model.Status())).workers > 0
     names = [*{job.group for job in jobs if job.group}]
     groups = dict(await backend.send(style, queue, model.Groups(names))) if names else {}
     reasons = [_explain(j, summary, groups.get(j.group or "", IDLE), has_workers) for j in jobs]

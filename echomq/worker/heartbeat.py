@@ -28,6 +28,7 @@ IDLE_AFTER = 30.0  # When none of its queues has been in use for this long, the 
 IDLE_EVERY = 10.0
 _IDLE_LISTED_FOR = 19 * SECOND
 _RETRY_EVERY = 0.2
+_STOPPED_AFTER = 3.0
 _REMIND_EVERY = 60.0
 _MOST_REPORTED = 20
 _MOST_JOBS = 3
@@ -115,7 +116,7 @@ class Heartbeat:
     def _read_clock(self) -> float:
         """A gap since the last reading means that the process was stopped, or its server away."""
         now = time.monotonic()
-        if now - self._awake_at > EVERY:
+        if now - self._awake_at > _STOPPED_AFTER:
             self._resumed_at = now
         self._awake_at = now
         return now

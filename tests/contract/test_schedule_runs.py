@@ -146,7 +146,7 @@ def test_a_pause_survives_deploys_and_a_step_of_the_clock(world, clock):
     for seconds in (60, 30):
         world.later(600, app=deploy(seconds))
     world.tap.run("a", model.Exchange())
-    clock.advance(-100)
+    clock._micros -= 100 * 10**6
     app = deploy(30)
     assert world.ran == []
     assert world.tap.run("a", model.Status()).paused_schedules == 1

@@ -197,8 +197,6 @@ def test_a_replay_from_a_filtered_list_takes_only_what_matches(browser, queue):
     assert [job.id for job in queue.jobs("dead")] == kept
 
 
-
-
 def test_a_stalled_worker_is_marked(browser, queue):
     for host, silent_for in {"well": 1, "ill": 95}.items():
         beat(queue, host, host=host, pid=7, running=3, concurrency=16, silent_for=silent_for)
