@@ -5,6 +5,8 @@
 
 return reading(function()
   local lost = {}
-  for _, presence in pairs(lost_workers()) do lost[#lost + 1] = presence end
+  for _, presence in pairs(lost_workers()) do
+    if is_lost(presence[2]) then lost[#lost + 1] = presence end
+  end
   return {now, call('HGETALL', K.workers), lost}
 end)

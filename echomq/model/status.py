@@ -32,7 +32,8 @@ class Presences(NamedTuple):
     """The time, and the last heartbeat of each worker that is live or lost."""
 
     def apply(self, q: Draft) -> tuple[int, list[Presence]]:
-        return q.now, live_and_lost([*q.workers.values(), *q.lost.values()], q.now)
+        lost = (w for w in q.lost.values() if w.is_lost(q.now))  # The clock may have stepped back.
+        return q.now, live_and_lost([*q.workers.values(), *lost], q.now)
 
 
 class NameKind(StrEnum):
