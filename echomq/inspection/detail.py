@@ -117,12 +117,18 @@ def find_job(bus: Bus, id: str, queue: str | None = None) -> Queue | None:
     return bus.queue(names[0]) if names else None
 
 
-def job_detail(queue: Queue, id: str, *, last_logs: int | None = None) -> JobDetail | None:
-    """With `last_logs`, only so many of the log's entries are read."""
+def job_detail(
+    queue: Queue, id: str, *, last_logs: int | None = None, cause: str | None = None
+) -> JobDetail | None:
+    """With `last_logs`, only so many of the log's entries are read.
+
+    `cause` is that of the job's `FlowStatus`, to spare reading its flow twice.
+    """
     job = queue.get(id)
     if job is None:
         return None
-    job, faults = block(queue.with_cause(BLOCKING, job)), queue.errors(id)
+    is_known, faults = cause and job.stranded, queue.errors(id)
+    job = job._replace(last_error=cause) if is_known else block(queue.with_cause(BLOCKING, job))
     now = queue.backend.run(queue.name, model.Stats()).now
     logs_skipped = max(job.log.length - last_logs, 0) if last_logs else 0
     stream, stream_skipped = _stream(queue, job)

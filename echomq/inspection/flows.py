@@ -6,7 +6,7 @@ import graphlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice, repeat
 
 from echomq import ids, model
 from echomq.inspection.listing import SCAN_BYTES, with_payloads
@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 _LEAST_PAGES = 8  # Of one job's links. A page is for one queue, so it may be far from full.
+PAGE = 25
 _HOLDERS = 5
 _DEPENDANT_ROWS, _DEPENDANT_PAGES, _DEPENDANT_LEVELS = 400, 200, 50
 # Reasons that need a person come before those that pass by themselves.
@@ -60,6 +61,7 @@ class FlowStatus:
     total: int
     whole: bool  # If not, there are more, further away than was read.
     counts: dict[str, int]  # By state, "gone" or "unread". Only those that there are.
+    cause: str | None  # If the job died of one of them.
     holding: list[Dependency]  # The first few that hold it up, the worst first.
     jobs: list[Dependency]  # One page of them all, the unfinished first.
     offset: int
@@ -68,7 +70,7 @@ class FlowStatus:
 
 
 def flow_status(
-    bus: Bus, queue: str, id: str, *, offset: int = 0, limit: int = 25
+    bus: Bus, queue: str, id: str, *, offset: int = 0, limit: int = PAGE
 ) -> FlowStatus | None:
     """None if the job depends on no other. It reads a bounded part of a flow of any size."""
     [job] = bus.backend.run(queue, model.Get([ids.validate(id)], False, False))
@@ -88,6 +90,7 @@ def flow_status(
         total=found.total,
         whole=found.is_whole,
         counts={name: count for name, count in counts.items() if count},
+        cause=found.cause if job.stranded else None,
         holding=[shown[key] for key in worst[:_HOLDERS]],
         jobs=[shown[key] for key in page],
         offset=offset,
@@ -108,16 +111,17 @@ def _path(found: Dependencies, key: Key) -> Iterator[Key]:
 
 def _in_order(found: Dependencies, first: list[Key]) -> Iterator[Key]:
     by_state: dict[State | None, list[Key]] = {state: [] for state in URGENCY}
-    for key in sorted(found.states.keys() - {*first}):
-        by_state[found.states[key]].append(key)
+    known: dict[str, set[str]] = {queue: set() for queue in found.ids}
+    for key, state in found.states.items():
+        by_state[state].append(key)
+        known[key[0]].add(key[1])
     done = by_state.pop(State.COMPLETED) + by_state.pop(None)
     unread = (
-        (queue, id)
-        for queue in sorted(found.ids)
-        for id in sorted(found.ids[queue])
-        if (queue, id) not in found.states
+        zip(repeat(queue), filterfalse(known[queue].__contains__, ids))
+        for queue, ids in found.ids.items()
     )
-    return chain(first, *by_state.values(), done, unread)
+    rest = filterfalse({*first}.__contains__, chain(*by_state.values(), done))
+    return chain(first, rest, *unread)
 
 
 def _reasons(bus: Bus, jobs: dict[Key, Job | None]) -> dict[Key, Reason]:

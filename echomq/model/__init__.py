@@ -57,7 +57,7 @@ Files
   streams        A job's chunks and log   persistent/   Immutable collections
   history        Samples of the totals
   schedule_logs  Schedules' latest runs   status        Lost workers, stopped groups
-  tags, search   Finding jobs             runs          Each attempt's start and worker
+  tags, search   Finding jobs             runs          Each run's start, worker, end
 """
 
 # Each module's `__all__` says what it adds.

@@ -239,7 +239,8 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     @property
     def signals(self) -> list[str]:
         """The names of the signals that it is blocked on."""
-        records = (self.awaiting, *self.also_awaiting) if self.awaiting else ()
+        others = self.also_awaiting if self.last_end else ()  # Release 0.1.0 leaves old ones.
+        records = (self.awaiting, *others) if self.awaiting else ()
         return sorted(r.removeprefix("signal:") for r in records if r.startswith("signal:"))
 
     @property

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import filterfalse, islice
 
 from echomq import model
 from echomq.backends.base import Backend
@@ -20,6 +20,8 @@ from echomq.model.tuning import BATCH
 from echomq.queue.batching import chunks
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import Style
+
+Ids = dict[str, None]  # A set that keeps its order.
 
 # What one reading takes at most.
 MAX_ROWS = 600
@@ -75,7 +77,7 @@ class Dependencies:
     rows: dict[Key, Job | None] = field(default_factory=dict)  # With the root's.
     states: dict[Key, State | None] = field(default_factory=dict)  # None: no longer stored.
     dependant: dict[Key, Key] = field(default_factory=dict)  # For each row, one that needs it.
-    ids: dict[str, set[str]] = field(default_factory=dict)  # By queue.
+    ids: dict[str, Ids] = field(default_factory=dict)  # By queue.
     inferred: Counter[State] = field(default_factory=Counter)  # From a dependant's counters.
     followed: set[Key] = field(default_factory=set)  # Those whose links were read.
     is_whole: bool = True
@@ -106,10 +108,10 @@ class Dependencies:
     def _misses_one(self, key: Key) -> bool:
         """A job that is gone may have completed. If so, its dependant has other causes."""
         dependant = self.rows[self.dependant[key]]
-        siblings = (k for k, d in self.dependant.items() if d == self.dependant[key])
-        return bool(dependant and (key[1] in (dependant.cause or "") or dependant.broken > sum(
-            self.states[k] in (State.DEAD, State.CANCELLED) for k in siblings
-        )))  # fmt: skip
+        assert dependant
+        siblings = (self.states[k] for k, d in self.dependant.items() if d == self.dependant[key])
+        known = sum(state in (State.DEAD, State.CANCELLED) for state in siblings)
+        return key[1] in (dependant.cause or "") or dependant.broken > known
 
     @property
     def cause(self) -> str:
@@ -127,6 +129,15 @@ class Dependencies:
         return "a job that it depends on did not complete" if named else stored
 
 
+async def read_cause(style: Style, backend: Backend, queue: str, job: Job) -> str:
+    """Of a job that died of a dependency. Most often, the stored cause is near and still holds."""
+    named = (job.last_error or "").split()[1:2]
+    for first in await backend.send(style, queue, model.Get(named, False, False)):
+        if first and first.state is State.DEAD and not first.stranded:
+            return cause_text(first, first.state)
+    return (await read_dependencies(style, backend, queue, job)).cause
+
+
 async def read_dependencies(style: Style, backend: Backend, queue: str, job: Job) -> Dependencies:
     reader, found = LinkReader(style, backend), Dependencies((queue, job.id))
     found.rows[found.root] = job
@@ -136,17 +147,17 @@ async def read_dependencies(style: Style, backend: Backend, queue: str, job: Job
             break
         pages = await reader.pages(level, Side.PARENTS)
         found.followed.update(owner for owner, _ in pages)
-        new: dict[str, set[str]] = {}
+        new: dict[str, Ids] = {}
         for _, page in pages:
-            new.setdefault(page.queue, set()).update(page.ids)
+            new.setdefault(page.queue, {}).update(dict.fromkeys(page.ids))
         for name, ids in new.items():
             if name in found.ids:
-                ids -= found.ids[name]
-                found.ids[name] |= ids
+                new[name] = dict.fromkeys(filterfalse(found.ids[name].__contains__, ids))
+                found.ids[name] |= new[name]
             else:
                 found.ids[name] = ids
         if sum(map(len, new.values())) <= reader.rows_left:
-            rows = await reader.rows((name, id) for name in new for id in sorted(new[name]))
+            rows = await reader.rows((name, id) for name in new for id in new[name])
         else:
             rows = await _read_wide(reader, found, level, new, [page for _, page in pages])
         wanted = {name: {*ids} for name, ids in by_queue(rows).items()}
@@ -165,7 +176,7 @@ async def _read_wide(
     reader: LinkReader,
     found: Dependencies,
     owners: dict[Key, Job],
-    new: dict[str, set[str]],
+    new: dict[str, Ids],
     pages: Sequence[model.Page],
 ) -> dict[Key, Job | None]:
     """Note the states that the queues list, and give the rows that are likeliest to matter."""
@@ -180,7 +191,7 @@ async def _read_wide(
     states = {key: state for state, keys in listed.items() for key in keys}
     # The stored cause, and both ends of each queue's jobs: one of them may be paused.
     named = {word for job in owners.values() for word in (job.cause or "").split()[1:2]}
-    wanted = [(queue, id) for queue, ids in new.items() for id in named & ids]
+    wanted = [(queue, id) for queue, ids in new.items() for id in named if id in ids]
     wanted += {page.queue: (page.queue, page.ids[-1]) for page in pages}.values()
     for keys in listed.values():
         share = max(_SAMPLED // (2 * len(new)), 1)
@@ -191,7 +202,11 @@ async def _read_wide(
     found.states |= states
     unread = sum(map(len, new.values())) - len(states)
     if reader.is_whole:
-        found.inferred += _infer([*owners.values()], Counter(states.values()), unread, cut)
+        counts = _infer([*owners.values()], Counter(states.values()), unread, cut)
+        # Counters that share a job count it twice, so they can only tell that all is done.
+        is_shared = sum(len(page.ids) for page in pages) > unread + len(states)
+        if not is_shared or counts[State.COMPLETED] == unread:
+            found.inferred += counts
     # Jobs that were not read may have dependencies of their own.
     reader.is_whole &= not any(row and row.parents for row in rows.values())
     return rows
@@ -207,8 +222,6 @@ def _infer(
     live -= sum(count for state, count in seen.items() if state and state not in FINISHED)
     broken = sum(job.broken for job in owners) - seen[State.DEAD] - seen[State.CANCELLED]
     live, broken = min(max(live, 0), unread) if cut - FINISHED else 0, max(broken, 0)
-    if len(owners) > 1 and live + broken:  # They may be counting the same jobs.
-        return Counter()
     counts = Counter({State.COMPLETED: max(unread - live - broken, 0)})
     if len(cut - FINISHED) == 1:
         counts[next(iter(cut - FINISHED))] = live

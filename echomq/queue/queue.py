@@ -17,7 +17,7 @@ from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import budget, headroom, validation
 from echomq.queue.batching import Coalescer, chunks, next_enqueue, partial_enqueue
-from echomq.queue.dependencies import read_dependencies
+from echomq.queue.dependencies import read_cause
 from echomq.queue.groups import Group, Pausable
 from echomq.queue.outbox import relay
 from echomq.queue.reaping import ReapLimit
@@ -348,8 +348,7 @@ class Queue(Pausable):
         """
         if not job.stranded:
             return job
-        found = await read_dependencies(style, self.backend, self.name, job)
-        return job._replace(last_error=found.cause)
+        return job._replace(last_error=await read_cause(style, self.backend, self.name, job))
 
     async def _why(self, style: Style, id: str) -> Reason:
         """Why the job is not running."""

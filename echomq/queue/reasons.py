@@ -73,7 +73,7 @@ async def reasons_for(
 
 def _explain(job: Job, queue: Summary, group: LimiterState, has_workers: bool) -> Reason:
     if job.lease_expired:
-        then = "a worker will take it back" if has_workers else _NO_WORKER
+        then = "the next claim will take it back" if has_workers else _NO_WORKER
         return Reason("lease-expired", f"its lease has run out, and {then}")
     if job.state is State.ACTIVE and job.stalled == job.attempts:
         return Reason("server-full", "it has started, and waits for room: the server is full")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from echomq.inspection import FlowGraph, FlowNode
+from echomq.queue.dependencies import URGENCY
 
 WIDTH, HEIGHT = 156, 46  # Of one job's box.
 _ACROSS, _DOWN, _MARGIN = WIDTH + 44, HEIGHT + 12, 20
@@ -44,7 +45,8 @@ def lay_out(graph: FlowGraph) -> Layout:
         return fmean(levels) if levels else tallest * _DOWN
 
     for depth, column in enumerate(columns):
-        # Beside their parents, so that few lines cross.
+        # Beside their parents, so that few lines cross; and then the most urgent on top.
+        column.sort(key=lambda node: URGENCY.index(node.state))
         for row, node in enumerate(sorted(column, key=level_of_parents)):
             y = _MARGIN + (row + (tallest - len(column)) / 2) * _DOWN
             boxes[node.id] = Box(node, _MARGIN + depth * _ACROSS, y)

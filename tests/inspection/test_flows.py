@@ -1,5 +1,7 @@
 """What holds a flow up, what its root died of, and what dies with a job."""
 
+from collections import Counter
+
 import pytest
 
 from echomq import JobFailed, inspection, model
@@ -106,3 +108,13 @@ def test_a_warning_says_how_many_it_did_not_look_at(app, queue, echo):
     leaf, *_ = app.enqueue_many([leaf, *(echo.prepare(leaf.output) for _ in range(1000))])
     warning = inspection.job_detail(queue, leaf.id).dependants.warning
     assert warning == "400 jobs that depend on it will die, and so may 600 more"
+
+
+def test_a_wide_tree_is_counted_from_its_counters(app, echo, monkeypatch):
+    monkeypatch.setattr("echomq.queue.dependencies._LISTED", 0)  # So that the lists are cut short.
+    leaves = [echo.using(queue="a").prepare(n) for n in range(1200)]
+    merges = [echo.using(after=leaves[n::3]).prepare() for n in range(3)]
+    root = echo.using(after=merges).enqueue()
+    finish(app.queue("a"), 500)
+    every_row = Counter(job.state for job in root.flow().jobs.values() if job.id != root.id)
+    assert (status(app, root).counts, every_row["completed"]) == (every_row, 500)

@@ -29,7 +29,7 @@ def test_an_expired_lease_is_not_called_running_nor_blamed_on_a_limit(app, queue
     assert app.handle(held).status().lease_expired
     assert inspection.job_detail(queue, held).timeline[0].outcome == "lease expired"
     beat(queue)
-    assert queue.why(held).text.endswith("a worker will take it back")
+    assert queue.why(held).text.endswith("the next claim will take it back")
 
 
 @pytest.mark.parametrize("expired", [1, 4])

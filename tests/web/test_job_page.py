@@ -4,9 +4,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from echomq import Worker, current
-from echomq.web import Dashboard
+from echomq.web import Dashboard, JobsAPI
 from tests.inspection.support import complete_next, kill_next
-from tests.web.client import OWN, Browser, Page
+from tests.web.client import OWN, SECRET, Browser, Page
 
 
 @pytest.fixture
@@ -97,3 +97,13 @@ def test_a_scheduled_job_can_be_run_now(browser, queue):
     id = queue.enqueue(b"x", delay=600).id
     assert "is pending now" in browser.press(browser.open(f"/jobs/{id}"), f"Run now {id}").text
     assert queue.claim().id == id
+
+
+def test_the_api_gives_the_true_attempts_and_an_expired_lease(app, queue, clock):
+    id = queue.enqueue(b"x").id
+    queue.release(id, queue.claim().attempts)
+    queue.claim(lease=1)
+    clock.advance(1)
+    api = Browser(JobsAPI(app, token=SECRET * 2), headers={"Authorization": f"Bearer {SECRET * 2}"})
+    job = api.get(f"/jobs/{id}").json()
+    assert (job["attempts"], job["why"]["code"]) == (1, "lease-expired")

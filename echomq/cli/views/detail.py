@@ -106,9 +106,10 @@ def _timeline(detail: JobDetail) -> RenderableType:
 
 
 def _steps(detail: JobDetail) -> RenderableType | None:
-    shown = detail.steps[-_SHOWN_STEPS:]
+    steps = [step for step in detail.steps if step.kind != "order"]
+    shown = steps[-_SHOWN_STEPS:]
     rows = [(s.kind, s.name, "done" if s.done else "unfinished", s.value) for s in shown]
-    hidden = detail.steps_total - len(shown)
+    hidden = detail.steps_total - len(detail.steps) + len(steps) - len(shown)
     more = [text(f"and {hidden:,} more", "dim")] * (hidden > 0)
     return Group(Table("saved|name~||value~", rows), *more) if shown else None
 

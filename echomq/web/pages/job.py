@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from echomq import inspection
 from echomq.inspection import Change
+from echomq.inspection.flows import PAGE
 from echomq.model import State
 from echomq.queue import validation
 from echomq.tasks.app import App
@@ -21,21 +22,29 @@ def job(request: PageRequest) -> Response:
     bus, id = request.bus, request.path_params["id"]
     queue = inspection.find_job(bus, id, request.query.get("queue"))
     last_logs = None if "whole_log" in request.query else _LAST_LOGS
-    detail = queue and inspection.job_detail(queue, id, last_logs=last_logs)
+    offset = request.number("cursor") or 0
+    status = inspection.flow_status(bus, queue.name, id, offset=offset) if queue else None
+    cause = status.cause if status else None
+    detail = queue and inspection.job_detail(queue, id, last_logs=last_logs, cause=cause)
     if not queue or not detail:
         if not (home := bus.queue_of(id)) or request.query.get("queue", home.name) != home.name:
             gone = "If there was, it has ended and is not kept, or it was removed."
             raise HTTPException(404, f"There is no job {id}. {gone}")
         return request.render("job_gone", 404, id=id, queue=home.name)
-    status, flow = None, None
+    flow = None
     if detail.in_flow:
-        status = inspection.flow_status(bus, queue.name, id, offset=request.number("cursor") or 0)
         is_large = max(status.total if status else 0, detail.job.dependants) >= _DRAWN
         limit, first = _DRAWN_OF_MANY if is_large else _DRAWN, status.paths if status else ()
         flow = flow_layout.lay_out(inspection.flow_graph(bus, queue.name, id, limit, first))
     timeline = timeline_layout.lay_out(detail)
     return request.render(
-        "job", detail=detail, job=detail.job, flow=flow, dependencies=status, timeline=timeline
+        "job",
+        detail=detail,
+        job=detail.job,
+        flow=flow,
+        dependencies=status,
+        timeline=timeline,
+        page_size=PAGE,
     )
 
 
