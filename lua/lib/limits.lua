@@ -284,11 +284,18 @@ function save_bounds()
   end
 end
 
--- Release 0.1.0 empties a group and leaves its bound.
+-- Release 0.1.0 empties a group and leaves its bound, and fills one and gives it none.
 function check_bounds()
   local groups = call('ZRANGE', K.waiting, '0', digits(BATCH - 1))
   for n, packed in ipairs(groups[1] and call('HMGET', K.groups, unpack(groups)) or groups) do
     if not (packed and cmsgpack.unpack(packed).pending) then defer('ZREM', K.waiting, groups[n]) end
+  end
+  local count = call('ZCARD', K.backlog)
+  if count == 0 or read('ZCARD', K.waiting) >= count then return end
+  local first = math.floor(now / SAMPLE_EVERY) % math.ceil(count / BATCH) * BATCH
+  for _, group in ipairs(call('ZRANGE', K.backlog, digits(first), digits(first + BATCH - 1))) do
+    local _, id = first_made({key = group_key(group)})
+    call('ZADD', K.waiting, 'NX', digits(math.min(minted_at(id), now)), group)
   end
 end
 

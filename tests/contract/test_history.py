@@ -143,3 +143,18 @@ def test_a_tasks_periods_have_its_counts_and_timings_and_lapse(queue, clock):
     short, long = (inspection.tasks([queue], span)[0].recent for span in ("5m", "1h"))
     assert (short.completed, long.completed) == (0, 4)
     assert short.run_p95 < 0.002 < long.run_p50
+
+
+def test_a_heartbeat_mends_the_bounds_that_release_0_1_0_does_not_keep(
+    deployment, primary, prefix, clock
+):
+    with echomq.connect(f"{deployment.url}?prefix={prefix}", clock=clock) as bus:
+        queue, key = bus.queue("jobs"), f"{prefix}:{{jobs}}:waiting"
+        queue.enqueue_many([b"old"] * 4, group="g0 in the middle")
+        clock.advance(30)
+        fill(queue)
+        primary.call("DEL", key)
+        primary.call("ZADD", key, 1, "emptied")
+        run(queue, model.Heartbeat("w", SECOND))
+        assert oldest(queue) == 30
+        assert primary.call("ZCARD", key) == 101

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from echomq import JobCancelled, JobFailed, gather
+from echomq import JobCancelled, JobFailed, gather, inspection
 from tests.support import PATIENCE, reaches
 from tests.worker import jobs
 from tests.worker.site import Site, wait_for_end
@@ -112,3 +112,17 @@ def test_a_batch_runs_in_a_child(site):
     handles = jobs.app.enqueue_many(jobs.invert.prepare(n) for n in (2, 0, 4))
     half, failure, quarter = gather(handles, PATIENCE, return_exceptions=True)
     assert (half, failure.error, quarter) == (0.5, "ValueError: zero", 0.25)
+
+
+@EXECUTORS
+def test_a_heartbeat_reports_how_long_jobs_ran(site, executor):
+    task = jobs.hold[executor]
+    site.started(handle := task.enqueue())
+    site.release(handle)
+    handle.result(PATIENCE)
+
+    def is_timed():
+        found = inspection.tasks([task.app.queue("default")], name=task.name)
+        return found and found[0].recent.run_p50
+
+    wait_until(is_timed, "the timings")

@@ -12,6 +12,7 @@ from django.utils.safestring import mark_safe
 from redis.credentials import UsernamePasswordCredentialProvider
 
 import echomq
+from echomq import inspection
 from echomq.django import get_app
 from echomq.django.backend import load
 from echomq.django.framework import InvalidTask, exceptions, signals, tasks
@@ -27,6 +28,13 @@ def test_a_result_follows_its_task_from_ready_to_successful(shop, drain):
     assert result.return_value == [[1, ["a", None]], {"size": {"cm": 2.5}}]
     assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
     assert [worker.rpartition(":")[2] for worker in result.worker_ids] == [str(os.getpid())]
+
+
+def test_each_task_is_counted_and_timed_under_its_own_name(shop, drain):
+    drain(shop.echo.enqueue(), shop.look_at_self.enqueue())
+    found = inspection.tasks([get_app().queue("default")], sort="name")
+    assert [task.name for task in found] == ["shop.tasks.echo", "shop.tasks.look_at_self"]
+    assert all(task.recent.completed == 1 and task.recent.run_p50 for task in found)
 
 
 def test_a_running_task_is_reported_as_running(shop, drain):
