@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from datetime import UTC, datetime
-
 import click
 
 from echomq import inspection
 from echomq.cli import Failure
+from echomq.cli.bulk import (
+    change,
+    change_and_report,
+    select,
+    status,
+    summary,
+    task_hint,
+    yes_option,
+)
 from echomq.cli.job import cancel_ids, remove_ids, replay_ids
 from echomq.cli.session import (
     COUNT,
@@ -21,75 +27,71 @@ from echomq.cli.session import (
     views,
 )
 from echomq.errors import InvalidInput
-from echomq.inspection import Filter, JobRow
+from echomq.inspection import Action, Filter, Report
+from echomq.inspection.listing import MOST_URGENT_FIRST
+from echomq.model import State
 from echomq.queue import Queue
 from echomq.wording import many
 
-_MOST_URGENT_FIRST = ("dead", "active", "pending", "scheduled", "blocked", "completed", "cancelled")
+_states_option = click.option(
+    "--state", "-s", "states", type=STATES, multiple=True, help="Repeatable."
+)
 
 
 @operation()
 @queues_option
-@click.option("--state", "-s", "states", type=STATES, multiple=True, help="Repeatable.")
+@_states_option
 @filter_options
+@click.option("--search", metavar="TEXT", help="A tag as NAME=VALUE, or text anywhere in a job.")
 @click.option("--by-error", is_flag=True, help="Count the dead jobs by kind of error instead.")
 @click.option("--limit", "-n", type=COUNT, default=30, help="Show this many.")
-@click.option("--scan", type=COUNT, default=50_000, help="Look at this many jobs at most.")
+@click.option("--scan", type=COUNT, help="Look at this many. Else 50,000, or all the dead.")
 @click.option("--cursor", help="Go on from where the same command stopped.")
 def jobs(
     session: Session,
     queues: tuple[str, ...],
     states: tuple[str, ...],
     where: Filter,
+    search: str | None,
     by_error: bool,
     limit: int,
-    scan: int,
+    scan: int | None,
     cursor: str | None,
 ) -> None:
     """List jobs: the dead first, the newest of them on top."""
     chosen = session.queues(queues)
+    where = inspection.with_search(inspection.with_task(where, where.task, chosen), search, chosen)
     if by_error:
-        if cursor or {*states} - {"dead"}:
-            raise InvalidInput("--by-error counts dead jobs, and takes no other state or --cursor")
+        if cursor or where.since or where.until or {*states} - {"dead"}:
+            raise InvalidInput(
+                "--by-error counts all dead jobs, and takes no other state, time or --cursor"
+            )
         return _count_by_error(session, chosen, where, limit, scan)
-    wanted = [state for state in _MOST_URGENT_FIRST if not states or state in states]
-    places = {f"{queue.name}/{state}": (queue, state) for state in wanted for queue in chosen}
-    # They are paged through in turn. A cursor is QUEUE/STATE/POSITION.
-    left, position = [*places], None
-    if cursor is not None:
-        place, _, digits = cursor.rpartition("/")
-        if place not in places or not re.fullmatch(r"\d{0,12}", digits):
-            raise InvalidInput(f"{cursor!r} is not a cursor for these queues and states")
-        left, position = left[left.index(place) :], int(digits) if digits else None
-    rows: list[JobRow] = []
-    scanned, now = 0, datetime.now(UTC)
-    while left and (room := limit - len(rows)) and (budget := scan - scanned):
-        page = inspection.jobs(*places[left[0]], where, cursor=position, limit=room, scan=budget)
-        rows += page.jobs
-        scanned, now, position = scanned + page.scanned, page.now, page.cursor
-        if position is None:
-            del left[0]
-    while left and not inspection.jobs(*places[left[0]], limit=1).total:
-        left, position = left[1:], None  # So that the last page has no cursor.
-    cursor = f"{left[0]}/{position or ''}" if left else None
-    data = {"jobs": rows, "scanned": scanned, "cursor": cursor}
-    session.show(data, lambda: views.jobs(rows, now))
-    if cursor and not session.as_json:
-        click.echo(f"Looked at {scanned:,}. For more, add --cursor {cursor}", err=True)
+    wanted = [state for state in MOST_URGENT_FIRST if not states or state in states]
+    page = inspection.jobs(chosen, wanted, where, cursor=cursor, limit=limit, scan=scan or 50_000)
+    data = {"jobs": page.jobs, "scanned": page.scanned, "cursor": page.cursor}
+    session.show({**data, "previous": page.previous}, lambda: views.jobs(page.jobs, page.now))
+    if page.cursor and not session.as_json:
+        click.echo(f"Looked at {page.scanned:,}. For more, add --cursor {page.cursor}", err=True)
+    if page.previous and not session.as_json:
+        click.echo(f"For the page before, add --cursor {page.previous}", err=True)
 
 
 def _count_by_error(
-    session: Session, queues: list[Queue], where: Filter, limit: int, scan: int
+    session: Session, queues: list[Queue], where: Filter, limit: int, scan: int | None
 ) -> None:
-    found = [inspection.dead_by_error(queue, where, scan=scan) for queue in queues]
-    groups = sorted((group for each in found for group in each.groups), key=lambda g: -g.count)
-    scanned, total = sum(each.scanned for each in found), sum(each.total for each in found)
-    data = {"groups": groups[:limit], "kinds": len(groups), "scanned": scanned, "total": total}
-    now = found[-1].now if found else datetime.now(UTC)
-    session.show(data, lambda: views.dead_jobs(groups[:limit], now))
-    if (scanned < total or len(groups) > limit) and not session.as_json:
-        kinds = f"{len(groups):,} kinds among the newest {scanned:,} of {total:,} dead jobs"
-        click.echo(f"{kinds}. See --limit and --scan.", err=True)
+    counter = inspection.DeadCounter(where)
+    with status() as say:
+        while True:
+            dead = counter.count(queues, limit=limit, scan=scan, seconds=None if scan else 0.5)
+            if scan or dead.scanned == dead.total:
+                break
+            say(f"Counted {dead.scanned:,} of {dead.total:,}")
+    data = {name: getattr(dead, name) for name in ("groups", "kinds", "scanned", "total")}
+    session.show(data, lambda: views.dead_jobs(dead.groups, dead.now))
+    if (dead.scanned < dead.total or dead.kinds > limit) and not session.as_json:
+        kinds = f"{dead.kinds:,} kinds among the newest {dead.scanned:,} of {dead.total:,}"
+        click.echo(f"{kinds} dead jobs. See --limit and --scan.", err=True)
 
 
 @operation()
@@ -107,26 +109,77 @@ def replay(
     if ids:
         return replay_ids(session, ids, queue)
     queues = session.queues([] if queue is None else [queue])
-    counts = {found.name: inspection.replay(found, where) for found in queues}
-    if not (total := sum(counts.values())):
-        session.say({"replayed": 0, "queues": counts})
-        raise Failure("no dead job fits, or none that fits can be replayed")
+    matches = select(queues, [State.DEAD], where)
+    report = change(session, Action.REPLAY, matches, yes=True) if matches else Report()
+    counts = {found.name: report.queues[found.name] for found in queues}
+    data = {"replayed": report.changed, "queues": counts, **summary(matches, report)}
     lines = (f"Replayed {many(count, 'job')} on {name}." for name, count in counts.items() if count)
-    session.say({"replayed": total, "queues": counts}, *lines)
+    session.say(data, *lines, *report.notes())
+    if not report.changed:
+        hint = task_hint(where.task, queues) * (not matches)
+        raise Failure(f"no dead job fits, or none that fits can be replayed{hint}")
+
+
+def _ids_or_filter(ids: tuple[str, ...], where: Filter, states: tuple[str, ...]) -> None:
+    if bool(ids) == bool(where or states):
+        raise InvalidInput("give either ids, or a filter such as --state, --task or --error")
+
+
+def _change_matching(
+    session: Session,
+    action: Action,
+    queue: str | None,
+    states: tuple[str, ...],
+    where: Filter,
+    yes: bool,
+) -> None:
+    queues = session.queues([] if queue is None else [queue])
+    wanted = [state for state in action.states if not states or state in states]
+    matches = select(queues, wanted, where) if wanted else []
+    change_and_report(session, action, matches, yes, task_hint(where.task, queues))
 
 
 @operation()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="[ID]...", nargs=-1)
 @job_queue_option
 @click.option("--flow", is_flag=True, help="Also cancel all that it depends on.")
-def cancel(session: Session, ids: tuple[str, ...], queue: str | None, flow: bool) -> None:
-    """Cancel jobs, or ask running ones to stop."""
-    cancel_ids(session, ids, queue, flow)
+@_states_option
+@filter_options
+@yes_option
+def cancel(
+    session: Session,
+    ids: tuple[str, ...],
+    queue: str | None,
+    flow: bool,
+    states: tuple[str, ...],
+    where: Filter,
+    yes: bool,
+) -> None:
+    """Cancel jobs, or ask running ones to stop, by id or by filter."""
+    _ids_or_filter(ids, where, states)
+    if ids:
+        return cancel_ids(session, ids, queue, flow)
+    if flow:
+        raise InvalidInput("--flow needs ids")
+    _change_matching(session, Action.CANCEL, queue, states, where, yes)
 
 
 @operation()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="[ID]...", nargs=-1)
 @job_queue_option
-def remove(session: Session, ids: tuple[str, ...], queue: str | None) -> None:
-    """Delete jobs, in any state."""
-    remove_ids(session, ids, queue)
+@_states_option
+@filter_options
+@yes_option
+def remove(
+    session: Session,
+    ids: tuple[str, ...],
+    queue: str | None,
+    states: tuple[str, ...],
+    where: Filter,
+    yes: bool,
+) -> None:
+    """Delete jobs in any state, by id or by filter."""
+    _ids_or_filter(ids, where, states)
+    if ids:
+        return remove_ids(session, ids, queue)
+    _change_matching(session, Action.REMOVE, queue, states, where, yes)

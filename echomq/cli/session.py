@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -53,17 +54,28 @@ tags_option = click.option(
 )
 
 
+def read_time(_: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    return inspection.parse_bound(f"--{option.name}", text, datetime.now(UTC))
+
+
 def filter_options(function: Callable[..., Any]) -> Any:
     """They reach the command as one `where`."""
 
-    @click.option("--task", "-t", help="This task, by its full name or the end of it.")
+    @click.option("--task", "-t", help="This task. A list also takes any part of a name.")
     @click.option("--group", "-g", help="This group.")
     @click.option("--error", "-e", help="With this text in the last error, in any case.")
+    @click.option("--kind", help="With exactly this kind of error, as --by-error shows it.")
+    @click.option("--since", callback=read_time, metavar="TIME", help="2h or 2030-01-31T09:00Z.")
+    @click.option("--until", callback=read_time, metavar="TIME", help="Before this.")
     @functools.wraps(function)
     def command(*args: Any, **options: Any) -> Any:
-        parts = {name: options.pop(name) for name in ("task", "group", "error")}
+        names = "task", "group", "error", "kind", "since", "until"
+        parts = {name: options.pop(name) for name in names}
+        parts["task"] = parts["task"] and parts["task"].strip()
         if "" in parts.values():  # As from an unset variable, which must not choose every job.
-            raise InvalidInput("--task, --group and --error cannot be empty")
+            raise InvalidInput("--task, --group, --error and --kind cannot be empty")
         return function(*args, where=inspection.Filter(**parts), **options)
 
     return command

@@ -8,6 +8,7 @@ escaping it is the job of whatever shows it.
 # Each module's `__all__` says what it adds.
 # ruff: noqa: F403
 from echomq.inspection.actions import *
+from echomq.inspection.dead import *
 from echomq.inspection.detail import *
 from echomq.inspection.enqueue import *
 from echomq.inspection.flows import *
@@ -24,4 +25,5 @@ from echomq.inspection.schedules import *
 from echomq.inspection.settings import *
 from echomq.inspection.tasks import *
 from echomq.inspection.timeline import *
+from echomq.inspection.typed import *
 from echomq.inspection.workers import *

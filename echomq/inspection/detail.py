@@ -13,9 +13,10 @@ from echomq.errors import InvalidInput, ResultExpired
 from echomq.inspection import previews
 from echomq.inspection.actions import is_asleep
 from echomq.inspection.flows import Dependants, dependants_of
-from echomq.inspection.listing import SCAN_BYTES, JobRow
+from echomq.inspection.listing import JobRow
 from echomq.inspection.previews import Preview, to_json
 from echomq.inspection.timeline import JobRun, attempt_of, runs_of
+from echomq.inspection.walk import SCAN_BYTES
 from echomq.model import Job, State
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Bus, Queue, Reason

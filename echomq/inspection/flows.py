@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, filterfalse, islice, repeat
 
 from echomq import ids, model
-from echomq.inspection.listing import SCAN_BYTES, with_payloads
+from echomq.inspection.indexes import with_payloads
 from echomq.inspection.previews import task_of
+from echomq.inspection.walk import SCAN_BYTES
 from echomq.model import Job, Side, State
 from echomq.model.job import FINISHED
 from echomq.model.tuning import BATCH

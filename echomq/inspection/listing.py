@@ -1,139 +1,47 @@
-"""Listing jobs: filters, bounded scans, pages, and dead jobs grouped by error."""
+"""Listing jobs a page at a time, and choosing all that match for a bulk action."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import islice
+from datetime import UTC, datetime
 
 from echomq import ids, model
 from echomq.inspection import previews
-from echomq.inspection.previews import task_of
-from echomq.model import Job, State
+from echomq.inspection.indexes import with_payloads
+from echomq.inspection.walk import Found, Walk
+from echomq.model import Job, State, Verdict
 from echomq.model.job import FINISHED, moment
-from echomq.model.tuning import BATCH
-from echomq.queue import Queue, validation
-from echomq.styles import BLOCKING, iterate
+from echomq.queue import Bus, Queue, validation
+from echomq.queue.batching import chunks
+from echomq.styles import BLOCKING, block, iterate
+from echomq.tasks import bulk
+from echomq.tasks.bulk import Action, Match, Report
+from echomq.tasks.error_kinds import error_kind
+from echomq.tasks.filters import ANY, Filter
 
 __all__ = [
-    "DeadJobs",
-    "ErrorGroup",
+    "Action",
     "Filter",
     "JobPage",
     "JobRow",
-    "dead_by_error",
+    "Match",
+    "Report",
+    "Selection",
+    "change",
     "error_kind",
     "jobs",
     "replay",
+    "select",
 ]
 
 _SHORT = 256
-SCAN_JOBS = 5000
-SCAN_BYTES = 32 << 20
-_VARYING = re.compile(
-    r"""(?P<id>
-          \bJOB[0-9A-Za-z]{11}\b
-        | \b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b
-        | \b0x[0-9a-fA-F]+\b
-        | (?<![0-9A-Za-z])(?!\d+\b)(?=[a-f]*\d)[0-9a-f]{8,}\b
-        )
-        | (?<![0-9A-Za-z])\d+(?:[.,]\d+)*  # Not the digits of a name, as in S3Error.
-    """,
-    re.VERBOSE,
+SCAN_JOBS = 3000
+MOST_URGENT_FIRST = (
+    *(State.DEAD, State.ACTIVE, State.PENDING, State.SCHEDULED),
+    *(State.BLOCKED, State.COMPLETED, State.CANCELLED),
 )
-
-
-def error_kind(error: str | None) -> str:
-    """An error's text with `<id>` and `<n>` for the parts that differ from job to job."""
-    return _VARYING.sub(lambda match: "<id>" if match["id"] else "<n>", error or "no error text")
-
-
-@dataclass(frozen=True)
-class Filter:
-    """A job must fit every part that is given."""
-
-    task: str | None = None  # Its full name, or the end of it after a dot.
-    group: str | None = None
-    error: str | None = None  # Part of its last error or of that error's kind, in any case.
-    kind: str | None = None  # Exactly the `error_kind` of its last error.
-
-    def __bool__(self) -> bool:
-        return any((self.task, self.group, self.error, self.kind))
-
-    def accepts(self, job: Job) -> bool:
-        return self.accepts_row(job) and (
-            not self.task or f".{task_of(job.payload) or ''}".endswith(f".{self.task}")
-        )
-
-    def accepts_row(self, job: Job) -> bool:
-        """All that can be told without the payload."""
-        if self.group and job.group != self.group:
-            return False
-        if self.kind and error_kind(job.last_error) != self.kind:
-            return False
-        if not self.error:
-            return True
-        texts = (job.last_error, error_kind(job.last_error)) if job.last_error else ()
-        return any(self.error.casefold() in text.casefold() for text in texts)
-
-
-ANY = Filter()
-
-
-def with_payloads(queue: Queue, ids: Sequence[str]) -> Iterator[Job | None]:
-    """Lazily, so that a caller that has seen enough reads no more."""
-    return iterate(queue.fetch(BLOCKING, ids, payloads=True, results=False))
-
-
-class Scan:
-    """Finished jobs come newest first, and the others in the store's order.
-
-    A cursor is a position, so jobs that come or go between two scans can shift it.
-    """
-
-    def __init__(
-        self, queue: Queue, state: State, where: Filter, cursor: int | None, most: int
-    ) -> None:
-        self._queue, self._state, self._where = queue, state, where
-        self._most = validation.whole("scan", most, 1)
-        summary = queue.backend.run(queue.name, model.Stats())
-        self.now, self.total = summary.now, summary.sizes[state]
-        self._backwards = state in FINISHED
-        first = self.total if self._backwards else 0
-        start = first if cursor is None else min(validation.whole("cursor", cursor, 0), self.total)
-        self._places = range(start)[::-1] if self._backwards else range(start, self.total)
-        self.scanned = 0
-
-    @property
-    def cursor(self) -> int | None:
-        """Where to go on from. None at the end."""
-        left = self._places[self.scanned :]
-        return left[0] + self._backwards if left else None
-
-    def __iter__(self) -> Iterator[Job]:
-        size = 0
-        while window := self._places[self.scanned : min(self.scanned + BATCH, self._most)]:
-            start, rows = self.scanned, self._rows(window)
-            wanted = {row.id: n for n, row in rows if self._where.accepts_row(row)}
-            for n, job in zip(wanted.values(), with_payloads(self._queue, [*wanted]), strict=True):
-                self.scanned = start + n + 1
-                if job and job.state is self._state and self._where.accepts(job):
-                    yield job
-                size += len(job.payload) if job else 0
-                if size >= SCAN_BYTES:
-                    return
-            self.scanned = start + len(window)
-
-    def _rows(self, window: range) -> list[tuple[int, Job]]:
-        """Without their bodies, each after its place in the window."""
-        offset = min(window[0], window[-1])
-        command = model.List(self._state, offset, len(window), payloads=False, results=False)
-        page = self._queue.backend.run(self._queue.name, command)
-        rows = [(window.index(offset + n), row) for n, row in enumerate(page) if row]
-        return rows[::-1] if self._backwards else rows
 
 
 @dataclass(frozen=True)
@@ -191,72 +99,98 @@ class JobRow:
 @dataclass(frozen=True)
 class JobPage:
     jobs: list[JobRow]
-    cursor: int | None  # Pass it back for more. With a filter, even an empty page may have one.
+    cursor: str | None  # Pass it back for more. With a filter, even an empty page may have one.
     scanned: int
-    total: int  # In that state, whatever the filter.
+    total: int  # In those states, whatever the filter.
     now: datetime
+    previous: str | None  # The cursor of the page before.
+    backwards: bool  # Whether it was read from its end, so that `previous` is what goes on.
+    sizes: dict[State, int]  # Of every state, whatever the filter.
 
 
 def jobs(
-    queue: Queue,
-    state: State | str,
+    queues: Queue | Sequence[Queue],
+    state: State | str | Sequence[State | str] | None,
     where: Filter = ANY,
     *,
-    cursor: int | None = None,
+    cursor: str | None = None,
     limit: int = 50,
     scan: int = SCAN_JOBS,
 ) -> JobPage:
-    """Up to `limit` jobs, found among the next `scan` jobs or 32 MiB. Finished: newest first."""
-    found = Scan(queue, validation.state(state), where, cursor, scan)
-    rows = [
-        JobRow.of(queue.name, job) for job in islice(found, validation.whole("limit", limit, 1))
-    ]
-    return JobPage(rows, found.cursor, found.scanned, found.total, moment(found.now))
+    """Up to `limit` jobs in one order over all the queues, from among the next `scan` or 32 MiB.
 
-
-@dataclass(frozen=True)
-class ErrorGroup:
-    queue: str
-    kind: str  # `Filter(kind=...)` chooses exactly this group.
-    count: int
-    tasks: dict[str, int]  # The commonest first. Raw payloads are not counted here.
-    example: str  # The id of the newest.
-    error: str | None  # That job's own text.
-    first: datetime
-    last: datetime
-
-
-@dataclass(frozen=True)
-class DeadJobs:
-    groups: list[ErrorGroup]  # The largest first.
-    cursor: int | None  # Not None if older jobs were left uncounted.
-    scanned: int
-    total: int
-    now: datetime
-
-
-def dead_by_error(
-    queue: Queue, where: Filter = ANY, *, cursor: int | None = None, scan: int = SCAN_JOBS
-) -> DeadJobs:
-    """Of the newest `scan` dead jobs."""
-    found = Scan(queue, State.DEAD, where, cursor, scan)
-    kinds: dict[str, list[tuple[Job, str | None]]] = {}
-    for job in found:
-        member = job._replace(payload=b""), task_of(job.payload)
-        kinds.setdefault(error_kind(job.last_error), []).append(member)
-    groups = [_group(queue.name, kind, members) for kind, members in kinds.items()]
-    groups.sort(key=lambda group: -group.count)
-    return DeadJobs(groups, found.cursor, found.scanned, found.total, moment(found.now))
-
-
-def _group(queue: str, kind: str, members: list[tuple[Job, str | None]]) -> ErrorGroup:
-    newest, oldest = members[0][0], members[-1][0]
-    tasks = dict(Counter(task for _, task in members if task).most_common())
-    return ErrorGroup(
-        queue, kind, len(members), tasks, newest.id, newest.last_error, oldest.since, newest.since
+    Finished jobs come newest first, and several states one after the other. With None for the
+    state, each page has some of the most recent jobs of every state, and there is no `previous`.
+    """
+    given = [state] if isinstance(state, str) else state
+    states = MOST_URGENT_FIRST if given is None else [*map(validation.state, given)]
+    chosen = [queues] if isinstance(queues, Queue) else queues
+    walk = Walk(chosen, states, where, cursor, together=state is None)
+    found = walk.take(validation.whole("limit", limit, 1), validation.whole("scan", scan, 1))
+    back = walk.turn(found[0] if found else None) if cursor and not walk.together else None
+    rows = _rows(walk, found[::-1] if walk.backwards else found)
+    if walk.together:
+        rows.sort(key=lambda row: row.id, reverse=True)
+    times = [moment(stats.now) for stats in walk.reader.stats.values()]
+    return JobPage(
+        jobs=rows,
+        cursor=back if walk.backwards else walk.cursor,
+        scanned=walk.scanned,
+        total=walk.total,
+        now=max(times, default=datetime.now(UTC)),
+        previous=walk.cursor if walk.backwards else back,
+        backwards=walk.backwards,
+        sizes=walk.sizes,
     )
+
+
+def _rows(walk: Walk, found: list[Found]) -> list[JobRow]:
+    """Of those that are still in the state that they were found in."""
+    readers = {
+        name: with_payloads(queue, [each.job.id for each in found if each.queue == name])
+        for name, queue in walk.reader.queues.items()
+    }
+    pairs = ((each, next(readers[each.queue])) for each in found)
+    return [JobRow.of(e.queue, job) for e, job in pairs if job and job.state is e.job.state]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of the jobs that a bulk action would touch."""
+
+    matches: list[Match]
+    tasks: dict[str, int]  # Of those whose task was read.
+    scanned: int  # So far, of `total`.
+    total: int
+    cursor: str | None
+
+
+def select(
+    queues: Sequence[Queue],
+    states: Sequence[State],
+    where: Filter = ANY,
+    *,
+    cursor: str | None = None,
+    scan: int = SCAN_JOBS,
+) -> Iterator[Selection]:
+    """All that match, `scan` jobs at a time. One that changes state meanwhile may come twice."""
+    walk = Walk(queues, states, where, cursor)
+    while True:
+        found = walk.take(scan, scan)
+        tasks = Counter(task for each in found if (task := previews.task_of(each.payload)))
+        matches = [Match(each.job.id, each.queue, each.job.state) for each in found]
+        yield Selection(matches, tasks, walk.scanned, walk.total, walk.cursor)
+        if walk.cursor is None:
+            return
+
+
+def change(bus: Bus, action: Action, matches: Iterable[Match]) -> Iterator[Report]:
+    """Change these jobs and no others, with a report for each batch. Stop iterating to stop."""
+    return iterate(bulk.change(BLOCKING, bus, action, matches))
 
 
 def replay(queue: Queue, where: Filter = ANY) -> int:
     """Replay every dead job that fits and can be, however many there are. Gives how many."""
-    return queue.replay_all(where.accepts if where else None)
+    ids = [match.id for part in select([queue], [State.DEAD], where) for match in part.matches]
+    replies = (queue.send_and_relay(BLOCKING, model.Replay(chunk)) for chunk in chunks(ids[::-1]))
+    return sum(block(reply).verdicts.count(Verdict.OK) for reply in replies)

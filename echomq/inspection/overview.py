@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from echomq.inspection.listing import ErrorGroup, JobRow, dead_by_error, jobs
+from echomq.inspection.dead import DeadCounter, ErrorGroup
+from echomq.inspection.listing import JobRow, jobs
 from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.rates import Rates, history
 from echomq.inspection.workers import WorkerInfo, workers
 from echomq.model import Sample, State, Totals
 from echomq.model.job import SECOND
-from echomq.model.tuning import BATCH
 from echomq.queue import Bus
 
 _SMOOTHING = 5  # Refreshes.
 _DETAILED = 12  # Queues whose jobs and history are read.
 _TREND = 160  # Seconds.
 _RUNNING = 32
+_ERRORS = 50
+_COUNTING = 0.5  # Seconds that one refresh may spend on counting dead jobs.
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,15 @@ class Overview:
     trends: dict[str, list[float]]  # Jobs completed a second, in the last minutes.
     workers: list[WorkerInfo]
     running: list[JobRow]  # Of some from each queue, the longest-running first.
-    deaths: list[ErrorGroup]  # Among each queue's newest dead jobs, the latest first.
+    deaths: list[ErrorGroup]  # The largest, over all the queues, the latest first.
+    uncounted: int  # Dead jobs that are not in those yet.
     now: datetime
 
 
 class Overviews:
     def __init__(self, bus: Bus, queues: Sequence[str] = ()) -> None:
         self._bus, self._names = bus, [*dict.fromkeys(queues)]
+        self._dead = DeadCounter()
         self._samples: dict[str, deque[Sample]] = {}
 
     def take(self) -> Overview:
@@ -42,7 +46,9 @@ class Overviews:
         found.sort(key=lambda queue: not any(queue.counts.values()) and not queue.workers)
         detailed = [self._bus.queue(queue.name) for queue in found[:_DETAILED]]
         running = [job for q in detailed for job in jobs(q, State.ACTIVE, limit=_RUNNING).jobs]
-        deaths = [group for q in detailed for group in dead_by_error(q, scan=BATCH).groups]
+        queues = [self._bus.queue(queue.name) for queue in found]
+        dead = self._dead.count(queues, limit=_ERRORS, seconds=_COUNTING)
+        deaths = dead.groups
         times = [queue.now for queue in found] + [job.since for job in running]
         return Overview(
             queues=found,
@@ -50,6 +56,7 @@ class Overviews:
             workers=workers(self._bus, self._names, lost=True),
             running=sorted(running, key=lambda job: job.since),
             deaths=sorted(deaths, key=lambda group: group.last, reverse=True),
+            uncounted=dead.total - dead.scanned,
             now=max([*times, *(group.last for group in deaths)], default=datetime.now(UTC)),
         )
 

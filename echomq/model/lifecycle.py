@@ -19,7 +19,7 @@ from echomq.model.schedule_logs import log_outcome
 from echomq.model.state import Draft, FanOut
 from echomq.model.tags import drop_tags
 from echomq.model.task_counts import count_task
-from echomq.model.tuning import MAX_RECORDS, RECORDS_AT_ONCE, ROW_WEIGHT
+from echomq.model.tuning import MAX_KEEPS, MAX_RECORDS, RECORDS_AT_ONCE, ROW_WEIGHT
 
 
 def save(q: Draft, job: Job) -> None:
@@ -166,6 +166,8 @@ def keep_outcome(q: Draft, job: Job, state: State, at: int) -> None:
     elif at + job.lifetime > q.now:
         enter(q, job, state, at, at + job.lifetime)
         q.kept += weight_of(job)
+        if job.lifetime not in q.keeps:
+            q.keeps = (*q.keeps, job.lifetime) if len(q.keeps) < MAX_KEEPS else (job.lifetime,)
     else:
         delete(q, job)
 

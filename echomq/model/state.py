@@ -237,6 +237,7 @@ class _Fields:
     returned: Totals = Totals()  # Of the claims whose jobs were given back unstarted.
     suspended: int = 0  # Runs that neither completed nor failed, as with a snooze or a wait.
     kept: int = 0
+    keeps: tuple[int, ...] = ()  # For how long recent outcomes are kept: each time once.
     cap: int | None = None
     dead_limit: DeadLimit = DeadLimit()
     share: int = 0  # Of the budget for outcomes, as it was at `shared_at`.

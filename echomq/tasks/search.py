@@ -9,27 +9,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self, TypedDict
 
-from echomq import ids, model
+from echomq import model
 from echomq.errors import InvalidInput
-from echomq.model import State, Verdict
-from echomq.model.job import KEPT
+from echomq.model import State
 from echomq.model.search import Brief
 from echomq.queue import Queue, validation
-from echomq.queue.batching import chunks
-from echomq.queue.watching import Key, by_queue
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
 from echomq.tasks import envelope
-from echomq.tasks.flow_graph import dependants_first
+from echomq.tasks.bulk import Action, Match, change
+from echomq.tasks.filters import ABOVE_ALL, MAX_TEXT, Filter, first_id_at
 from echomq.tasks.handle import Client, Handle
 from echomq.tasks.options import check_names
 from echomq.tasks.task import Task
-from echomq.tasks.text_match import TextMatch
-
-_MAX_TEXT = 1024
-_ABOVE_ALL = "K"  # Every job's id sorts below it.
 
 
 class Criteria(TypedDict, total=False):
@@ -44,23 +39,14 @@ class Criteria(TypedDict, total=False):
     queue: str | Iterable[str] | None
 
 
-class Match(NamedTuple):
-    id: str
-    queue: str
-    state: State  # When it was found.
-
-
 def _first_id_at(name: str, time: datetime) -> str:
-    ms = validation.instant(name, time) // 1000 - ids.EPOCH_MS
-    if ms > ids.MAX_SNOWFLAKE >> 22:
-        return _ABOVE_ALL
-    return ids.encode(ids.compose(ids.EPOCH_MS + max(ms, 0), 0, 0))
+    return first_id_at(validation.instant(name, time))
 
 
 class _Query:
     """Checked criteria."""
 
-    def __init__(self, criteria: Criteria) -> None:
+    def __init__(self, criteria: Criteria, task_filter: Filter | None) -> None:
         check_names(criteria, Criteria, "a search")
         given: dict[str, Any] = {k: v for k, v in criteria.items() if v is not None}
         self.tags = validation.tags(given.get("tags", {}))
@@ -69,38 +55,31 @@ class _Query:
             raise InvalidInput("a search's tags cannot be empty, or have None for a value")
         self.state = validation.state(given["state"]) if "state" in given else None
         self.least = _first_id_at("since", given["since"]) if "since" in given else ""
-        self.below = _first_id_at("until", given["until"]) if "until" in given else _ABOVE_ALL
+        self.below = _first_id_at("until", given["until"]) if "until" in given else ABOVE_ALL
         self.queues: list[str] | None = None
         if (queue := given.get("queue")) is not None:
             is_one = isinstance(queue, str) or not isinstance(queue, Iterable)
             self.queues = sorted({*map(validation.queue_name, [queue] if is_one else queue)})
-        self._task = task = getattr(given.get("task"), "module_path", given.get("task"))  # Django's
-        if not isinstance(task, Task | None):
-            validation.text("task", task)
-        text = given.get("text")
-        self._text = None if text is None else TextMatch(validation.text("text", text, _MAX_TEXT))
-        self.reads_payloads = "task" in given or "text" in given
+        task = getattr(given.get("task"), "module_path", given.get("task"))  # Django's
+        self._names = task.names if isinstance(task, Task) else None
+        name = None if self._names or task is None else validation.text("task", task)
+        text = validation.text("text", given["text"], MAX_TEXT) if "text" in given else None
+        self._where = replace(task_filter or Filter(task=name), text=text)
 
-    def fitting_rows(self, jobs: list[Brief]) -> list[Brief]:
+    def fitting(self, jobs: list[Brief]) -> list[Brief]:
         """The jobs that fit all that can be told without a payload."""
-        if self.least or self.below != _ABOVE_ALL:
-            jobs = [job for job in jobs if self.least <= job[0] < self.below]
-        return [job for job in jobs if job[1] is self.state] if self.state else jobs
+        if self.least or self.below != ABOVE_ALL:
+            jobs = [job for job in jobs if self.least <= job.id < self.below]
+        return [job for job in jobs if job.state is self.state] if self.state else jobs
 
-    def fitting_payloads(self, jobs: list[Brief]) -> list[Brief]:
-        if self._task is not None:
-            jobs = [job for job in jobs if self._is_task(envelope.task_name(job[2]))]
-        if self._text is None:
-            return jobs
-        fits = self._text.fits
-        return [job for job in jobs if job[2] and fits(job[2])]
+    @property
+    def reads_payloads(self) -> bool:
+        return bool(self._names or self._where)
 
-    def _is_task(self, name: str | None) -> bool:
-        if name is None:
+    def accepts(self, job: Brief, payload: bytes) -> bool:
+        if self._names and not self._names.include(envelope.task_name(payload) or ""):
             return False
-        if isinstance(self._task, Task):
-            return self._task.names.include(name)
-        return f".{name}".endswith(f".{self._task}")
+        return self._where.accepts_payload(job, payload)
 
 
 class Search:
@@ -110,8 +89,8 @@ class Search:
     None if there is no scan or it has not begun.
     """
 
-    def __init__(self, app: Client, criteria: Criteria) -> None:
-        self._app, self._query = app, _Query(criteria)
+    def __init__(self, app: Client, criteria: Criteria, task_filter: Filter | None = None) -> None:
+        self._app, self._query = app, _Query(criteria, task_filter)
         self.scanned = 0
         self.total: int | None = None
         self._counted: list[Match] | None = None
@@ -130,15 +109,16 @@ class Search:
         if query.tags:
             command = model.Tagged(query.tags, query.least, cursor or query.below)
         page = await queue.send(style, command)
-        jobs = query.fitting_rows(page.jobs)
+        jobs = query.fitting(page.jobs)
         if query.reads_payloads:
-            long = [id for id, _, payload in jobs if not payload]
-            jobs = query.fitting_payloads(jobs)
-            async for job in queue.fetch(style, long, payloads=True, results=False):
-                if job and query.fitting_payloads([(job.id, job.state, job.payload)]):
-                    jobs.append((job.id, job.state, b""))
+            long = [job for job in jobs if not job.payload]
+            jobs = [job for job in jobs if job.payload and query.accepts(job, job.payload)]
+            bodies = queue.fetch(style, [job.id for job in long], payloads=True, results=False)
+            for job in long:
+                if (whole := await anext(bodies)) and query.accepts(job, whole.payload):
+                    jobs.append(job)
         self.scanned += len(page.jobs)
-        return [Match(id, queue.name, state) for id, state, _ in jobs], page.cursor
+        return [Match(job.id, queue.name, job.state) for job in jobs], page.cursor
 
     async def pages(self, style: Style) -> AsyncGenerator[list[Match]]:
         """Each match once, in no order, as soon as it is read. A page may be empty.
@@ -215,30 +195,18 @@ class Search:
 
     counts, acounts = twins(_counts)
 
-    async def _change(
-        self, style: Style, kind: type[model.Cancel | model.Replay], keys: Iterable[Key]
-    ) -> int:
-        changed = 0
-        for name, wanted in by_queue(keys).items():
-            for chunk in chunks(wanted):
-                verdicts, _ = await self._app.queue(name).send_and_relay(style, kind(chunk))
-                changed += verdicts.count(Verdict.OK) + verdicts.count(Verdict.CANCELLING)
-        return changed
+    async def _change(self, style: Style, action: Action) -> int:
+        matches = [match for match in await self._all(style) if match.state in action.states]
+        return sum([step.changed async for step in change(style, self._app.bus, action, matches)])
 
     async def _cancel(self, style: Style) -> int:
         """Cancel the matches, dead ones too, and ask running ones to stop. Gives how many."""
-        # Dependants go first, so that they do not die of a dependency.
-        matches = [match for match in await self._all(style) if match.state not in KEPT]
-        blocked = [(queue, id) for id, queue, state in matches if state is State.BLOCKED]
-        others = [(queue, id) for id, queue, state in matches if state is not State.BLOCKED]
-        layers = [*await dependants_first(style, self._app.bus, blocked), others]
-        return sum([await self._change(style, model.Cancel, layer) for layer in layers])
+        return await self._change(style, Action.CANCEL)
 
     cancel, acancel = twins(_cancel)
 
     async def _replay(self, style: Style) -> int:
         """Replay the matches that are dead and can be, oldest first. Gives how many."""
-        dead = [(queue, id) for id, queue, state in await self._all(style) if state is State.DEAD]
-        return await self._change(style, model.Replay, dead)
+        return await self._change(style, Action.REPLAY)
 
     replay, areplay = twins(_replay)

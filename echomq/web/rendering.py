@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from echomq import inspection
 from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.queue import Bus, Queue, validation
@@ -69,10 +68,6 @@ class PageRequest:
         if queue.name not in self.bus.queue_names():
             raise HTTPException(404, f"There is no queue named {queue.name}.")
         return queue
-
-    def filter(self) -> inspection.Filter:
-        parts = ("task", "group", "error", "kind")
-        return inspection.Filter(**{part: self.query.get(part) for part in parts})
 
     def url(self, path: str, /, **query: object) -> str:
         return self._root + _address(path, query)

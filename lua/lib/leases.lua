@@ -47,7 +47,10 @@ function complete_plain(ids, tokens, results, worker)
           extras = string.char(string.byte(extras) + 1) .. string.sub(extras, 2) .. run
         end
         local new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, #extras, #result)
-        if keep ~= last_keep then last_keep, lapse = keep, digits(now + keep * SECOND) end
+        if keep ~= last_keep then
+          last_keep, lapse = keep, digits(now + keep * SECOND)
+          note_keep(keep)
+        end
         kept_rows[at + 1], lapses[at + 1] = id, lapse
         kept_rows[at + 2], lapses[at + 2] = new_head .. extras .. result .. payload, id
         Q.kept = Q.kept + ROW_WEIGHT + #payload + #result

@@ -131,12 +131,23 @@ function finish(job, state)
   keep_outcome(job, state, now)
 end
 
+-- A list of outcomes needs their keeps, to tell from a score when a job ended.
+function note_keep(seconds)
+  local keeps = Q.keeps or {}
+  for n = 1, #keeps do
+    if keeps[n] == seconds then return end
+  end
+  if #keeps >= MAX_KEEPS then keeps = {} end
+  Q.keeps, keeps[#keeps + 1] = keeps, seconds
+end
+
 function keep_outcome(job, state, at)
   if job.x.pins then
     enter(job, state, at, FOREVER)
   elseif at + lifetime(job) > now then
     enter(job, state, at, at + lifetime(job))
     Q.kept = Q.kept + weight_of(job)
+    note_keep(lifetime(job) / SECOND)
   else
     delete(job)
   end

@@ -28,21 +28,6 @@ def test_a_failing_job_is_found_read_and_replayed(page, jobs):
         expect(page.locator("#why")).to_contain_text("It is dead")
 
 
-def test_a_bulk_replay_asks_first(page, jobs, app):
-    page.goto("/dead")
-    replay = page.get_by_role("button", name="Replay PermissionError")
-    replay.click()
-    page.keyboard.press("Escape")
-    replay.click()
-    page.get_by_role("button", name="Go back").click()
-    assert app.queue("billing").counts().dead == 15
-    replay.click()
-    page.get_by_role("dialog").get_by_role("button", name="Replay").click()
-    expect(page.get_by_role("status")).to_have_text("Replayed 12 jobs.")
-    page.reload()
-    expect(page.get_by_role("status")).to_have_count(0)
-
-
 def test_the_flow_leads_to_the_job_that_failed(page, jobs):
     page.goto(f"/jobs/{jobs.report.id}")
     expect(page.locator(".flow .node")).to_have_count(7)
@@ -159,8 +144,8 @@ def test_markup_stays_text_through_an_update_and_a_question(page, app):
     page.goto("/dead")
     bury(app.queue(), markup)
     updated(page)
-    page.get_by_role("button", name=f"Replay {markup}").click()
-    expect(page.get_by_role("dialog")).to_contain_text(markup)
+    page.get_by_role("link", name=f"Replay {markup}").click()
+    expect(page.locator("#bulk")).to_contain_text(markup)
     expect(page.locator("#made")).to_have_count(0)
 
 

@@ -22,7 +22,11 @@ def test_replay_goes_on_past_a_refusal_and_reports_it(cli, queue, dead):
 
 def test_the_command_that_by_error_suggests_replays_that_kind(cli, queue, dead):
     suggestion = cli("jobs --by-error").stdout.partition("→ echomq ")[2]
-    assert cli.json("", *shlex.split(suggestion)) == {"replayed": 2, "queues": {"default": 2}}
+    assert cli.json("", *shlex.split(suggestion)) == {
+        "matched": 2,
+        "replayed": 2,
+        "queues": {"default": 2},
+    }
     assert [job.id for job in queue.jobs("dead")] == dead[2:]
     assert "no dead job fits" in cli("replay --task other", code=1).stderr
     assert cli("replay --all").stdout == "Replayed 1 job on default.\n"

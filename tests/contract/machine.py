@@ -778,6 +778,16 @@ class ModelAgainstServer(RuleBasedStateMachine):
             self.both(queue, model.FindNames(model.NameKind(kind), text))
         for wanted in ([("a", "1")], [("a", "1"), ("é", "")], [("a", "12")]):
             self.both(queue, model.Tagged(tuple(wanted), "", "K"))
+        for key in (*State, "grouped", "tags"):
+            entries = self.both(queue, model.Range(key, (-(1 << 40), b""), False, 50)).entries
+            for position, _ in entries[1:3]:
+                self.both(queue, model.Range(key, position, True, 2))
+                self.both(queue, model.Range(key, (position[0], position[1] + b"0"), False, 2))
+        for name in (State.COMPLETED, State.CANCELLED):
+            keeps = self.both(queue, model.Keeps(name))
+            self.both(queue, model.Range(name, (0, b""), False, 9, max(keeps, default=0)))
+            self.both(queue, model.Range(name, (0, b""), False, 9, 0, keeps[:1]))
+        self.both(queue, model.Counts(State.DEAD, [0, self.now, self.now + 1]))
         for name in (None, *State):
             assert scan_all(self.wire, queue, name) == scan_all(self.broker, queue, name)
         for command in (model.Groups(), model.Schedules(), model.Workers(), model.History(9)):

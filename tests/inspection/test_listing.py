@@ -1,7 +1,7 @@
 import pytest
 
 from echomq import inspection
-from echomq.inspection import Filter, error_kind, listing
+from echomq.inspection import Filter, walk
 from tests.inspection.support import kill_next
 
 
@@ -43,7 +43,7 @@ def test_a_scan_stops_at_its_budget_and_goes_on_from_its_cursor(queue, echo):
 
 
 def test_large_payloads_end_a_scan_early_and_lose_no_job(queue, monkeypatch):
-    monkeypatch.setattr(listing, "SCAN_BYTES", 1 << 20)
+    monkeypatch.setattr(walk, "SCAN_BYTES", 1 << 20)
     ids = [receipt.id for receipt in queue.enqueue_many([b"x" * 400_000] * 7)]
     found = pages(queue, "pending")
     assert [len(page.jobs) for page in found] == [3, 3, 1]
@@ -67,20 +67,6 @@ def test_every_part_of_a_filter_must_fit(queue, echo):
     assert chosen(task="cho") == chosen(kind="Timeout") == set()
 
 
-@pytest.mark.parametrize(
-    ("error", "kind"),
-    [
-        ("S3Error: 3 tries in 1.5s", "S3Error: <n> tries in <n>s"),
-        ("dependency JOB0Nc1aZxKq9P failed", "dependency <id> failed"),
-        ("KeyError: '123e4567-e89b-12d3-a456-426614174000'", "KeyError: '<id>'"),
-        ("<Row at 0x7f3a2c> of order_1234", "<Row at <id>> of order_<n>"),
-        ("commit 9fceb02d0ae5 of 123456789 defaced", "commit <id> of <n> defaced"),
-    ],
-)
-def test_an_errors_kind_leaves_out_ids_and_numbers(error, kind):
-    assert error_kind(error) == kind
-
-
 def test_dead_jobs_are_grouped_by_kind_and_replayed_by_it(queue, echo, clock):
     for error in ("no user 1", "disk full", "no user 22", "no user 333"):
         newest = echo.enqueue().id
@@ -91,6 +77,6 @@ def test_dead_jobs_are_grouped_by_kind_and_replayed_by_it(queue, echo, clock):
     assert (users.example, users.error, disk.count) == (newest, "no user 333", 1)
     assert (users.last - users.first).total_seconds() == 30
     partial = inspection.dead_by_error(queue, scan=2)
-    assert (partial.scanned, partial.total, partial.cursor) == (2, 4, 2)
+    assert (partial.scanned, partial.total) == (2, 4)
     assert inspection.replay(queue, Filter(kind=users.kind)) == 3
     assert [job.last_error for job in queue.jobs("dead")] == ["disk full"]

@@ -126,7 +126,7 @@ def test_a_change_by_get_is_refused(browser, queue):
 def test_a_change_passes_a_proxy_that_rewrites_the_host(browser, queue):
     [id] = bury(queue, "boom")
     headers = {"Origin": "https://queues.example", "Sec-Fetch-Site": "same-origin"}
-    browser.post("/replay?queue=default", headers=headers)
+    browser.post(f"/change?do=replay&jobs={id}:dead:default", headers=headers)
     assert queue.get(id).state == "pending"
 
 

@@ -6,9 +6,7 @@ import pytest
 
 import echomq
 from echomq import model
-from echomq.inspection.listing import SCAN_JOBS
 from echomq.web import Dashboard
-from echomq.web.pages.common import MAX_CARDS
 from tests.inspection.support import beat, bury
 from tests.web.client import OWN, SECTIONS, Browser, Page
 from tools.servers import Server
@@ -72,26 +70,10 @@ def test_jobs_are_chosen_by_state_task_and_queue(browser, app, queue):
     later = queue.enqueue(b'["maths.add",[3,4],{}]', delay=60).id
     mail = app.queue("mail").enqueue(b'["send",[],{}]').id
     assert listed(browser.open("/jobs")) == [add, mail]
-    assert listed(browser.open("/jobs", task="add")) == [add]
+    assert listed(browser.open("/jobs", task="add")) == [later, add]
+    assert listed(browser.open("/jobs", task="add", state="pending")) == [add]
     assert listed(browser.open("/jobs", queue="mail")) == [mail]
     assert listed(browser.open("/jobs", state="scheduled", task="")) == [later]
-
-
-def test_a_search_of_a_long_queue_stops_and_offers_to_go_on(browser, queue):
-    queue.enqueue_many([b""] * SCAN_JOBS)
-    needle = queue.enqueue(b'["needle"]').id
-    first = browser.open("/jobs", task="needle")
-    assert "None of the 5,000 jobs searched so far matches" in first.text
-    assert listed(browser.open(first.next)) == [needle]
-
-
-def test_with_many_queues_the_fullest_are_shown(browser, app):
-    for n in range(MAX_CARDS + 2):
-        app.queue(f"q{n}").enqueue_many([b""] * (n + 1))
-    page = browser.open("/jobs")
-    assert "Not shown: 2 smaller queues" in page.text
-    assert "q11" in page.values("aria-label")
-    assert "q1" not in page.values("aria-label")
 
 
 def test_a_job_is_found_by_its_id_alone(browser, app):
@@ -102,10 +84,8 @@ def test_a_job_is_found_by_its_id_alone(browser, app):
 @pytest.mark.parametrize(
     ("address", "status", "message"),
     [
-        ("/search?id=JOB0NbAb1xcFCy", 404, "There is no job JOB0NbAb1xcFCy"),
-        ("/search?id=../x", 400, "../x"),
         ("/jobs?state=asleep", 400, "must be one of"),
-        ("/jobs?cursor=-1", 400, "must be a whole number"),
+        ("/jobs?cursor=-1", 400, "is not a cursor"),
         ("/?span=1y", 400, "must be one of 5m"),
         ("/dead?queue=typo", 404, "no queue named typo"),
         ("/static/absent.js", 404, "no such page"),
@@ -176,25 +156,6 @@ def test_cancelling_a_job_that_is_not_kept_does_not_end_on_an_error(browser, que
     id = queue.enqueue(b"").id
     page = browser.press(browser.open(f"/jobs/{id}"), f"Cancel job {id}")
     assert (page.status, queue.counts().cancelled) == (200, 1)
-
-
-def test_dead_jobs_are_grouped_by_error_and_replayed_together(browser, queue):
-    bury(queue, "order # was declined", 3)
-    others = bury(queue, "no rate\nfor ISK", 2)
-    page = browser.open("/dead")
-    assert "order <n> was declined 3" in page.text
-    page = browser.press(page, "Replay order <n> was declined")
-    assert "Replayed 3 jobs." in page.text
-    assert [job.id for job in queue.jobs("dead")] == others
-    assert "No dead jobs" in browser.press(page, "Replay no rate\nfor ISK").text
-
-
-def test_a_replay_from_a_filtered_list_takes_only_what_matches(browser, queue):
-    kept = bury(queue, "boom", payload=b'["keep"]')
-    bury(queue, "boom", 2, payload=b'["again"]')
-    page = browser.open("/jobs", state="dead", task="again")
-    browser.press(page, "Replay all that match on default")
-    assert [job.id for job in queue.jobs("dead")] == kept
 
 
 def test_a_stalled_worker_is_marked(browser, queue):

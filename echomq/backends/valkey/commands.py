@@ -156,8 +156,8 @@ def _append(command: model.Append, bodies: Bodies) -> Any:
     return ([(*part[:-1], _body(part.data, bodies)) for part in command.parts],)
 
 
-def _with_state(command: model.List | model.Purge | model.Scan, bodies: Bodies) -> Any:
-    return (command.state and LETTERS[command.state], *command[1:])
+def _with_state(command: Any, bodies: Bodies) -> Any:
+    return (LETTERS.get(command[0], command[0]), *command[1:])
 
 
 def _with_states(command: model.Cancel | model.Remove, bodies: Bodies) -> Any:
@@ -273,7 +273,15 @@ def _jobs(value: Any, command: Any, bodies: ReadBodies) -> list[Job | None]:
 
 def _scanned(value: Any, *_: Any) -> model.Scanned:
     joined, rows, cursor, now = value
-    return model.Scanned(read_briefs(joined.decode().split(), rows, now), cursor.decode())
+    briefs = read_briefs(joined.decode().split(), rows, now)
+    return model.Scanned([*filter(None, briefs)], cursor.decode())
+
+
+def _ranged(value: Any, *_: Any) -> model.Ranged:
+    scores, members, rows, last, now = value
+    briefs = read_briefs([member[-14:].decode() for member in members], rows, now)
+    entries = zip(zip(map(int, scores), members, strict=True), briefs, strict=True)
+    return model.Ranged([*entries], (int(last[0]), last[1]) if last else None)
 
 
 def _message_batch(value: Any, *_: Any) -> model.MessageBatch:
@@ -403,6 +411,7 @@ COMMANDS: dict[type, Entry] = {
     model.Cancel: Entry("cancel", _verdicts, _with_states),
     model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
     model.Commit: Entry("commit", _verdicts, _commit),
+    model.Counts: Entry("counts", request=_with_state, reads_only=True),
     model.Deliver: Entry("deliver", request=_deliver),
     model.Enqueue: Entry("enqueue", _admitted, _enqueue, creates_queue=True),
     model.Exchange: Entry("exchange", _exchanged, _exchange),
@@ -415,6 +424,7 @@ COMMANDS: dict[type, Entry] = {
     model.Groups: Entry("groups", _groups, reads_only=True),
     model.Heartbeat: Entry("heartbeat", _listed, _heartbeat, creates_queue=True, durable=False),
     model.History: Entry("history", _history, reads_only=True),
+    model.Keeps: Entry("keeps", lambda v, *_: sorted({*v}), _with_state, reads_only=True),
     model.Lead: Entry("lead", durable=False),
     model.Limit: Entry("limit", lambda *_: None, _limit, creates_queue=True),
     model.Links: Entry("links", _links, reads_only=True),
@@ -431,6 +441,7 @@ COMMANDS: dict[type, Entry] = {
     model.Prioritize: Entry("prioritize", lambda *_: None, durable=False),
     model.Progress: Entry("progress", _verdict, durable=False),
     model.Purge: Entry("purge", _verdicts, _with_state),
+    model.Range: Entry("range", _ranged, _with_state, reads_only=True),
     model.Read: Entry("read", lambda v, *_: model.Entries(*v) if v else None, reads_only=True),
     model.Record: Entry("record", _verdict, _with_body),
     model.Records: Entry("records", _records, reads_only=True),

@@ -29,6 +29,8 @@ STATES = {
 LETTERS = {state: letter for letter, state in STATES.items()}
 
 _CHANNELS = {channel.value for channel in Channel}
+_LOSSLESS = "surrogateescape"
+_find_brief_extra = re.compile(b"group|last_error|tags|payload_size").search
 _HEAD = struct.Struct(">cIQIHH")
 _DEFAULTS = Job.__struct_defaults__[1:]  # Of the fields after the result, which are the extras.
 _EXTRAS = Job.__struct_fields__[-len(_DEFAULTS) :]
@@ -55,15 +57,26 @@ def read_jobs(
     return jobs
 
 
-def read_briefs(ids: Sequence[str], rows: Sequence[bytes], now: int) -> list[Brief]:
-    """Of the jobs that are stored. Extras are slow to read, so only a lapsed outcome's are."""
-    briefs, unpack, size = [], _HEAD.unpack_from, _HEAD.size
+def read_briefs(ids: Sequence[str], rows: Sequence[bytes], now: int) -> list[Brief | None]:
+    """None for a job that is not stored. Extras are slow to read, so few jobs' are."""
+    briefs: list[Brief | None] = []
+    unpack, size = _HEAD.unpack_from, _HEAD.size
     for id, row in zip(ids, rows, strict=True):
-        if row:
-            letter, _, at, keep, extras_size, result_size = unpack(row)
-            may_have_lapsed = letter in b"cx" and at + keep * SECOND <= now
-            if not (may_have_lapsed and read_jobs([id], [row], {})[0].has_lapsed(now)):
-                briefs.append((id, STATES[letter], row[size + extras_size + result_size :]))
+        if not row:
+            briefs.append(None)
+            continue
+        letter, _, at, keep, extras_size, result_size = unpack(row)
+        may_have_lapsed = letter in b"cx" and at + keep * SECOND <= now
+        payload = row[size + extras_size + result_size :]
+        if may_have_lapsed and read_jobs([id], [row], {})[0].has_lapsed(now):
+            briefs.append(None)
+        elif extras_size and _find_brief_extra(row, size, size + extras_size):
+            get = msgpack.unpackb(row[size : size + extras_size], unicode_errors=_LOSSLESS).get
+            tags = tuple(sorted(get("tags").items())) if get("tags") else ()
+            rest = get("group"), get("last_error"), tags, get("payload_size", 0)
+            briefs.append(Brief(id, STATES[letter], at, payload, *rest))
+        else:
+            briefs.append(Brief(id, STATES[letter], at, payload))
     return briefs
 
 

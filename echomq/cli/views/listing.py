@@ -12,7 +12,6 @@ from rich.console import RenderableType
 from echomq.cli.formats import (
     Table,
     ago,
-    number,
     stack,
     state,
     text,
@@ -44,24 +43,26 @@ def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
     return table if rows else text("No jobs found.")
 
 
-def error_table(groups: Sequence[ErrorGroup], now: datetime) -> Table:
+def error_table(groups: Sequence[ErrorGroup], now: datetime, is_partial: bool = False) -> Table:
     rows = [
         (
-            number(group.count, "red"),
+            text(f"{group.count:,}{'+' * is_partial}", "red"),
             group.kind,
             ago(group.last, now),
             group.example,
-            group.queue,
+            ", ".join(group.queues),
             ", ".join(group.tasks),
         )
         for group in groups
     ]
-    return Table("dead>|error~|latest>|example|queue?|tasks~?", rows)
+    return Table("dead>|error~|latest>|example|queues~?|tasks~?", rows)
 
 
 def dead_jobs(groups: Sequence[ErrorGroup], now: datetime) -> RenderableType:
     if not groups:
         return text("No dead jobs found.")
-    start = "".join(itertools.takewhile(str.isprintable, groups[0].kind))
-    command = f"echomq replay --queue {groups[0].queue} --error {shlex.quote(start)}"
+    kind, queues = groups[0].kind, groups[0].queues
+    start = "".join(itertools.takewhile(str.isprintable, kind))
+    place = f"--queue {groups[0].queue} " * (len(queues) == 1)
+    command = f"echomq replay {place}--{'kind' if start == kind else 'error'} {shlex.quote(start)}"
     return stack(error_table(groups, now), text(f"→ {command}", "dim"))

@@ -43,7 +43,7 @@ def top(
         (problems(overview.queues, overview.workers), notes),
         (overview.workers, lambda found: worker_table(found, now)),
         (overview.running, running),
-        (overview.deaths, lambda groups: error_table(groups, now)),
+        (overview.deaths, lambda groups: error_table(groups, now, overview.uncounted > 0)),
     ]
     sections = [section for section in sections if section[0]]
     shares = _share([len(items) for items, _ in sections], height)

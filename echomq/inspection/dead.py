@@ -1,0 +1,240 @@
+"""Dead jobs, counted by kind of error.
+
+Counting reads every dead job, so a `DeadCounter` keeps its counts, in buckets of time. A bucket in
+the past can only lose jobs, so its size tells whether it has to be read again.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from echomq import model
+from echomq.inspection.indexes import with_payloads
+from echomq.inspection.previews import task_of
+from echomq.model import State
+from echomq.model.job import FOREVER, moment
+from echomq.model.search import Brief, Position
+from echomq.model.tuning import SCAN_BATCH
+from echomq.queue import Queue
+from echomq.tasks.error_kinds import error_kind
+from echomq.tasks.filters import ANY, Filter
+
+__all__ = ["DeadCounter", "DeadJobs", "ErrorGroup", "dead_by_error"]
+
+_BUCKET = 1000  # Jobs.
+_SMALL = 50  # A smaller bucket is read again with its neighbour, so that buckets stay few.
+_BUCKET_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class ErrorGroup:
+    queue: str  # That of the example.
+    kind: str  # `Filter(kind=...)` chooses exactly this group.
+    count: int
+    tasks: dict[str, int]  # The commonest first. Raw payloads are not counted here.
+    example: str  # The id of the newest.
+    error: str | None  # That job's own text.
+    first: datetime
+    last: datetime
+    queues: dict[str, int]  # The fullest first.
+
+
+@dataclass(frozen=True)
+class DeadJobs:
+    groups: list[ErrorGroup]  # The largest first.
+    kinds: int  # How many groups there are, with those that were left out.
+    scanned: int  # Less than `total` until the count is complete.
+    total: int
+    now: datetime
+
+
+@dataclass(slots=True)
+class _Tally:
+    """One kind's jobs in one bucket."""
+
+    example: str
+    error: str | None
+    last: int
+    first: int
+    tasks: dict[str | None, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """The jobs that died from `start` until the next bucket's."""
+
+    start: int
+    size: int = 0  # Of the entries that were read.
+    tallies: dict[str, _Tally] = field(default_factory=dict)
+    is_past: bool = True
+
+    def add(self, job: Brief, task: str | None) -> None:
+        """Jobs come newest first."""
+        kind = error_kind(job.last_error)
+        if not (tally := self.tallies.get(kind)):
+            tally = self.tallies[kind] = _Tally(job.id, job.last_error, job.at, job.at)
+        tally.first, tally.tasks[task] = job.at, tally.tasks.get(task, 0) + 1
+
+
+class _QueueCounts:
+    def __init__(self, queue: Queue, where: Filter) -> None:
+        self._queue, self._where = queue, where
+        self.buckets = [_Bucket(0)]  # The oldest first.
+        self.counts: Counter[str] = Counter()
+        self.unread: list[_Bucket] = []
+        self.now = self.total = 0
+
+    @property
+    def scanned(self) -> int:
+        return min(sum(bucket.size for bucket in self.buckets), self.total)
+
+    def check(self) -> None:
+        """Forget each bucket that has changed, and join it to its small neighbours."""
+        run, name = self._queue.backend.run, self._queue.name
+        self.now = run(name, model.Stats()).now
+        bounds, sizes = [*(bucket.start for bucket in self.buckets), FOREVER], []
+        for n in range(0, len(self.buckets), SCAN_BATCH):
+            sizes += run(name, model.Counts(State.DEAD, bounds[n : n + SCAN_BATCH + 1]))
+        old, self.buckets, self.unread, self.total = self.buckets, [], [], sum(sizes)
+        for bucket, size in zip(old, sizes, strict=True):
+            if size != bucket.size or not bucket.is_past:
+                self._count(bucket, -1)
+                start = bucket.start
+                while self.buckets and self.buckets[-1].size < _SMALL:
+                    self._count(joined := self.buckets.pop(), -1)
+                    start = joined.start
+                    if self.unread and self.unread[-1] is joined:
+                        self.unread.pop()
+                self.unread.append(bucket := _Bucket(start))
+            self.buckets.append(bucket)
+
+    def _count(self, bucket: _Bucket, sign: int) -> None:
+        for kind, tally in bucket.tallies.items():
+            self.counts[kind] += sign * sum(tally.tasks.values())
+            if not self.counts[kind]:
+                del self.counts[kind]
+
+    def read(self, limit: int) -> int:
+        """Split a bucket of about `limit` jobs off the newest unread one. Gives its size."""
+        unread = self.unread[-1]
+        n = next(n for n in range(len(self.buckets))[::-1] if self.buckets[n] is unread)
+        end = self.buckets[n + 1].start if n + 1 < len(self.buckets) else FOREVER
+        bucket, newest, read = _Bucket(unread.start), None, 0
+        oldest = end
+        for score, job, payload in self._entries(unread.start, end):
+            if (bucket.size >= limit or read >= _BUCKET_BYTES) and score < oldest:
+                bucket.start = oldest  # Jobs that died together stay together.
+                break
+            newest, oldest, read = newest or score, score, read + len(payload)
+            bucket.size += 1
+            if job and self._where.accepts_row(job) and self._where.accepts_payload(job, payload):
+                bucket.add(job, task_of(payload))
+        else:
+            self.unread.pop()
+        bucket.is_past = newest is None or newest < self.now
+        above = [_Bucket(newest + 1)] if newest and end == FOREVER else []  # For later deaths.
+        self.buckets[n : n + 1] = [*[unread] * (bucket.start > unread.start), bucket, *above]
+        self._count(bucket, 1)
+        return bucket.size
+
+    def _entries(self, start: int, end: int) -> Iterator[tuple[int, Brief | None, bytes]]:
+        queue, size = self._queue, _SMALL * 2
+        position: Position | None = (end, b"")
+        while position:
+            page = queue.backend.run(queue.name, model.Range(State.DEAD, position, True, size))
+            entries = [(p[0], job) for p, job in page.entries if p != position and p[0] >= start]
+            long = with_payloads(queue, [job.id for _, job in entries if job and not job.payload])
+            for score, job in entries:
+                whole = next(long) if job and not job.payload else job
+                yield score, job, whole.payload if whole else b""
+            position = page.last if page.last and page.last[0] >= start else None
+            size = min(size * 5, SCAN_BATCH - _SMALL + 2)  # So that three commands fill a bucket.
+
+
+class DeadCounter:
+    """Counts again and again, reading only what has changed. Threads may share one."""
+
+    def __init__(self, where: Filter = ANY) -> None:
+        self._where, self._lock = where, threading.Lock()
+        self._queues: dict[str, _QueueCounts] = {}
+
+    def count(
+        self,
+        queues: Sequence[Queue],
+        *,
+        limit: int | None = None,
+        scan: int | None = None,
+        seconds: float | None = None,
+    ) -> DeadJobs:
+        """The `limit` largest groups. It stops after about `scan` more jobs or so many `seconds`.
+
+        The newest jobs are counted first. Call it again to go on.
+        """
+        with self._lock:
+            deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+            for queue in queues:
+                self._queues.setdefault(queue.name, _QueueCounts(queue, self._where)).check()
+            chosen = {queue.name: self._queues[queue.name] for queue in queues}
+            left = FOREVER if scan is None else scan
+            while left > 0 and (behind := [each for each in chosen.values() if each.unread]):
+                # Each queue is counted to the same share, so that early ranks are fair.
+                next_up = min(behind, key=lambda each: each.scanned / max(each.total, 1))
+                left -= next_up.read(min(_BUCKET, left))
+                if time.monotonic() >= deadline:
+                    break
+            return _summary(chosen, limit)
+
+
+def _summary(queues: dict[str, _QueueCounts], limit: int | None) -> DeadJobs:
+    counts: Counter[str] = Counter()
+    for each in queues.values():
+        counts.update(each.counts)
+    largest = heapq.nlargest(limit or len(counts), counts, key=counts.__getitem__)
+    tallies: dict[str, list[tuple[str, _Tally]]] = {kind: [] for kind in largest}
+    for name, each in queues.items():
+        for bucket in each.buckets:
+            for kind in bucket.tallies.keys() & tallies.keys():
+                tallies[kind].append((name, bucket.tallies[kind]))
+    groups = [_group(kind, found) for kind, found in tallies.items()]
+    groups.sort(key=lambda group: (group.count, group.last), reverse=True)
+    total, now = sum(q.total for q in queues.values()), [q.now for q in queues.values()]
+    scanned = sum(q.scanned if q.unread else q.total for q in queues.values())
+    return DeadJobs(
+        groups, len(counts), scanned, total, moment(max(now)) if now else datetime.now(UTC)
+    )
+
+
+def _group(kind: str, tallies: list[tuple[str, _Tally]]) -> ErrorGroup:
+    tasks: Counter[str] = Counter()
+    queues: Counter[str] = Counter()
+    for name, tally in tallies:
+        queues[name] += sum(tally.tasks.values())
+        for task, count in tally.tasks.items():
+            if task:
+                tasks[task] += count
+    queue, newest = max(tallies, key=lambda entry: entry[1].last)
+    return ErrorGroup(
+        queue=queue,
+        kind=kind,
+        count=queues.total(),
+        tasks=dict(tasks.most_common()),
+        example=newest.example,
+        error=newest.error,
+        first=moment(min(tally.first for _, tally in tallies)),
+        last=moment(newest.last),
+        queues=dict(queues.most_common()),
+    )
+
+
+def dead_by_error(
+    queues: Queue | Sequence[Queue], where: Filter = ANY, *, scan: int | None = None
+) -> DeadJobs:
+    """Count all the dead jobs once, or about the newest `scan`."""
+    return DeadCounter(where).count([queues] if isinstance(queues, Queue) else queues, scan=scan)
