@@ -87,7 +87,7 @@ def _end(bus: echomq.Bus, queue: str, state: str, task: str, numbers: range) -> 
     done = [(job.id, job.attempts, b"") for job in claimed if state == "completed"]
     errors = (_ERRORS[n % len(_ERRORS)].format(n) for n in numbers)
     nacks = [
-        model.Nack(job.id, job.attempts, model.NackKind.FAIL, 0, error)
+        model.Nack(job.id, job.attempts, model.NackKind.DIE, 0, error)
         for job, error in zip(claimed, errors, strict=True)
         if state == "dead"
     ]
@@ -136,8 +136,8 @@ def dashboard(server: Server) -> Iterator[Figure]:
         with echomq.connect(server.url) as bus:
             fill(bus, mix)
             with Site(bus) as site, closing((client := _Client(site.url)).connection):
-                for figure in _pages(client, next(bus.queue("queue0").jobs("dead")).id):
-                    yield Figure(f"{name}: {figure.name}", figure.value, figure.unit)
+                for figure in _pages(client, bus.queue("queue0").jobs("dead")[0].id):
+                    yield Figure(f"{name}: {figure.label}", figure.value, figure.unit)
 
 
 def _pages(client: _Client, id: str) -> Iterator[Figure]:

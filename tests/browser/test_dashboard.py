@@ -17,7 +17,7 @@ from tools.servers import Server
 def test_a_failing_job_is_found_read_and_replayed(page, jobs):
     page.goto("/")
     page.get_by_role("navigation", name="Sections").get_by_text("Dead").click()
-    page.get_by_role("link", name="no exchange rate").click()
+    page.get_by_role("link", name="no exchange rate").first.click()
     expect(page.locator("details[open] pre")).to_contain_text("raise LookupError")
     page.get_by_role("button", name="Replay").click()
     expect(page.get_by_role("status")).to_contain_text("is pending again.")

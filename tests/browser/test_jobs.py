@@ -32,7 +32,7 @@ def test_a_long_action_counts_all_can_be_stopped_and_spares_later_jobs(page, app
     held[0].continue_()
     expect(page.locator("#headline")).to_have_text("Stopped. Cancelled 1,000 of 3,500 jobs.")
     assert queue.counts().pending == 2501
-    queue.remove(next(queue.jobs("pending")).id)
+    queue.remove(queue.jobs("pending")[0].id)
     page.get_by_role("button", name="Cancel the other 2,500 jobs").click()
     expect(page.locator("#headline")).to_have_text("Cancelled 3,499 of 3,500 jobs.")
     expect(page.locator("#notes")).to_have_text("1 already gone.")
@@ -52,7 +52,7 @@ def test_ticked_rows_are_removed(page, app):
 
 def test_a_search_shows_what_it_finds_and_can_stop_and_go_on(page, app):
     queue, held = app.queue(), []
-    old = queue.enqueue(b"old needle").id
+    old = queue.enqueue(b"old needle", keep=60).id
     queue.enqueue_many([b"x"] * SCAN_JOBS * 2)
     queue.enqueue(b"new needle")
     page.goto("/")
@@ -71,4 +71,5 @@ def test_a_search_shows_what_it_finds_and_can_stop_and_go_on(page, app):
     page.get_by_role("dialog").get_by_role("button", name="Cancel job").click()
     expect(page.locator("#notice")).to_contain_text("ancelled")
     expect(page.locator("#reach")).to_have_text("The search is complete.")
-    expect(page.locator("tbody code")).to_have_text(["new needle"])
+    expect(page.locator("tbody .pill")).to_have_count(2)
+    expect(page.locator("tbody .cancelled")).to_have_count(1)
