@@ -14,7 +14,7 @@ return reading(function(state)
     seen[rank] = true
     if row then keeps[#keeps + 1] = entry[2] - select(3, struct.unpack(LEASE_HEAD, row)) end
   end
-  for n, seconds in ipairs(Q.keeps or {}) do keeps[n] = seconds * SECOND end
+  for seconds in string.gmatch(Q.keeps or '', '%d+') do keeps[#keeps + 1] = seconds * SECOND end
   for n = 0, SAMPLED_KEEPS do sample(first + math.floor((stop - 1 - first) * n / SAMPLED_KEEPS)) end
   for n = 0, SAMPLED_KEEPS - 1 do sample(below(now + 3 ^ n * SECOND)) end
   return keeps

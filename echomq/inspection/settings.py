@@ -9,6 +9,7 @@ from typing import Any
 
 from echomq import model
 from echomq.errors import InvalidInput
+from echomq.inspection.typed import parse_age
 from echomq.model import Scope
 from echomq.model.job import SECOND
 from echomq.queue import Queue, validation
@@ -37,10 +38,9 @@ def _flag(name: str, text: str) -> bool:
 
 def _age(name: str, text: str) -> int:
     """A unit is required: days that were taken for seconds would delete every dead job."""
-    match, units = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([a-z]+)", text), dict(UNITS)
-    if not match or match[2] not in units:
-        raise _refusal(name, f"a number and one of {', '.join(units)}, such as 7d", text)
-    return validation.micros(name, float(match[1]) * units[match[2]], positive=True)
+    if (seconds := parse_age(text)) is None:
+        raise _refusal(name, f"a number and one of {', '.join(dict(UNITS))}, such as 7d", text)
+    return validation.micros(name, seconds, positive=True)
 
 
 def _refusal(name: str, wanted: str, text: str) -> InvalidInput:

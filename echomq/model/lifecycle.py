@@ -167,7 +167,7 @@ def keep_outcome(q: Draft, job: Job, state: State, at: int) -> None:
         enter(q, job, state, at, at + job.lifetime)
         q.kept += weight_of(job)
         if job.lifetime not in q.keeps:
-            q.keeps = (*q.keeps, job.lifetime) if len(q.keeps) < MAX_KEEPS else (job.lifetime,)
+            q.keeps = (*q.keeps, job.lifetime)[-MAX_KEEPS:]
     else:
         delete(q, job)
 

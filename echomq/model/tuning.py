@@ -7,7 +7,7 @@ BATCH = 256  # How many jobs one phase of one command moves.
 BYTES = 1 << 20  # A command stops reading bodies once it has read this much.
 RECORDS_AT_ONCE = 1000  # A command stops deleting jobs once they had so many records and pages.
 SCAN_BATCH = 500  # About how many rows one command of a search reads.
-MAX_KEEPS = 16  # How many different keeps a queue notes. One more, and it starts afresh.
+MAX_KEEPS = 16  # How many different keeps a queue notes: the latest.
 SAMPLED_KEEPS = 16  # In how many steps the outcomes are sampled for keeps that were not noted.
 SPARE_VISITS = 16  # How many groups that cannot start a job one claim may visit.
 

@@ -49,7 +49,8 @@ function complete_plain(ids, tokens, results, worker)
         local new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, #extras, #result)
         if keep ~= last_keep then
           last_keep, lapse = keep, digits(now + keep * SECOND)
-          note_keep(keep)
+          local keeps, word = Q.keeps or '', string.format('%11d', keep)
+          Q.keeps = with_keep(keeps, word)
         end
         kept_rows[at + 1], lapses[at + 1] = id, lapse
         kept_rows[at + 2], lapses[at + 2] = new_head .. extras .. result .. payload, id

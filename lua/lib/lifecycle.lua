@@ -132,13 +132,9 @@ function finish(job, state)
 end
 
 -- A list of outcomes needs their keeps, to tell from a score when a job ended.
-function note_keep(seconds)
-  local keeps = Q.keeps or {}
-  for n = 1, #keeps do
-    if keeps[n] == seconds then return end
-  end
-  if #keeps >= MAX_KEEPS then keeps = {} end
-  Q.keeps, keeps[#keeps + 1] = keeps, seconds
+-- `Q.keeps` has the latest different ones, each as a `word` of 11 characters.
+function with_keep(keeps, word)  -- Inline
+  return string.find(keeps, word, 1, true) and keeps or string.sub(keeps .. word, -11 * MAX_KEEPS)
 end
 
 function keep_outcome(job, state, at)
@@ -147,7 +143,8 @@ function keep_outcome(job, state, at)
   elseif at + lifetime(job) > now then
     enter(job, state, at, at + lifetime(job))
     Q.kept = Q.kept + weight_of(job)
-    note_keep(lifetime(job) / SECOND)
+    local keeps, word = Q.keeps or '', string.format('%11d', lifetime(job) / SECOND)
+    Q.keeps = with_keep(keeps, word)
   else
     delete(job)
   end
