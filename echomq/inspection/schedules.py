@@ -63,6 +63,13 @@ class ScheduleSummary:
         errors = (run.error for run in self.runs if run.outcome == State.DEAD)
         return next(errors, None) if self.failures else None
 
+    @property
+    def last(self) -> datetime | None:
+        """When its latest run was due or, of several skipped ticks, when the last was."""
+        if not self.runs:
+            return None
+        return self.runs[0].ended if self.runs[0].ticks > 1 else self.runs[0].at
+
     def local(self, time: datetime) -> str:
         """A time in its zone, or in UTC if this machine lacks that."""
         try:
@@ -74,10 +81,11 @@ class ScheduleSummary:
 
 def describe_run(schedule: ScheduleSummary, run: RunInfo) -> str:
     """What there is to say beyond its outcome."""
-    if run.outcome == "skipped":
-        return f"{many(run.ticks, 'tick')} skipped for an earlier job"
+    if run.outcome == "skipped" and run.ended:
+        until = f", until {schedule.local(run.ended)}" * (run.ticks > 1)
+        return f"{many(run.ticks, 'tick')} skipped for an earlier job{until}"
     if run.outcome == "missed" and run.ended:
-        return f"ticks were missed until a worker came at {schedule.local(run.ended)}"
+        return f"no tick ran from then until {schedule.local(run.ended)}"
     if run.outcome == "unknown":
         return "its job was removed, or ended on a worker of 0.1.0"
     return run.error or ""

@@ -148,3 +148,14 @@ def test_workers_in_trouble_come_first_among_many(browser, queue, clock):
     assert "Was running shop.slow for 40 s 2 min ago" in page.text
     assert "51 to 61 of 61" in browser.open(page.next).text
     assert "web pid" not in browser.open("/workers", show="lost").text
+
+
+def test_the_last_tick_of_a_schedule_that_keeps_skipping_is_the_latest(
+    browser, app, queue, echo, clock, drain
+):
+    app.schedule(Recurring("s", echo.prepare(), every=60, overlap="skip"))
+    queue.pause()
+    for _ in range(3):
+        clock.advance(60)
+        drain()
+    assert "2030-01-01 00:03:00 UTC just now skipped" in browser.open("/schedules").text

@@ -79,7 +79,7 @@ def schedules(
             text(s.name, "red" if s.failures else ""),
             s.timing,
             _next_tick(s, now),
-            *((_outcome(s.runs[0].outcome), s.local(s.runs[0].at)) if s.runs else (None, None)),
+            *((_outcome(s.runs[0].outcome), s.local(s.last)) if s.last else (None, None)),
             s.queue,
             s.task if s.task != s.name else None,
             "code" if s.declared else "run time",

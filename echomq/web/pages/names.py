@@ -14,7 +14,8 @@ from echomq.queue import Queue
 from echomq.web.pages.common import MAX_CARDS, ROWS, chosen
 from echomq.web.rendering import PageRequest
 
-_STEPS = 30  # Of searching, for all queues together.
+# Steps of searching, for all queues together. A tab that has no index yet reads more than names.
+_NAME_STEPS, _TAB_STEPS = 60, 10
 
 
 def named_cards(
@@ -35,7 +36,7 @@ def named_cards(
         raise InvalidInput(f"show is one of {', '.join(tabs)}")
     wanted = kind if text else NameKind(show) if show else None
     queues, offset = chosen(request), request.number("cursor") or 0
-    found, steps = {}, _STEPS
+    found, steps = {}, _NAME_STEPS if text else _TAB_STEPS
     for done, queue in enumerate(sorted(queues, key=size)):  # So that the large get what is left.
         if wanted is None:
             found[queue.name] = Names([], size(queue))
@@ -49,7 +50,7 @@ def named_cards(
             start=request.query.get("start", ""),
             steps=max(steps // (len(queues) - done), 1),
         )
-        steps -= names.steps - 1
+        steps -= names.steps
     filled = [queue for queue in queues if found[queue.name].count or found[queue.name].resume]
     filled.sort(key=lambda queue: found[queue.name].count, reverse=True)
     shown = sorted(filled[:MAX_CARDS], key=lambda queue: queue.name)
