@@ -1,3 +1,3 @@
-from tests.contract.conftest import backend_url, clock, deployment, world
+from tests.contract.conftest import backend_url, clock, world
 
-__all__ = ["backend_url", "clock", "deployment", "world"]
+__all__ = ["backend_url", "clock", "world"]
