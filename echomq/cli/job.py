@@ -78,7 +78,7 @@ def replay_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
 
 
 def cancel_ids(
-    session: Session, ids: Sequence[str], queue: str | None, flow: bool, yes: bool = False
+    session: Session, ids: Sequence[str], queue: str | None, flow: bool, yes: bool
 ) -> None:
     def one(found: Queue, id: str) -> Change:
         if not flow:
@@ -90,7 +90,7 @@ def cancel_ids(
     _each(session, ids, queue, one)
 
 
-def remove_ids(session: Session, ids: Sequence[str], queue: str | None, yes: bool = False) -> None:
+def remove_ids(session: Session, ids: Sequence[str], queue: str | None, yes: bool) -> None:
     def one(found: Queue, id: str) -> Change:
         return inspection.remove_job(found, id, _confirmed(found, id, "Remove", yes))
 

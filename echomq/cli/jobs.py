@@ -158,7 +158,7 @@ def cancel(
     """Cancel jobs, or ask running ones to stop, by id or by filter."""
     _ids_or_filter(ids, where, states)
     if ids:
-        return cancel_ids(session, ids, queue, flow)
+        return cancel_ids(session, ids, queue, flow, yes)
     if flow:
         raise InvalidInput("--flow needs ids")
     _change_matching(session, Action.CANCEL, queue, states, where, yes)
@@ -181,5 +181,5 @@ def remove(
     """Delete jobs in any state, by id or by filter."""
     _ids_or_filter(ids, where, states)
     if ids:
-        return remove_ids(session, ids, queue)
+        return remove_ids(session, ids, queue, yes)
     _change_matching(session, Action.REMOVE, queue, states, where, yes)

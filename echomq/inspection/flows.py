@@ -17,7 +17,13 @@ from echomq.model.job import FINISHED
 from echomq.model.tuning import BATCH
 from echomq.queue import Bus, Queue, Reason, validation
 from echomq.queue.batching import chunks
-from echomq.queue.dependencies import URGENCY, Dependencies, LinkReader, read_dependencies
+from echomq.queue.dependencies import (
+    UNNAMED_CAUSE,
+    URGENCY,
+    Dependencies,
+    LinkReader,
+    read_dependencies,
+)
 from echomq.queue.reasons import ABSENT, reasons_for
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import BLOCKING, block
@@ -141,7 +147,7 @@ def _describe(bus: Bus, keys: list[Key], known: dict[Key, Reason]) -> dict[Key, 
         for id, job in zip(wanted, with_payloads(bus.queue(queue), wanted), strict=True):
             tasks[queue, id] = task_of(job.payload) if job else None
             # The cause that a stranded job has stored may no longer hold.
-            error = "a job that it depends on did not complete" if job and job.stranded else None
+            error = UNNAMED_CAUSE if job and job.stranded else None
             jobs[queue, id] = job and job._replace(payload=b"", last_error=error or job.last_error)
     reasons = known | _reasons(bus, {key: job for key, job in jobs.items() if key not in known})
     return {

@@ -15,6 +15,7 @@ from echomq.model import Job, State, Verdict
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Bus, Queue, validation
 from echomq.queue.batching import chunks
+from echomq.queue.dependencies import without_stale_causes
 from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks import bulk
 from echomq.tasks.bulk import Action, Match, Report
@@ -151,7 +152,12 @@ def _rows(walk: Walk, found: list[Found]) -> list[JobRow]:
         for name, queue in walk.reader.queues.items()
     }
     pairs = ((each, next(readers[each.queue])) for each in found)
-    return [JobRow.of(e.queue, job) for e, job in pairs if job and job.state is e.job.state]
+    kept = [(e.queue, job) for e, job in pairs if job and job.state is e.job.state]
+    if not kept:
+        return []
+    backend = walk.reader.queues[kept[0][0]].backend
+    jobs = block(without_stale_causes(BLOCKING, backend, [job for _, job in kept]))
+    return [JobRow.of(name, job) for (name, _), job in zip(kept, jobs, strict=True)]
 
 
 @dataclass(frozen=True)

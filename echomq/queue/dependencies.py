@@ -6,13 +6,15 @@ a wide one are matched against the ids that its queues list as unfinished.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 
 from echomq import model
-from echomq.backends.base import Backend
+from echomq.backends.base import REGISTRY, Backend, Queues
+from echomq.ids import node_of
 from echomq.model import Job, Side, State
 from echomq.model.job import FINISHED
 from echomq.model.lifecycle import cause_text
@@ -31,6 +33,7 @@ _LISTED = 20_000  # Ids of unfinished jobs, over all the queues and states of a 
 _SAMPLED = 100  # Rows of a wide level that are read as they were listed, and as many that were not.
 
 _PAGES_AT_ONCE = 32
+UNNAMED_CAUSE = "a job that it depends on did not complete"
 URGENCY = (
     *(State.DEAD, State.CANCELLED, None, State.ACTIVE),
     *(State.PENDING, State.SCHEDULED, State.BLOCKED, State.COMPLETED),
@@ -119,19 +122,42 @@ class Dependencies:
         root = self.rows[self.root]
         stored = (root and root.last_error) or ""
         broken = [(k, job) for k, job in self.holders() if job is None or job.state in FINISHED]
-        named = [key for key in self.rows if stored.startswith(f"dependency {key[1]} ")]
+        named = [key for key in self.rows if key[1] in named_in(stored)]
         broken.sort(key=lambda pair: pair[0] not in named)
         for (_, id), job in broken:
             if job is None:
                 return stored if id in stored else f"dependency {id} was removed"
             if not job.stranded:
                 return cause_text(job, job.state)
-        return "a job that it depends on did not complete" if named else stored
+        return UNNAMED_CAUSE if named else stored
+
+
+def named_in(cause: str | None) -> list[str]:
+    """The id, if there is one, in what a job died of."""
+    return re.findall(r"^dependency (JOB\w{11}) ", cause or "")
+
+
+async def without_stale_causes(style: Style, backend: Backend, jobs: list[Job]) -> list[Job]:
+    """For a list, which cannot search each job's flow: a cause that was replayed is left out."""
+    named = {id for job in jobs if job.stranded for id in named_in(job.last_error)}
+    if not named:
+        return jobs
+    queues = {n: name for name, n in (await backend.send(style, REGISTRY, Queues())).items()}
+    keys = [(queues[node_of(id)], id) for id in named if node_of(id) in queues]
+    rows = await LinkReader(style, backend).rows(keys)
+    broken = (State.DEAD, State.CANCELLED)
+    stale = {id for (_, id), row in rows.items() if row and row.state not in broken}
+    return [
+        job._replace(last_error=UNNAMED_CAUSE)
+        if job.stranded and stale.intersection(named_in(job.last_error))
+        else job
+        for job in jobs
+    ]
 
 
 async def read_cause(style: Style, backend: Backend, queue: str, job: Job) -> str:
     """Of a job that died of a dependency. Most often, the stored cause is near and still holds."""
-    named = (job.last_error or "").split()[1:2]
+    named = named_in(job.last_error)
     for first in await backend.send(style, queue, model.Get(named, False, False)):
         if first and first.state is State.DEAD and not first.stranded:
             return cause_text(first, first.state)
@@ -190,7 +216,7 @@ async def _read_wide(
             cut |= {state} if len(some) == limit else set()
     states = {key: state for state, keys in listed.items() for key in keys}
     # The stored cause, and both ends of each queue's jobs: one of them may be paused.
-    named = {word for job in owners.values() for word in (job.cause or "").split()[1:2]}
+    named = {id for job in owners.values() for id in named_in(job.cause)}
     wanted = [(queue, id) for queue, ids in new.items() for id in named if id in ids]
     wanted += {page.queue: (page.queue, page.ids[-1]) for page in pages}.values()
     for keys in listed.values():

@@ -29,6 +29,7 @@ def test_a_terminal_is_asked_before_dependants_die(cli, queue, flow, monkeypatch
     assert queue.counts().dead == 0
     assert "will die" in cli(verb, flow[0].id, input="y\n").stdout
     assert queue.counts().dead == 1
+    assert cli(verb, flow[-1].id, "--yes").stderr == ""
 
 
 def test_a_job_shows_its_runs_and_its_stream(cli, app, queue):
@@ -50,3 +51,21 @@ def test_a_job_shows_its_runs_and_its_stream(cli, app, queue):
     assert text.count("hello, world") == 2
     assert "attempt 1, " in text
     assert "is not scheduled" in cli("promote", id, code=1).stderr
+
+
+def test_a_list_blames_no_job_that_has_been_replayed(cli, queue, flow):
+    first, _ = kill_next(queue, "one"), kill_next(queue, "two")
+
+    def error():
+        [root] = (job for job in cli.json("jobs -s dead")["jobs"] if job["stranded"])
+        return root["last_error"]
+
+    assert first in error()
+    queue.replay(first)
+    assert error() == "a job that it depends on did not complete"
+
+
+def test_a_list_marks_an_expired_lease(cli, queue):
+    queue.enqueue(b"x")
+    queue.claim(lease=0.000001)
+    assert "lease expired" in cli("jobs -s active").stdout

@@ -29,7 +29,7 @@ def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
     cells = [
         (
             row.id,
-            state(row.state),
+            text("lease expired", "yellow") if row.lease_expired else state(row.state),
             ago(row.since, now),
             call(row),
             text(row.last_error or "", "dim" if row.state is State.COMPLETED else "red"),
