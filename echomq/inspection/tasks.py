@@ -97,8 +97,12 @@ def _highest(field: str) -> Callable[[TaskSummary], object]:
     return lambda task: -(getattr(task.recent, field) or 0)
 
 
+def _by_change(task: TaskSummary) -> object:
+    return not task.is_failing_more, not task.is_slower, -task.recent.failed, -task.recent.completed
+
+
 ORDERS: dict[str, Callable[[TaskSummary], object]] = {
-    "change": lambda t: (not t.is_failing_more, not t.is_slower, -t.recent.completed),
+    "change": _by_change,
     "name": lambda task: task.name,
     "throughput": _highest("throughput"),
     "failures": _highest("failure_rate"),
@@ -120,8 +124,8 @@ def tasks(
 ) -> list[TaskSummary]:
     """Every task that has run on these queues, or the one with a `name`, over "5m", "1h" or "6h".
 
-    By default, those that have changed for the worse come first, and then the busiest. Only the
-    tasks in the slice `histories` have their `history` filled in.
+    By default, those that have changed for the worse come first, and then those with the most
+    failures. Only the tasks in the slice `histories` have their `history` filled in.
     """
     for option, given, choices in (("span", span, SPANS), ("sort", sort, ORDERS)):
         if given not in choices:
@@ -171,7 +175,8 @@ def _summary(
 
 def _is_failing_more(early: TaskTotals, late: TaskTotals) -> bool:
     before, after = (each.failed / (each.completed + each.failed or 1) for each in (early, late))
-    return late.failed >= _ENOUGH and after >= min(2 * before + 0.05, before + 0.25)
+    is_enough = min(early.completed + early.failed, late.failed) >= _ENOUGH
+    return is_enough and after >= min(2 * before + 0.05, before + 0.25)
 
 
 def _is_slower(early: Mapping[int, int], late: Mapping[int, int]) -> bool:

@@ -244,6 +244,12 @@ def test_a_bad_deploy_is_traced_to_its_tasks(deploy, browser, cli, metric):
     assert p95 == pytest.approx(2, rel=0.091)
 
 
+def test_a_task_with_no_past_has_not_changed(app):
+    bury(app.queue("default"), "boom", 9, payload=msgpack.packb(["new", [], {}]))
+    [task] = inspection.tasks([app.queue("default")])
+    assert (task.recent.failure_rate, task.is_failing_more) == (1, False)
+
+
 def test_bad_input_is_refused_and_names_are_shown_as_text(app, browser, cli):
     assert "No task has run yet" in browser.open("/tasks").text
     bury(app.queue("default"), "boom", payload=msgpack.packb(["<i>\x1b/?", [], {}]))

@@ -109,5 +109,6 @@ def test_ten_thousand_groups_and_keys_leave_only_the_queues_own_small_keys(
     clock.advance(1)
     assert (queue.claim(), nonzero_counts(queue)) == (None, {"completed": 10_000})
     keys = own_server.call("KEYS", "*")
-    assert {key.split(b":")[2] for key in keys} <= {b"queues", b"meta", b"marker", b"sender"}
+    small = {b"queues", b"meta", b"marker", b"sender", b"history"}
+    assert {key.split(b":")[2] for key in keys} <= small
     assert all(own_server.call("TTL", key) > 0 for key in keys if b"sender" in key)

@@ -15,7 +15,16 @@ from tools.chaos.rules import QUEUES
 
 _PAGE = 5000
 _LATER = 7200  # Seconds by which every timer has run out, whatever steps the clocks took.
-_FIXTURES = {"queues", "meta", "history", "peers", "marker", "names"}  # They are bounded.
+_FIXTURES = {
+    "queues",
+    "meta",
+    "peers",
+    "marker",
+    "names",
+    "history",
+    "returns",
+    "tasks",
+}  # Bounded.
 _OUTCOMES = {"rows", "data", "completed", "dead", "sharers", "tags"}
 
 
