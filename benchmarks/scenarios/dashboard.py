@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from urllib.parse import urlsplit
 
+import msgpack
+
 import echomq
 from benchmarks.errors import BenchmarkError
 from benchmarks.figures import Figure
@@ -19,7 +21,6 @@ from benchmarks.scenarios.support import expect
 from echomq import model
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH
-from echomq.tasks import envelope
 from echomq.web import Site
 from echomq.web.pages import PAGES
 from tools.servers import Server
@@ -66,7 +67,7 @@ def fill(bus: echomq.Bus, mix: dict[str, float], jobs: int = _JOBS) -> None:
             [queue] = rng.choices([f"queue{n}" for n in range(_QUEUES)], weights)
             numbers, made, task = range(made, made + BATCH), made + BATCH, rng.randrange(12)
             payloads = [
-                envelope.as_json(f"shop.task{task}", [n, f"user{n}@example.com"], {})
+                msgpack.packb([f"shop.task{task}", [n, f"user{n}@example.com"], {}])
                 for n in numbers
             ]
             options = model.Options(rng.choice(_KEEPS), tags=(("plan", "trial"),) * (task == 0))
@@ -133,15 +134,22 @@ class _Client:
 def dashboard(server: Server) -> Iterator[Figure]:
     for name, mix in _MIXES.items():
         server.call("FLUSHALL")
-        with echomq.connect(server.url) as bus:
-            fill(bus, mix)
+        with echomq.App(server.url) as app:
+            fill(bus := app.bus, mix)
+            report = app.task(lambda: None, name="shop.report", queue="queue0").prepare()
+            app.schedule(*(echomq.Recurring(f"report{n}", report, every=3600) for n in range(200)))
             with Site(bus) as site, closing((client := _Client(site.url)).connection):
                 for figure in _pages(client, bus.queue("queue0").jobs("dead")[0].id):
                     yield Figure(f"{name}: {figure.label}", figure.value, figure.unit)
 
 
 def _pages(client: _Client, id: str) -> Iterator[Figure]:
-    needs = {"/search": f"?q={id}", "/bulk": "?do=replay&state=dead"}
+    needs = {
+        "/search": f"?q={id}",
+        "/bulk": "?do=replay&state=dead",
+        "/limits": "?queue=queue0",
+        "/schedule": "?queue=queue0&name=report0",
+    }
     for page in PAGES:
         yield from client.time(page, page.format(id=id) + needs.get(page, ""))
     for path in _NARROWED:

@@ -62,10 +62,8 @@ def jobs(
     chosen = session.queues(queues)
     where = inspection.with_search(inspection.with_task(where, where.task, chosen), search, chosen)
     if by_error:
-        if cursor or where.since or where.until or {*states} - {"dead"}:
-            raise InvalidInput(
-                "--by-error counts all dead jobs, and takes no other state, time or --cursor"
-            )
+        if cursor or {*states} - {"dead"}:
+            raise InvalidInput("--by-error counts dead jobs, and takes no other state or --cursor")
         return _count_by_error(session, chosen, where, limit, scan)
     wanted = [state for state in MOST_URGENT_FIRST if not states or state in states]
     page = inspection.jobs(chosen, wanted, where, cursor=cursor, limit=limit, scan=scan or 50_000)

@@ -88,6 +88,7 @@ class _QueueCounts:
         self._queue, self._where = queue, where
         self.buckets = [_Bucket(0)]  # The oldest first.
         self.counts: Counter[str] = Counter()
+        self.tasks: dict[str, Counter[str | None]] = {}  # By kind.
         self.unread: list[_Bucket] = []
         self.now = self.total = 0
 
@@ -117,9 +118,28 @@ class _QueueCounts:
 
     def _count(self, bucket: _Bucket, sign: int) -> None:
         for kind, tally in bucket.tallies.items():
+            tasks = self.tasks.setdefault(kind, Counter())
+            for task, count in tally.tasks.items():
+                tasks[task] += sign * count
             self.counts[kind] += sign * sum(tally.tasks.values())
             if not self.counts[kind]:
-                del self.counts[kind]
+                del self.counts[kind], self.tasks[kind]
+
+    def ends(self, kind: str) -> tuple[_Tally, _Tally]:
+        """A kind's oldest and newest tallies."""
+        oldest, newest = (
+            next(bucket.tallies[kind] for bucket in buckets if kind in bucket.tallies)
+            for buckets in (self.buckets, reversed(self.buckets))
+        )
+        return oldest, newest
+
+    def _fits(self, job: Brief, payload: bytes) -> bool:
+        where = self._where
+        if (where.since and moment(job.at) < where.since) or (
+            where.until and moment(job.at) >= where.until
+        ):
+            return False
+        return where.accepts_row(job) and where.accepts_payload(job, payload)
 
     def read(self, limit: int) -> int:
         """Split a bucket of about `limit` jobs off the newest unread one. Gives its size."""
@@ -134,7 +154,7 @@ class _QueueCounts:
                 break
             newest, oldest, read = newest or score, score, read + len(payload)
             bucket.size += 1
-            if job and self._where.accepts_row(job) and self._where.accepts_payload(job, payload):
+            if job and self._fits(job, payload):
                 bucket.add(job, task_of(payload))
         else:
             self.unread.pop()
@@ -197,12 +217,7 @@ def _summary(queues: dict[str, _QueueCounts], limit: int | None) -> DeadJobs:
     for each in queues.values():
         counts.update(each.counts)
     largest = heapq.nlargest(limit or len(counts), counts, key=counts.__getitem__)
-    tallies: dict[str, list[tuple[str, _Tally]]] = {kind: [] for kind in largest}
-    for name, each in queues.items():
-        for bucket in each.buckets:
-            for kind in bucket.tallies.keys() & tallies.keys():
-                tallies[kind].append((name, bucket.tallies[kind]))
-    groups = [_group(kind, found) for kind, found in tallies.items()]
+    groups = [_group(kind, queues) for kind in largest]
     groups.sort(key=lambda group: (group.count, group.last), reverse=True)
     total, now = sum(q.total for q in queues.values()), [q.now for q in queues.values()]
     scanned = sum(q.scanned if q.unread else q.total for q in queues.values())
@@ -211,25 +226,22 @@ def _summary(queues: dict[str, _QueueCounts], limit: int | None) -> DeadJobs:
     )
 
 
-def _group(kind: str, tallies: list[tuple[str, _Tally]]) -> ErrorGroup:
-    tasks: Counter[str] = Counter()
-    queues: Counter[str] = Counter()
-    for name, tally in tallies:
-        queues[name] += sum(tally.tasks.values())
-        for task, count in tally.tasks.items():
-            if task:
-                tasks[task] += count
-    queue, newest = max(tallies, key=lambda entry: entry[1].last)
+def _group(kind: str, queues: dict[str, _QueueCounts]) -> ErrorGroup:
+    having = {name: each for name, each in queues.items() if kind in each.counts}
+    counts = Counter({name: each.counts[kind] for name, each in having.items()})
+    tasks: Counter[str | None] = sum((each.tasks[kind] for each in having.values()), Counter())
+    ends = {name: each.ends(kind) for name, each in having.items()}
+    queue, (_, newest) = max(ends.items(), key=lambda entry: entry[1][1].last)
     return ErrorGroup(
         queue=queue,
         kind=kind,
-        count=queues.total(),
-        tasks=dict(tasks.most_common()),
+        count=counts.total(),
+        tasks={task: count for task, count in tasks.most_common() if task},
         example=newest.example,
         error=newest.error,
-        first=moment(min(tally.first for _, tally in tallies)),
+        first=moment(min(oldest.first for oldest, _ in ends.values())),
         last=moment(newest.last),
-        queues=dict(queues.most_common()),
+        queues=dict(counts.most_common()),
     )
 
 

@@ -111,8 +111,9 @@ class Walk:
         found: list[Found] = []
         self._left, self._bytes, began = scan, SCAN_BYTES, self.reader.cost
         while self._lanes and len(found) < limit and min(self._left, self._bytes) > 0:
-            room, share = limit - len(found), len(self._lanes) if self.together else 1
-            lane = self._lanes.popleft()
+            # Each lane's first turn is short, so that all are soon looked at.
+            share = len(self._lanes) if self.together and not self._lanes[0].after else 1
+            room, lane = limit - len(found), self._lanes.popleft()
             if self._read(lane, found, min(-(-limit // share), room), max(scan // share, 1)):
                 self._lanes.insert(len(self._lanes) if self.together else 0, lane)
             if self.together and self.reader.cost - began >= scan:

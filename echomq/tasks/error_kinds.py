@@ -51,7 +51,8 @@ _IS_NAME = re.compile(_NAME).fullmatch
 _LOOKS_LIKE_DATA = re.compile(r"\d{3}|[_-]\d+$|\d[A-Za-z]+\d|^[a-z]+_[A-Za-z\d]*[A-Z]\w{8}").search
 
 _VARYING = re.compile(
-    rf"""(?P<quoted> (?<!\w) b? (?: '(?:[^'\\\n]|\\.|(?<=\w)'(?=\w))*' | "(?:[^"\\\n]|\\.)*"
+    rf"""(?<![0-9A-Za-z])(?!\ )(?:  # Each starts a word, and most places are ruled out at once.
+          (?P<quoted> (?<!\w) b? (?: '(?:[^'\\\n]|\\.|(?<=\w)'(?=\w))*' | "(?:[^"\\\n]|\\.)*"
                                   | `[^`\n]*` | “[^”\n]*” ) (?!\w) )
         | (?P<value> (?<=\)=\() [^\n]* (?=\)\ ) | (?<=Failing\ row\ contains\ \() [^\n]* (?=\))
                    | (?<=input_value=) [^\n]*? (?=,\ input_type) )
@@ -66,8 +67,8 @@ _VARYING = re.compile(
             | \b[a-z]{{2,8}}_(?=[a-z]*[A-Z0-9])(?![\d_]+\b)[0-9A-Za-z]{{12,}}\b
             | (?<![0-9A-Za-z])(?=(?:[A-Za-z]*\d+){{2}})(?=\d*[A-Za-z]+\d+[A-Za-z]+\d)
               [0-9A-Za-z]{{10,}}\b )
-        | (?P<n> (?:(?<![\w>)-])-)?(?<![0-9A-Za-z]){_NUMBER} )  # Not the 3 of S3Error.
-    """,
+        | (?P<n> (?:(?<![\w>)-])-)?{_NUMBER} )
+    )""",
     re.VERBOSE,
 )
 _REPEATED = re.compile(r"('?<\w+>'?)(?:, \1)+")
@@ -77,8 +78,9 @@ _IN_LIST = re.compile(r"\[('?<\w+>'?)(?:, …)?\]")
 @functools.lru_cache(maxsize=4096)
 def error_kind(error: str | None) -> str:
     """An error's text with placeholders, such as `<n>` and `<url>`, for the parts that vary."""
-    text = (error or "no error text")[:_LONGEST]
-    return _IN_LIST.sub(r"[\1, …]", _REPEATED.sub(r"\1, …", _masked(text)))
+    kind = _masked((error or "no error text")[:_LONGEST])
+    kind = _REPEATED.sub(r"\1, …", kind) if ", " in kind else kind
+    return _IN_LIST.sub(r"[\1, …]", kind) if "[" in kind else kind
 
 
 def _masked(text: str) -> str:

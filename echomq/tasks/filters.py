@@ -100,10 +100,13 @@ class Filter:
 
     def _is_found(self, job: Job | Brief, payload: bytes) -> bool:
         folded, anywhere, keyword = self._search
-        fields = f"{job.group or ''}\0{job.last_error or ''}\0{envelope.task_name(payload) or ''}"
+        fields = f"{job.group or ''}\0{job.last_error or ''}"
         for name, value in job.tags:
             fields += f"\0{name}={value}"
         if folded in fields.casefold() or anywhere.fits(payload):
+            return True
+        start = payload[:300].decode("utf-8", "ignore").casefold()  # Reading the name is slower.
+        if folded in start and folded in (envelope.task_name(payload) or "").casefold():
             return True
         if len(folded) >= 6 and str(self.search) in job.id:  # Any less is in ids by chance.
             return True

@@ -1,5 +1,7 @@
 """The commands that list or change all the jobs that match."""
 
+import re
+
 import pytest
 
 import echomq
@@ -17,6 +19,7 @@ def test_errors_are_totalled_across_queues(cli, app):
     bury(app.queue("b"), "HTTP 503", 2)
     for groups in cli.json("jobs --by-error")["groups"], cli.json("top -n 1")["deaths"]:
         assert {g["kind"]: g["count"] for g in groups} == {"HTTP 503": 5, "HTTP 404": 4}
+    assert cli.json("jobs --by-error --until 1h")["groups"] == []
     result = cli(cli("jobs --by-error").stdout.partition("→ echomq ")[2])
     assert "Replay 5 jobs (5 dead)" in result.stderr
     assert app.queue("a").counts().dead == 4
@@ -39,6 +42,7 @@ def test_cancel_and_remove_ask_with_the_number(cli, app):
     bury(queue, "boom", 2, tags={"a": 1})
     queue.enqueue_many([b"x"] * 3, group="g")
     assert len(cli.json("jobs --search a:1 --since 1h")["jobs"]) == 2
+    assert re.search(r"\d\d:\d\d:\d\d +a=1", cli("jobs -s dead").stdout)
     assert "Remove 2 jobs (2 dead)" in cli("remove -e boom", input="n\n", code=1).stderr
     assert cli.json("remove -s dead --until 1h -y", code=1) == {"matched": 0, "removed": 0}
     assert cli.json("cancel -g g -y") == {"matched": 3, "cancelled": 3}

@@ -36,10 +36,12 @@ def jobs(rows: Sequence[JobRow], now: datetime) -> RenderableType:
             row.queue if len(queues) > 1 else None,
             row.group,
             row.progress,
+            f"{row.since:%Y-%m-%d %H:%M:%S}",
+            " ".join(map("=".join, row.tags.items())) or None,
         )
         for row in rows
     ]
-    table = Table("id|state|since>|job~|last error~|queue?|group~?|progress~?", cells)
+    table = Table("id|state|since>|job~|last error~|queue?|group~?|progress~?|UTC?|tags~?", cells)
     return table if rows else text("No jobs found.")
 
 

@@ -86,7 +86,7 @@ def jobs(request: PageRequest) -> Response:
 
 def dead(request: PageRequest) -> Response:
     counter = _counters.setdefault(request.bus, DeadCounter())
-    seconds = _COUNTING * (8 if request.query.pop("more", None) else 1)
+    seconds = _COUNTING * (2 if request.query.pop("more", None) else 1)
     found = counter.count(_queues(request), limit=ROWS, seconds=seconds)
     return request.render("dead", dead=found, names=request.bus.queue_names())
 
