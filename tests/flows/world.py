@@ -11,6 +11,7 @@ from echomq.tasks.options import KEEP
 QUEUES = ("a", "b", "c")
 _BOOKKEEPING = {"meta", "marker", "history", "peers", "workers", "names", "returns", "tasks"}
 _MODEL_BOOKKEEPING = {
+    "keeps",
     "share",
     "shared_at",
     "reported",
