@@ -7,7 +7,13 @@ return reading(function(kind, offset, limit)
   local function scored(key, least, most)
     return call('ZRANGEBYSCORE', key, least, most, 'LIMIT', digits(offset), digits(count))
   end
-  if kind == 'stopped' then return scored(K.stopped, '-inf', digits(-stored_now() - 1)) end
   if kind == 'paused' then return scored(K.ticks, digits(FOREVER), '+inf') end
-  return range_of(kind == 'limited' and K.limited or K.failing, offset, count)
+  if kind == 'failing' then return range_of(K.failing, offset, count) end
+  -- Release 0.1.0 may have changed a group since it was indexed.
+  local found, test = {}, kind == 'stopped' and stopped_until or is_limited
+  local names = kind == 'stopped' and scored(K.stopped, '-inf', digits(-stored_now() - 1))
+  for _, group in ipairs(names or range_of(K.limited, offset, count)) do
+    if test(stored_group(group)) then found[#found + 1] = group end
+  end
+  return found
 end)

@@ -57,27 +57,17 @@ def find_names(
         status = queue.backend.run(queue.name, model.Status())
         if status.groups_indexed or kind in (NameKind.FAILING_SCHEDULES, NameKind.PAUSED_SCHEDULES):
             return Names(_listed(queue, kind, offset, limit), count_of(kind, status))
-        if count_of(kind, status) and not start:  # It may list one that 0.1.0 has since resumed.
-            known = _still(queue, kind, _listed(queue, kind, 0, BATCH))
+        if count_of(kind, status) and not start:
+            known = _listed(queue, kind, 0, BATCH)
     found = _search(queue, kind, text.strip(), start, steps)
     names = [*dict.fromkeys([*known, *found.names])]
     return replace(found, names=names[offset : offset + limit], count=len(names))
 
 
 def _listed(queue: Queue, kind: NameKind, offset: int, limit: int) -> list[str]:
-    names: list[str] = []
-    for done in range(0, limit, BATCH):
-        names += queue.backend.run(queue.name, model.ListNames(kind, offset + done, limit - done))
-        if len(names) < done + BATCH:
-            break
-    return names
-
-
-def _still(queue: Queue, kind: NameKind, names: list[str]) -> list[str]:
-    groups = queue.backend.run(queue.name, model.Groups(names)) if names else []
-    if kind is NameKind.STOPPED_GROUPS:
-        return [name for name, own in groups if own.paused or own.held]
-    return [name for name, own in groups if own.has_limits]
+    pages = (model.ListNames(kind, offset + n, limit - n) for n in range(0, limit, BATCH))
+    names = itertools.takewhile(bool, (queue.backend.run(queue.name, page) for page in pages))
+    return [name for page in names for name in page]
 
 
 def _exact(queue: Queue, kind: NameKind, text: str) -> list[str]:

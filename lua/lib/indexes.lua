@@ -11,10 +11,8 @@ function stored_now()
   return now + (Q.stepped or 0)
 end
 
--- `behind` is for a limiter state whose times have been moved back to the clock.
-function stopped_until(r, behind)
-  local held = (r.held or 0) + (behind or 0)
-  return r.paused and FOREVER or held > stored_now() and held
+function stopped_until(r)
+  return r.paused and FOREVER or (r.held or 0) > stored_now() and r.held
 end
 
 function is_limited(r)
@@ -25,15 +23,26 @@ function set_member(key, member, score)
   if score then defer('ZADD', key, digits(score), member) else defer('ZREM', key, member) end
 end
 
+function stored_group(group)
+  local packed = call('HGET', K.groups, group)
+  return packed and cmsgpack.unpack(packed) or {}
+end
+
+-- `behind` is for a limiter state whose times have been moved back to the clock.
 function index_group(group, r, behind)
-  local ends = stopped_until(r, behind)
+  local ends = r.paused and FOREVER or r.held and r.held + (behind or 0)
   set_member(K.stopped, group, ends and -ends)
   set_member(K.limited, group, is_limited(r) and 0)
 end
 
+function check_group(group)
+  index_group(group, stored_group(group))
+end
+
+-- A few for each change to a group, which adds one at most.
 function drop_ended_holds()
-  local ended = scored_from(K.stopped, -stored_now(), BATCH)
-  for n = 1, #ended, 2 do defer('ZREM', K.stopped, ended[n]) end
+  local ended = scored_from(K.stopped, -stored_now(), 8)
+  for n = 1, #ended, 2 do check_group(ended[n]) end
 end
 
 -- Calls `visit` with each name and value of one step, and gives the next cursor or nil.
@@ -49,10 +58,6 @@ function check_indexes(is_first)
   local elapsed = math.abs(now - at.time)
   local is_due = is_first or at.groups or (Q.turn > 0 and elapsed >= CHECK_INDEXES_EVERY)
   if not is_due or elapsed < SECOND then return end
-  local function check_group(group)
-    local packed = call('HGET', K.groups, group)
-    index_group(group, packed and cmsgpack.unpack(packed) or {})
-  end
   at.stopped = scan_step('ZSCAN', K.stopped, at.stopped, BATCH, check_group)
   at.limited = scan_step('ZSCAN', K.limited, at.limited, BATCH, check_group)
   at.failing = scan_step('ZSCAN', K.failing, at.failing, BATCH, function(name)
@@ -60,7 +65,7 @@ function check_indexes(is_first)
   end)
   at.groups = scan_step('HSCAN', K.groups, at.groups, NAMES_AT_ONCE, function(group, packed)
     local r = cmsgpack.unpack(packed)
-    if stopped_until(r) or is_limited(r) then index_group(group, r) end
+    if r.paused or r.held or is_limited(r) then index_group(group, r) end
   end)
   at.time, at.done, Q.indexing = now, at.done or not at.groups, at
 end
