@@ -27,7 +27,7 @@ class Brief(Struct, frozen=True, gc=False):
     state: State
     at: int
     payload: bytes  # Empty if it has more than 512 bytes.
-    group: str | None = None
+    group: str | None = None  # Only `Range` gives this and the rest.
     last_error: str | None = None
     tags: Tags = ()
     size: int = 0  # Of a payload that is left out.
@@ -45,7 +45,8 @@ class Scanned(NamedTuple):
 
 
 def _briefs(q: Draft, jobs: Iterable[Job]) -> list[Brief]:
-    return [Brief.of(job) for job in jobs if not job.has_lapsed(q.now)]
+    briefs = (Brief.of(job) for job in jobs if not job.has_lapsed(q.now))
+    return [Brief(job.id, job.state, job.at, job.payload) for job in briefs]
 
 
 class Scan(NamedTuple):

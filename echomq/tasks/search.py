@@ -65,6 +65,7 @@ class _Query:
         name = None if self._names or task is None else validation.text("task", task)
         text = validation.text("text", given["text"], MAX_TEXT) if "text" in given else None
         self._where = replace(task_filter or Filter(task=name), text=text)
+        self.accepts = self._is_of_task if self._names else self._where.accepts_payload
 
     def fitting(self, jobs: list[Brief]) -> list[Brief]:
         """The jobs that fit all that can be told without a payload."""
@@ -76,7 +77,7 @@ class _Query:
     def reads_payloads(self) -> bool:
         return bool(self._names or self._where)
 
-    def accepts(self, job: Brief, payload: bytes) -> bool:
+    def _is_of_task(self, job: Brief, payload: bytes) -> bool:
         if self._names and not self._names.include(envelope.task_name(payload) or ""):
             return False
         return self._where.accepts_payload(job, payload)
@@ -112,10 +113,11 @@ class Search:
         jobs = query.fitting(page.jobs)
         if query.reads_payloads:
             long = [job for job in jobs if not job.payload]
-            jobs = [job for job in jobs if job.payload and query.accepts(job, job.payload)]
+            accepts = query.accepts
+            jobs = [job for job in jobs if job.payload and accepts(job, job.payload)]
             bodies = queue.fetch(style, [job.id for job in long], payloads=True, results=False)
             for job in long:
-                if (whole := await anext(bodies)) and query.accepts(job, whole.payload):
+                if (whole := await anext(bodies)) and accepts(job, whole.payload):
                     jobs.append(job)
         self.scanned += len(page.jobs)
         return [Match(job.id, queue.name, job.state) for job in jobs], page.cursor

@@ -273,13 +273,13 @@ def _jobs(value: Any, command: Any, bodies: ReadBodies) -> list[Job | None]:
 
 def _scanned(value: Any, *_: Any) -> model.Scanned:
     joined, rows, cursor, now = value
-    briefs = read_briefs(joined.decode().split(), rows, now)
+    briefs = read_briefs(joined.decode().split(), rows, now, extras=False)
     return model.Scanned([*filter(None, briefs)], cursor.decode())
 
 
 def _ranged(value: Any, *_: Any) -> model.Ranged:
     scores, members, rows, last, now = value
-    briefs = read_briefs([member[-14:].decode() for member in members], rows, now)
+    briefs = read_briefs([member[-14:].decode() for member in members], rows, now, extras=True)
     entries = zip(zip(map(int, scores), members, strict=True), briefs, strict=True)
     return model.Ranged([*entries], (int(last[0]), last[1]) if last else None)
 

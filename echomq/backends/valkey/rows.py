@@ -57,7 +57,9 @@ def read_jobs(
     return jobs
 
 
-def read_briefs(ids: Sequence[str], rows: Sequence[bytes], now: int) -> list[Brief | None]:
+def read_briefs(
+    ids: Sequence[str], rows: Sequence[bytes], now: int, extras: bool
+) -> list[Brief | None]:
     """None for a job that is not stored. Extras are slow to read, so few jobs' are."""
     briefs: list[Brief | None] = []
     unpack, size = _HEAD.unpack_from, _HEAD.size
@@ -70,7 +72,7 @@ def read_briefs(ids: Sequence[str], rows: Sequence[bytes], now: int) -> list[Bri
         payload = row[size + extras_size + result_size :]
         if may_have_lapsed and read_jobs([id], [row], {})[0].has_lapsed(now):
             briefs.append(None)
-        elif extras_size and _find_brief_extra(row, size, size + extras_size):
+        elif extras and extras_size and _find_brief_extra(row, size, size + extras_size):
             get = msgpack.unpackb(row[size : size + extras_size], unicode_errors=_LOSSLESS).get
             tags = tuple(sorted(get("tags").items())) if get("tags") else ()
             rest = get("group"), get("last_error"), tags, get("payload_size", 0)

@@ -44,6 +44,5 @@ def by_queue(
         cards=[(queue, read(request.bus.queue(queue.name), len(shown))) for queue in shown],
         left_out=len(filled) - len(shown),
         names=request.bus.queue_names(),
-        totals=totals(queues),
         **values,
     )
