@@ -47,9 +47,11 @@ def prefix():
 
 
 @pytest.fixture
-def url(deployment, prefix):
+def url(request, prefix):
     """The shared server, under a prefix that no other test uses."""
-    return f"{deployment.url}?prefix={prefix}"
+    # Some modules have a `server` of their own, which the session's `deployment` cannot use.
+    source = "deployment" if os.environ.get("ECHOMQ_TEST_TOPOLOGY") else "server"
+    return f"{request.getfixturevalue(source).url}?prefix={prefix}"
 
 
 @pytest.fixture
