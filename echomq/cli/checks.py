@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import sys
+from dataclasses import replace
 
 import click
 
@@ -38,7 +39,8 @@ def health(
     host = host or socket.gethostname()
     known = inspection.workers(session.bus, queues, lost=True)
     known = [worker for worker in known if any_host or worker.host == host]
-    found = [worker for worker in known if worker.presence == "live"]
+    # A probe may restart a worker, so one that is only a little late gets a warning.
+    found = [replace(worker, presence="live") for worker in known if worker.may_be_alive]
     where = "" if any_host else f" on {host}"
     problems = [f"{worker.id}: {why}" for worker in found if (why := worker.problem(within))]
     if len(found) < at_least:

@@ -57,6 +57,13 @@ class WorkerInfo:
             return self.presence
         return "stalled" if self.problem() else "healthy"
 
+    @property
+    def may_be_alive(self) -> bool:
+        """It is live, or late with a heartbeat in the last 12 seconds."""
+        return self.presence == "live" or (
+            self.presence == "late" and self.heartbeat_age < _LISTED_FOR
+        )
+
     def problem(self, within: float = STALLED_AFTER) -> str | None:
         """Why it makes no progress, if that is so."""
         if self.presence == "lost":

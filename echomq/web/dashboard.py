@@ -20,7 +20,7 @@ from echomq.tasks.app import App
 from echomq.web import access, pages
 from echomq.web.access import SecuredApp
 from echomq.web.api import AppSource, JobsAPI, app_of
-from echomq.web.rendering import PageRequest, serve_asset
+from echomq.web.rendering import PageRequest, compile_templates, serve_asset
 
 _LARGEST_FORM = 1 << 20
 
@@ -65,6 +65,7 @@ class Dashboard:
 class _Pages(SecuredApp):
     def __init__(self, source: App, read_only: bool, checks: Sequence[access.Check]) -> None:
         self._source, self._read_only = source, read_only
+        compile_templates()
         routes = [
             *(self._route("GET", *entry) for entry in pages.PAGES.items()),
             *(self._route("POST", *entry) for entry in pages.ACTIONS.items()),

@@ -43,6 +43,12 @@ _FILES = {
 }
 
 
+def compile_templates() -> None:
+    """Ahead of the first request for each page, which would take 100 ms longer."""
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
 class PageRequest:
     """`query` has the fields of the address and of a posted `form`, unless they are empty."""
 

@@ -1,6 +1,7 @@
 -- A job's last attempts. `runs` is flat: a token, when it started, its worker's key, and so on.
 -- To save bytes, each but the last has the time until the next, and `true` for the same worker.
 -- `ends` has an array for each that did not complete: token, how, attempt, time taken, delay.
+-- `how` is false for a failure, of which a dead job has many.
 -- Uses: store, tuning
 
 function has_run(runs, token)  -- Inline
@@ -27,7 +28,8 @@ function note_end(job, how, delay)
   local attempt = (x.failures or 0) + (x.lost or 0) + 1
   x.ends = x.ends or {}
   if #x.ends >= MAX_RUNS then table.remove(x.ends, 1) end
-  x.ends[#x.ends + 1] = {job.attempts, how, attempt, math.max(now - job.at, 0), delay}
+  local took = math.max(now - job.at, 0)
+  x.ends[#x.ends + 1] = {job.attempts, how ~= 'failed' and how, attempt, took, delay}
   if how == 'snoozed' or how == 'interrupted' then x.restarts = plus(x.restarts, 1) end
 end
 

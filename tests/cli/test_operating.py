@@ -86,8 +86,9 @@ def test_stopped_and_killed_workers_are_late_then_lost(cli, app, queue, url, tmp
             stopped.signal(signal.SIGSTOP)
             wait_for({killed.pid: "late", stopped.pid: "late"})
             assert gauges(app, "workers", "late_workers") == [0, 2]
-            assert f"0 live workers on {socket.gethostname()}" in cli("health", code=1).stdout
+            assert "late: no heartbeat" in cli("health").stdout
             wait_for({killed.pid: "lost", stopped.pid: "lost"})
+            assert f"0 live workers on {socket.gethostname()}" in cli("health", code=1).stdout
             assert cli.json("workers") == []
             queue.remove(id)
             stopped.signal(signal.SIGCONT)

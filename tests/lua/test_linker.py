@@ -144,6 +144,16 @@ def test_a_file_that_breaks_a_rule_is_refused_by_name(link, message):
         link(body, **lib)
 
 
+def test_the_lazy_part_may_use_more_functions_than_lua_has_upvalues(server, link):
+    text = "".join(f"function f{n}() return {n} end\n" for n in range(80))
+    for name, first in (("low", 0), ("high", 40)):
+        calls = " + ".join(f"f{n}()" for n in range(first, first + 40))
+        text += f"function {name}() return {calls} end\n"
+        text += f"function lazy_{name}()  -- Lazy\n  return {calls}\nend\n"
+    script = link("return {low() + high(), lazy_low() + lazy_high()}", a=text)
+    assert server.call("EVAL", script, 0) == [sum(range(80))] * 2
+
+
 def test_a_script_just_under_the_limits_runs(server, link):
     assert server.call("EVAL", link("return #all()()", a=functions(180)), 0) == 30
 

@@ -22,7 +22,8 @@ def descend(depth, message):
 
 def used_memory(server):
     """Of the queue's keys: the server's own figure moves with its clients' buffers."""
-    keys = server.call("KEYS", "*{default}*")
+    fixed = (b":sender:", b":meta", b":tasks")  # These do not grow with the jobs.
+    keys = [key for key in server.call("KEYS", "*{default}*") if not any(p in key for p in fixed)]
     return sum(server.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in keys)
 
 

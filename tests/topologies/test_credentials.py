@@ -206,6 +206,7 @@ def test_a_worker_that_cannot_sign_in_is_unlisted_and_keeps_its_outcome(
         tokens.rotate()
         gate.set()
         wait_until(lambda: not inspection.workers(admin), "it to leave the list")
+        monkeypatch.undo()  # So short a listing is always late.
         tokens.fault = None
         assert handle.result(PATIENCE) is True
         assert claims_of(handle) == 1

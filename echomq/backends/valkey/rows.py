@@ -100,7 +100,9 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
     if runs := extras.get("runs"):
         extras["runs"] = _read_runs(runs)
     if ends := extras.get("ends"):
-        extras["ends"] = tuple(RunEnd(token, Ending(how), *rest) for token, how, *rest in ends)
+        extras["ends"] = tuple(
+            RunEnd(token, Ending(how or "failed"), *rest) for token, how, *rest in ends
+        )
     if "also_awaiting" in extras:
         extras["also_awaiting"] = tuple(extras["also_awaiting"])
     rest = tuple(map(extras.get, _EXTRAS, _DEFAULTS))

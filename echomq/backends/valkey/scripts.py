@@ -184,8 +184,15 @@ class Linker:
             later = self._used_by("\n".join(self._library[name].code for name in stubs), seen)
             inner = self._declare(later, later + stubs)
             outer = {*eager} & {*_NAME.findall(" ".join(self._inlined(c.code) for c in inner))}
-            _check_limit(f"the lazy part of {file}", len(later), _MAX_LOCALS, "locals")
-            _check_limit(f"the lazy part of {file}", len(outer) + 2, _MAX_UPVALUES, "upvalues")
+            # Past Lua's limit, functions that never change are copied in, through one upvalue.
+            fixed = sorted(n for n in outer - lazy if self._library[n].code.startswith("function"))
+            copied = fixed[: _MAX_UPVALUES // 2] if len(outer) + 2 > _MAX_UPVALUES else []
+            where, upvalues = f"the lazy part of {file}", len(outer) - len(copied[1:]) + 2
+            _check_limit(where, len(later) + len(copied), _MAX_LOCALS, "locals")
+            _check_limit(where, upvalues, _MAX_UPVALUES, "upvalues")
+            if names := ", ".join(copied):
+                chunks.append(_Chunk(f"local function copied_in() return {names} end"))
+                inner.insert(0, _Chunk(f"local {names} = copied_in()"))
             chunks += [_Chunk("local function define_lazy()"), *inner, _Chunk("end")]
             stub = "function {0}(...) define_lazy() return {0}(...) end"
             chunks += [_Chunk(stub.format(name)) for name in stubs]
