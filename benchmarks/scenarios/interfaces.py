@@ -1,9 +1,8 @@
-"""The command line's import, the HTTP API and the dashboard's pages, small and ten times larger."""
+"""The command line's import, small and ten times larger, and the HTTP API."""
 
 import json
 import re
 import secrets
-import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ from benchmarks.scenarios.support import expect, timed
 from tools.servers import Server
 
 _ECHOMQ = [sys.executable, "-m", "echomq"]
-_PAGES = ("/", "/jobs", "/dead", "/groups", "/schedules", "/workers")
 _POSTS = 1000
 
 
@@ -33,7 +31,7 @@ def interfaces(server: Server) -> Iterator[Figure]:
             [address, *_] = re.findall(r"http://127\.0\.0\.1:\d+", site.stdout.readline())
             with httpx2.Client(base_url=address, trust_env=False) as client:
                 for lines in (20_000, 200_000):
-                    yield from _import_and_browse(server, client, lines)
+                    yield from _import(server, lines)
                 client.headers["Authorization"] = f"Bearer {token}"
                 job = {"task": "job", "args": [PAYLOAD]}
                 post = partial(client.post, "/api/jobs", json=job)
@@ -43,7 +41,7 @@ def interfaces(server: Server) -> Iterator[Figure]:
             site.terminate()
 
 
-def _import_and_browse(server: Server, client: httpx2.Client, lines: int) -> Iterator[Figure]:
+def _import(server: Server, lines: int) -> Iterator[Figure]:
     server.call("FLUSHALL", "SYNC")
     command = [*_ECHOMQ, "enqueue", "job", "--file", "-", "--url", server.url]
     text = (json.dumps([PAYLOAD]) + "\n") * lines
@@ -51,8 +49,3 @@ def _import_and_browse(server: Server, client: httpx2.Client, lines: int) -> Ite
     with echomq.connect(server.url) as bus:
         expect("the count of imported jobs", bus.queue().counts().pending, lines)
     yield Figure(f"import of {lines:,} lines, with start-up", lines / seconds, "jobs/s")
-
-    def load(page: str) -> float:
-        return statistics.median(timed(lambda: client.get(page).raise_for_status()) for _ in "123")
-
-    yield Figure(f"slowest page, {lines:,} jobs", max(map(load, _PAGES)) * 1e3, "ms")

@@ -36,7 +36,7 @@ def main():
         shop.app.use(server.url)
         shop.stock()
         with working(shop.app, concurrency=32), Site(shop.app) as site, chromium() as browser:
-            page = browser.new_page(viewport={"width": 1200, "height": 806})
+            page = browser.new_page(viewport={"width": 1200, "height": 850})
             trade(SECONDS)
             page.goto(site.url)
             page.screenshot(path=IMAGE)

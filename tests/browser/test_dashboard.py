@@ -35,6 +35,14 @@ def test_the_flow_leads_to_the_job_that_failed(page, jobs):
     expect(page.get_by_role("region", name="Arguments")).to_contain_text("'apac'")
 
 
+def test_jobs_that_died_of_a_dependency_lead_to_it_and_offer_no_replay(page, jobs):
+    page.goto("/dead")
+    row = page.get_by_role("row", name="dependency <id> failed")
+    expect(row.locator(".button")).to_have_text(["List", "Cause"])
+    row.get_by_role("link", name="Cause").click()
+    expect(page.get_by_role("region", name="Held up by")).to_contain_text("reports.extract")
+
+
 def test_a_job_is_found_and_cancelled_by_keyboard_alone(page, app):
     handle = shop.refund.enqueue(1)
     page.goto("/")
