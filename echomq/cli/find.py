@@ -60,7 +60,8 @@ def find(
     if task := criteria["task"] and criteria["task"].strip():
         criteria["task"] = task
     # A change takes a name only whole or by its end, so that it cannot reach other tasks.
-    where = inspection.with_task(Filter(), task, chosen) if task and not cancel + replay else None
+    is_list = task and not cancel + replay
+    where = inspection.with_task(Filter(), task, chosen, by_end=True) if is_list else None
     criteria["queue"] = [queue.name for queue in chosen]
     search = Search(session.app, cast("Criteria", criteria), where)
     if cancel or replay:

@@ -14,7 +14,6 @@ from echomq.cli.enqueue import json_value
 from echomq.cli.session import Session, job_queue_option, no_such_job, operation, views
 from echomq.ids import validate
 from echomq.inspection import Change
-from echomq.model import State
 from echomq.queue import Queue
 
 
@@ -56,33 +55,14 @@ def _each(
         sys.exit(Exit.NO)
 
 
-def _is_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty()
-
-
-def _confirmed(queue: Queue, id: str, verb: str, yes: bool) -> State | None:
-    """At a terminal, ask before doing more harm than the command says. Gives the state shown."""
-    if yes or not _is_terminal() or not (job := queue.get(id)):
-        return None
-    harms = [inspection.dependants_of(queue, job).warning]
-    harms += ["it can then never be replayed"] * (verb == "Cancel" and job.state is State.DEAD)
-    if not (harm := ", and ".join(filter(None, harms))):
-        return None
-    if not click.confirm(f"{verb} {id}, which is {job.state}? If so, {harm}", err=True):
-        raise Failure(f"{id} is left as it was")
-    return job.state
-
-
 def replay_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
     _each(session, ids, queue, inspection.replay_job)
 
 
-def cancel_ids(
-    session: Session, ids: Sequence[str], queue: str | None, flow: bool, yes: bool
-) -> None:
+def cancel_ids(session: Session, ids: Sequence[str], queue: str | None, flow: bool) -> None:
     def one(found: Queue, id: str) -> Change:
         if not flow:
-            return inspection.cancel_job(found, id, _confirmed(found, id, "Cancel", yes))
+            return inspection.cancel_job(found, id)
         if not session.app.handle(id, found.name).cancel(flow=True):
             return Change(False, "has already finished")
         return Change(True, "is cancelled, with what was left of its flow")
@@ -90,11 +70,8 @@ def cancel_ids(
     _each(session, ids, queue, one)
 
 
-def remove_ids(session: Session, ids: Sequence[str], queue: str | None, yes: bool) -> None:
-    def one(found: Queue, id: str) -> Change:
-        return inspection.remove_job(found, id, _confirmed(found, id, "Remove", yes))
-
-    _each(session, ids, queue, one)
+def remove_ids(session: Session, ids: Sequence[str], queue: str | None) -> None:
+    _each(session, ids, queue, inspection.remove_job)
 
 
 @operation()

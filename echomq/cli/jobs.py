@@ -60,7 +60,8 @@ def jobs(
 ) -> None:
     """List jobs: the dead first, the newest of them on top."""
     chosen = session.queues(queues)
-    where = inspection.with_search(inspection.with_task(where, where.task, chosen), search, chosen)
+    where = inspection.with_task(where, where.task, chosen, by_end=True)
+    where = inspection.with_search(where, search, chosen)
     if by_error:
         if cursor or {*states} - {"dead"}:
             raise InvalidInput("--by-error counts dead jobs, and takes no other state or --cursor")
@@ -156,7 +157,7 @@ def cancel(
     """Cancel jobs, or ask running ones to stop, by id or by filter."""
     _ids_or_filter(ids, where, states)
     if ids:
-        return cancel_ids(session, ids, queue, flow, yes)
+        return cancel_ids(session, ids, queue, flow)
     if flow:
         raise InvalidInput("--flow needs ids")
     _change_matching(session, Action.CANCEL, queue, states, where, yes)
@@ -179,5 +180,5 @@ def remove(
     """Delete jobs in any state, by id or by filter."""
     _ids_or_filter(ids, where, states)
     if ids:
-        return remove_ids(session, ids, queue, yes)
+        return remove_ids(session, ids, queue)
     _change_matching(session, Action.REMOVE, queue, states, where, yes)

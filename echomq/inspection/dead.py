@@ -1,7 +1,8 @@
 """Dead jobs, counted by kind of error.
 
 Counting reads every dead job, so a `DeadCounter` keeps its counts, in buckets of time. A bucket in
-the past can only lose jobs, so its size tells whether it has to be read again.
+the past can only lose jobs, so its size tells whether it has to be read again. But the error of a
+job that died of a dependency changes when that is replayed, so each count looks at some causes too.
 """
 
 from __future__ import annotations
@@ -16,13 +17,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from echomq import model
-from echomq.inspection.indexes import with_payloads
+from echomq.inspection.indexes import cause_id, causes_of, with_cause, with_payloads
 from echomq.inspection.previews import task_of
 from echomq.model import State
 from echomq.model.job import FOREVER, moment
 from echomq.model.search import Brief, Position
 from echomq.model.tuning import SCAN_BATCH
 from echomq.queue import Queue
+from echomq.queue.dependencies import current_causes
+from echomq.styles import BLOCKING, block
 from echomq.tasks.error_kinds import error_kind
 from echomq.tasks.filters import ANY, Filter
 
@@ -31,6 +34,7 @@ __all__ = ["DeadCounter", "DeadJobs", "ErrorGroup", "dead_by_error"]
 _BUCKET = 1000  # Jobs.
 _SMALL = 50  # A smaller bucket is read again with its neighbour, so that buckets stay few.
 _BUCKET_BYTES = 8 << 20
+_CAUSES = 500  # About how many one count looks at again.
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class _Bucket:
     size: int = 0  # Of the entries that were read.
     tallies: dict[str, _Tally] = field(default_factory=dict)
     is_past: bool = True
+    causes: dict[str, int] = field(default_factory=dict)  # By id, the hash of the text counted.
+    checked: int = 0  # The number of the count that last looked at them.
 
     def add(self, job: Brief, task: str | None) -> None:
         """Jobs come newest first."""
@@ -148,12 +154,14 @@ class _QueueCounts:
         end = self.buckets[n + 1].start if n + 1 < len(self.buckets) else FOREVER
         bucket, newest, read = _Bucket(unread.start), None, 0
         oldest = end
-        for score, job, payload in self._entries(unread.start, end):
+        for score, job, payload, cause in self._entries(unread.start, end):
             if (bucket.size >= limit or read >= _BUCKET_BYTES) and score < oldest:
                 bucket.start = oldest  # Jobs that died together stay together.
                 break
             newest, oldest, read = newest or score, score, read + len(payload)
             bucket.size += 1
+            if job and cause:
+                bucket.causes[cause] = hash(job.last_error)
             if job and self._fits(job, payload):
                 bucket.add(job, task_of(payload))
         else:
@@ -164,16 +172,19 @@ class _QueueCounts:
         self._count(bucket, 1)
         return bucket.size
 
-    def _entries(self, start: int, end: int) -> Iterator[tuple[int, Brief | None, bytes]]:
+    def _entries(self, start: int, end: int) -> Iterator[tuple[int, Brief | None, bytes, str]]:
+        """Each score, its job, the payload, and the id of its cause if that is still stored."""
         queue, size = self._queue, _SMALL * 2
         position: Position | None = (end, b"")
         while position:
             page = queue.backend.run(queue.name, model.Range(State.DEAD, position, True, size))
             entries = [(p[0], job) for p, job in page.entries if p != position and p[0] >= start]
             long = with_payloads(queue, [job.id for _, job in entries if job and not job.payload])
+            causes = causes_of(queue, (job for _, job in entries))
             for score, job in entries:
                 whole = next(long) if job and not job.payload else job
-                yield score, job, whole.payload if whole else b""
+                cause = id if (id := cause_id(job)) in causes else ""
+                yield score, with_cause(job, causes), whole.payload if whole else b"", cause
             position = page.last if page.last and page.last[0] >= start else None
             size = min(size * 5, SCAN_BATCH - _SMALL + 2)  # So that three commands fill a bucket.
 
@@ -184,6 +195,7 @@ class DeadCounter:
     def __init__(self, where: Filter = ANY) -> None:
         self._where, self._lock = where, threading.Lock()
         self._queues: dict[str, _QueueCounts] = {}
+        self._counts = 0
 
     def count(
         self,
@@ -199,6 +211,7 @@ class DeadCounter:
         """
         with self._lock:
             deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+            self._check_causes(queues)
             for queue in queues:
                 self._queues.setdefault(queue.name, _QueueCounts(queue, self._where)).check()
             chosen = {queue.name: self._queues[queue.name] for queue in queues}
@@ -210,6 +223,19 @@ class DeadCounter:
                 if time.monotonic() >= deadline:
                     break
             return _summary(chosen, limit)
+
+    def _check_causes(self, queues: Sequence[Queue]) -> None:
+        """Have a bucket read again if one of its causes has changed. They take turns."""
+        self._counts += 1
+        known = (self._queues[queue.name] for queue in queues if queue.name in self._queues)
+        buckets = [bucket for each in known for bucket in each.buckets if bucket.causes]
+        left = _CAUSES
+        for bucket in sorted(buckets, key=lambda bucket: bucket.checked):
+            causes = block(current_causes(BLOCKING, queues[0].backend, bucket.causes))
+            bucket.is_past &= bucket.causes == {id: hash(text) for id, text in causes.items()}
+            bucket.checked, left = self._counts, left - len(bucket.causes) - _SMALL
+            if left <= 0:
+                break
 
 
 def _summary(queues: dict[str, _QueueCounts], limit: int | None) -> DeadJobs:

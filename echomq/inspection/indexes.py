@@ -19,9 +19,11 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Literal, TypeVar
+
+import msgspec
 
 from echomq import model
 from echomq.model import Job, State
@@ -29,7 +31,8 @@ from echomq.model.job import FINISHED, FOREVER, KEPT
 from echomq.model.search import Brief, Position
 from echomq.model.tuning import MAX_KEEPS, SCAN_BATCH
 from echomq.queue import Queue, validation
-from echomq.styles import BLOCKING, iterate
+from echomq.queue.dependencies import current_causes, named_in
+from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks.filters import ABOVE_ALL, Filter, first_id_at
 
 R = TypeVar("R")
@@ -47,6 +50,22 @@ _COMMAND = 25  # What a round trip costs, in jobs read.
 def with_payloads(queue: Queue, ids: Sequence[str]) -> Iterator[Job | None]:
     """Lazily, so that a caller that has seen enough reads no more."""
     return iterate(queue.fetch(BLOCKING, ids, payloads=True, results=False))
+
+
+def cause_id(job: Job | Brief | None) -> str:
+    """That of the dependency that a job died of, as it was stored. Else empty."""
+    error = job.last_error if job and job.state is State.DEAD else None
+    return "".join(named_in(error)) if error and error.startswith("dependency ") else ""
+
+
+def causes_of(queue: Queue, jobs: Iterable[Job | Brief | None]) -> dict[str, str]:
+    """By `cause_id`, the errors that these jobs have now. They may be on any queue of its bus."""
+    return block(current_causes(BLOCKING, queue.backend, filter(None, map(cause_id, jobs))))
+
+
+def with_cause(job: Brief | None, causes: dict[str, str]) -> Brief | None:
+    cause = causes.get(cause_id(job)) if causes else None
+    return msgspec.structs.replace(job, last_error=cause) if job and cause else job
 
 
 def sections(state: State) -> tuple[Section, ...]:
@@ -188,6 +207,9 @@ class Reader:
         The payload is None if there was no job. Long ones are read lazily, and only if needed.
         """
         where, long = self._where, defaultdict(list)
+        if entries and (where.error or where.kind or where.search):
+            causes = causes_of(self.queues[entries[0][0][2]], (job for _, job in entries))
+            entries = [(place, with_cause(job, causes)) for place, job in entries]
         fits = [bool(job and where.accepts_row(job)) for _, job in entries]
         for (place, job), is_fit in zip(entries, fits, strict=True):
             if job and is_fit and not job.payload and where.reads_payloads:

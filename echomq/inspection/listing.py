@@ -9,13 +9,12 @@ from datetime import UTC, datetime
 
 from echomq import ids, model
 from echomq.inspection import previews
-from echomq.inspection.indexes import with_payloads
+from echomq.inspection.indexes import cause_id, causes_of, with_payloads
 from echomq.inspection.walk import Found, Walk
 from echomq.model import Job, State, Verdict
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Bus, Queue, validation
 from echomq.queue.batching import chunks
-from echomq.queue.dependencies import without_stale_causes
 from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks import bulk
 from echomq.tasks.bulk import Action, Match, Report
@@ -155,9 +154,11 @@ def _rows(walk: Walk, found: list[Found]) -> list[JobRow]:
     kept = [(e.queue, job) for e, job in pairs if job and job.state is e.job.state]
     if not kept:
         return []
-    backend = walk.reader.queues[kept[0][0]].backend
-    jobs = block(without_stale_causes(BLOCKING, backend, [job for _, job in kept]))
-    return [JobRow.of(name, job) for (name, _), job in zip(kept, jobs, strict=True)]
+    causes = causes_of(walk.reader.queues[kept[0][0]], (job for _, job in kept))
+    return [
+        JobRow.of(name, job._replace(last_error=causes.get(cause_id(job), job.last_error)))
+        for name, job in kept
+    ]
 
 
 @dataclass(frozen=True)

@@ -55,18 +55,23 @@ def task_names(queues: Sequence[Queue]) -> list[str]:
     return sorted({name for queue in queues for name in task_totals(queue) if name})
 
 
-def with_task(where: Filter, typed: str | None, queues: Sequence[Queue]) -> Filter:
-    """Any part of a name, in any case. But a task's full name, or one in quotes, means only it."""
+def with_task(
+    where: Filter, typed: str | None, queues: Sequence[Queue], *, by_end: bool = False
+) -> Filter:
+    """Any part of a name, in any case. But a task's full name, or one in quotes, means only it.
+
+    With `by_end`, so does a name's end after a dot, as it does for a command that changes jobs.
+    """
     if not (name := (typed or "").strip()):
         return where
     if len(name) > 2 and name[0] == name[-1] == '"':
         return replace(where, task=name[1:-1], task_match="whole")
-    whole = Filter(task=name, task_match="whole")
+    exact = Filter(task=name, task_match="end" if by_end else "whole")
     # A task is not counted until it has run, nor by workers of release 0.1.0.
-    is_whole = name in task_names(queues) or (
-        "." in name and Walk(queues, [*State], whole, together=True).take(1, _GLANCE)
+    is_exact = any(map(exact.accepts_task, task_names(queues))) or (
+        (by_end or "." in name) and Walk(queues, [*State], exact, together=True).take(1, _GLANCE)
     )
-    return replace(where, task=name, task_match="whole" if is_whole else "part")
+    return replace(where, task=name, task_match=exact.task_match if is_exact else "part")
 
 
 def with_search(where: Filter, typed: str | None, queues: Sequence[Queue]) -> Filter:

@@ -14,7 +14,7 @@ from itertools import filterfalse, islice
 
 from echomq import model
 from echomq.backends.base import REGISTRY, Backend, Queues
-from echomq.ids import node_of
+from echomq.ids import is_valid, node_of
 from echomq.model import Job, Side, State
 from echomq.model.job import FINISHED
 from echomq.model.lifecycle import cause_text
@@ -134,25 +134,27 @@ class Dependencies:
 
 def named_in(cause: str | None) -> list[str]:
     """The id, if there is one, in what a job died of."""
-    return re.findall(r"^dependency (JOB\w{11}) ", cause or "")
+    return [*filter(is_valid, re.findall(r"^dependency (JOB\w{11}) ", cause or ""))]
 
 
-async def without_stale_causes(style: Style, backend: Backend, jobs: list[Job]) -> list[Job]:
-    """For a list, which cannot search each job's flow: a cause that was replayed is left out."""
-    named = {id for job in jobs if job.stranded for id in named_in(job.last_error)}
-    if not named:
-        return jobs
+async def current_causes(style: Style, backend: Backend, ids: Iterable[str]) -> dict[str, str]:
+    """By the id in a stored cause, what its dependants are dead of now, if it is still stored.
+
+    It is for lists, which cannot search each job's flow: a cause that was replayed is left unnamed.
+    """
+    if not (named := {*ids}):
+        return {}
     queues = {n: name for name, n in (await backend.send(style, REGISTRY, Queues())).items()}
-    keys = [(queues[node_of(id)], id) for id in named if node_of(id) in queues]
-    rows = await LinkReader(style, backend).rows(keys)
-    broken = (State.DEAD, State.CANCELLED)
-    stale = {id for (_, id), row in rows.items() if row and row.state not in broken}
-    return [
-        job._replace(last_error=UNNAMED_CAUSE)
-        if job.stranded and stale.intersection(named_in(job.last_error))
-        else job
-        for job in jobs
-    ]
+    reader = LinkReader(style, backend)
+    reader.rows_left = len(named)
+    rows = await reader.rows((queues[node_of(id)], id) for id in named if node_of(id) in queues)
+    return {
+        id: cause_text(job, job.state)
+        if job.state in (State.DEAD, State.CANCELLED) and not job.stranded
+        else UNNAMED_CAUSE
+        for (_, id), job in rows.items()
+        if job
+    }
 
 
 async def read_cause(style: Style, backend: Backend, queue: str, job: Job) -> str:

@@ -80,7 +80,8 @@ class Filter:
             return False
         if self._error.search(job.last_error):
             return True
-        return self.error.casefold() in error_kind(job.last_error).casefold()
+        # Only with its bracket, or "email" would choose every error that has an address in it.
+        return "<" in self.error and self.error.casefold() in error_kind(job.last_error).casefold()
 
     def accepts_payload(self, job: Job | Brief, payload: bytes) -> bool:
         """The rest."""

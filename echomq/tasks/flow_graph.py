@@ -96,6 +96,11 @@ async def cancel_flow(style: Style, bus: Bus, queue: str, id: str) -> int:
     return cancelled
 
 
+async def parents_of(style: Style, bus: Bus, keys: list[Key]) -> dict[Key, list[Key]]:
+    """What each of some jobs depends on directly, if on anything."""
+    return await _read_parents(style, bus, await read_jobs(style, bus, keys, results=False))
+
+
 async def dependants_first(style: Style, bus: Bus, keys: list[Key]) -> list[list[Key]]:
     """Some jobs in layers, each before those of them that it depends on."""
     jobs = await read_jobs(style, bus, keys, results=False)

@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from echomq import Worker, current
 from echomq.inspection.listing import SCAN_JOBS
 from tests.inspection.support import bury
 
@@ -73,3 +74,21 @@ def test_a_search_shows_what_it_finds_and_can_stop_and_go_on(page, app):
     expect(page.locator("#reach")).to_have_text("The search is complete.")
     expect(page.locator("tbody .pill")).to_have_count(2)
     expect(page.locator("tbody .cancelled")).to_have_count(1)
+
+
+def test_dependants_are_cancelled_first_over_all_the_batches(page, app):
+    @app.task(name="child")
+    async def child(n: int):
+        await current().await_for("go")
+
+    @app.task(name="parent")
+    def parent():  # It is older than the jobs that it depends on.
+        current().gather("children", map(child.prepare, range(1001)))
+
+    parent.enqueue()
+    Worker(app).run(burst=True)
+    page.goto("/jobs?state=blocked")
+    page.get_by_role("link", name="Cancel all").click()
+    page.get_by_role("button", name="Cancel 1,002 jobs").click()
+    expect(page.locator("#headline")).to_have_text("Cancelled 1,002 of 1,002 jobs.")
+    assert app.queue().counts().dead == 0

@@ -49,3 +49,12 @@ def test_cancel_and_remove_ask_with_the_number(cli, app):
     assert queue.counts().dead == 2
     for line in ("remove", "cancel -y", "remove -g '' -y", "cancel -g g --flow"):
         cli(line, code=2)
+
+
+def test_a_list_has_just_the_jobs_that_a_change_with_its_task_would_take(cli, app):
+    for name in ("send", "shop.send", "shop.resend", "shop.bill", "shop.bill_all"):
+        app.task(lambda: None, name=name).enqueue()
+    for typed, tasks in (("send", {"send", "shop.send"}), ("bill", {"shop.bill"})):
+        for command in ("jobs", "find"):
+            assert {job["task"] for job in cli.json(f"{command} -t {typed}")["jobs"]} == tasks
+        assert cli.json(f"remove -y -t {typed}")["removed"] == len(tasks)

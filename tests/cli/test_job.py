@@ -1,7 +1,6 @@
 import pytest
 
 from echomq import Worker, current
-from echomq.cli import job as commands
 from tests.inspection.support import kill_next
 
 
@@ -23,13 +22,9 @@ def test_a_flow_shows_its_cause_its_counts_and_pages(cli, queue, flow):
 
 
 @pytest.mark.parametrize("verb", ["cancel", "remove"])
-def test_a_terminal_is_asked_before_dependants_die(cli, queue, flow, monkeypatch, verb):
-    monkeypatch.setattr(commands, "_is_terminal", lambda: True)
-    assert "1 job that depends on it will die" in cli(verb, flow[0].id, input="n\n", code=1).stderr
-    assert queue.counts().dead == 0
-    assert "will die" in cli(verb, flow[0].id, input="y\n").stdout
+def test_a_change_by_id_says_how_many_dependants_die(cli, queue, flow, verb):
+    assert "1 job that depends on it will die" in cli(verb, flow[0].id).stdout
     assert queue.counts().dead == 1
-    assert cli(verb, flow[-1].id, "--yes").stderr == ""
 
 
 def test_a_job_shows_its_runs_and_its_stream(cli, app, queue):

@@ -59,3 +59,11 @@ def test_a_file_shows_a_progress_bar_and_keeps_standard_output_for_ids(cli, term
     process = cli.start(f"enqueue t -f {file}", ENV, stdout=subprocess.PIPE, stderr=terminal.device)
     terminal.expect("1000/1000")
     assert len(process.communicate()[0].split()) == 1000
+
+
+@pytest.mark.parametrize("verb", ["cancel", "remove"])
+def test_a_script_that_names_ids_is_not_stopped_by_a_question(cli, app, echo, terminal, verb):
+    first = echo.prepare(1)
+    id = app.enqueue_many([first, echo.using(after=first).prepare(2)])[0].id
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.device)
+    assert cli.start(f"{verb} {id}", ENV, **streams).wait(10) == 0

@@ -17,7 +17,9 @@ from echomq.inspection.listing import SCAN_JOBS
 from echomq.model import State
 from echomq.model.job import moment
 from echomq.queue import Bus, Queue, validation
+from echomq.styles import BLOCKING, block
 from echomq.tasks.bulk import REASONS
+from echomq.tasks.flow_graph import parents_of
 from echomq.web.pages.common import ROWS
 from echomq.web.rendering import PageRequest
 from echomq.wording import many
@@ -153,6 +155,11 @@ def change(request: PageRequest) -> Response:
     action, matches = _action(request), _read_matches(request.query.get("jobs", "").split())
     if unknown := {match.queue for match in matches} - {*request.bus.queue_names()}:
         raise HTTPException(404, f"There is no queue named {min(unknown)}.")
+    if "parents" in request.query:  # So that a script can put its batches in order.
+        found = block(parents_of(BLOCKING, request.bus, [(m.queue, m.id) for m in matches]))
+        return JSONResponse(
+            {f"{id}:{name}": [f"{i}:{q}" for q, i in keys] for (name, id), keys in found.items()}
+        )
     report = Report()
     for step in inspection.change(request.bus, action, matches):
         report.add(step)

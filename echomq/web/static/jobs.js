@@ -83,6 +83,21 @@ function start() {
 addEventListener("refreshed", start);
 start();
 
+// Each job comes before those that it depends on, so that none dies of a dependency or is started.
+function dependantsFirst(keys, parents) {
+  const waiting = new Map(keys.map((key) => [key, 0]));
+  const among = (key) => (parents[key] ?? []).filter((parent) => waiting.has(parent));
+  for (const parent of keys.flatMap(among)) waiting.set(parent, waiting.get(parent) + 1);
+  const order = keys.filter((key) => !waiting.get(key));
+  for (const key of order) {
+    for (const parent of among(key)) {
+      waiting.set(parent, waiting.get(parent) - 1);
+      if (!waiting.get(parent)) order.push(parent);
+    }
+  }
+  return order;
+}
+
 // A bulk action holds the ids that it counted, and posts those and no others.
 function driveBulk(form) {
   const [headline, bar, go, stop] = ["#headline", "progress", "#go", "#stop"].map((part) => find(part, form));
@@ -137,21 +152,33 @@ function driveBulk(form) {
     offer(`${verb} ${many(jobs.size)}`);
   }
 
-  async function change() {
-    // Oldest first, but blocked jobs before those and newest first, so that none dies of a dependency.
-    if (!order) {
-      const { true: blocked = [], false: others = [] } = Object.groupBy([...jobs.values()].sort(), (job) => job.startsWith(":blocked:", 14));
-      order = [...blocked.reverse(), ...others];
+  async function post(fields) {
+    return JSON.parse(await ask(form.getAttribute("action"), { method: "POST", body: new URLSearchParams(fields) }));
+  }
+
+  // Blocked jobs come first, and the others oldest first. The server orders each batch itself.
+  async function putInOrder() {
+    const { true: blocked = [], false: others = [] } = Object.groupBy([...jobs.keys()].sort(), (key) => jobs.get(key).startsWith(":blocked:", 14));
+    const parents = {};
+    for (let n = 0; blocked.length > AT_ONCE && n < blocked.length; n += AT_ONCE) {
+      headline.textContent = `Reading dependencies: ${number(n)} of ${many(blocked.length)}.`;
+      Object.assign(parents, await post({ parents: 1, jobs: blocked.slice(n, n + AT_ONCE).map((key) => jobs.get(key)).join(" ") }));
+      if (isStopped) return;
     }
-    const progress = () => `${done} ${number(changed)} of ${many(order.length)}.`;
+    order = [...dependantsFirst(blocked, parents), ...others].map((key) => jobs.get(key));
+  }
+
+  async function change() {
+    const progress = () => `${done} ${number(changed)} of ${many(jobs.size)}.`;
     const warn = (event) => event.preventDefault();
     addEventListener("beforeunload", warn);
     find("#advice").hidden = true;
-    bar.value = sent / order.length;
+    bar.value = sent / jobs.size;
     const early = await repeat(async () => {
+      if (!order) await putInOrder();
+      if (isStopped) return true;
       const batch = order.slice(sent, sent + AT_ONCE);
-      const body = new URLSearchParams({ step: 1, jobs: batch.join(" ") });
-      const report = JSON.parse(await ask(form.getAttribute("action"), { method: "POST", body }));
+      const report = await post({ step: 1, jobs: batch.join(" ") });
       sent += batch.length;
       changed += report.changed;
       add(notes, report.notes);
@@ -160,7 +187,7 @@ function driveBulk(form) {
       return sent < order.length;
     });
     removeEventListener("beforeunload", warn);
-    const left = order.length - sent;
+    const left = jobs.size - sent;
     const lines = [...notes].filter(([, n]) => n).map(([text, n]) => `${number(n)} ${text}.`);
     if (left) lines.push(`${number(left)} not done${early === "Stopped." ? "" : ", or not confirmed"}.`);
     find("#notes").replaceChildren(...lines.map((line) => Object.assign(document.createElement("li"), { textContent: line })));
