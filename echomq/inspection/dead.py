@@ -183,7 +183,7 @@ class _QueueCounts:
             causes = causes_of(queue, (job for _, job in entries))
             for score, job in entries:
                 whole = next(long) if job and not job.payload else job
-                cause = id if (id := cause_id(job)) in causes else ""
+                cause = cause_id(job) if cause_id(job) in causes else ""
                 yield score, with_cause(job, causes), whole.payload if whole else b"", cause
             position = page.last if page.last and page.last[0] >= start else None
             size = min(size * 5, SCAN_BATCH - _SMALL + 2)  # So that three commands fill a bucket.

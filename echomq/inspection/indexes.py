@@ -68,6 +68,12 @@ def with_cause(job: Brief | None, causes: dict[str, str]) -> Brief | None:
     return msgspec.structs.replace(job, last_error=cause) if job and cause else job
 
 
+def tag_ends(tag: tuple[str, str]) -> tuple[Position, Position]:
+    """Between which a tag's jobs are in the index of tags."""
+    prefix = "\0".join((*tag, "")).encode()
+    return (0, prefix), (0, prefix + ABOVE_ALL.encode())
+
+
 def sections(state: State) -> tuple[Section, ...]:
     if state in KEPT or state is State.ACTIVE:
         return "timed", "rest"
@@ -119,9 +125,7 @@ class Reader:
         self, name: str, state: State | None, section: Section, start: Position, down: bool
     ) -> list[Iterator[Entry]]:
         if section == "tags" or state is None:
-            prefix = "\0".join((*self._where.tags[0], "")).encode()
-            ends = (0, prefix), (0, prefix + ABOVE_ALL.encode())
-            return [self._range(name, "tags", start, down, ends)]
+            return [self._range(name, "tags", start, down, tag_ends(self._where.tags[0]))]
         if state is State.PENDING:
             return [self._range(name, state if section == "index" else section, start, down)]
         times = (self._since, b""), (self._until - 1, b"\xff")
@@ -201,7 +205,9 @@ class Reader:
         self.cost += _COMMAND
         return self.queues[name].backend.run(name, command)
 
-    def judge(self, entries: Sequence[Entry]) -> Iterator[tuple[Place, Brief | None, bytes | None]]:
+    def filtered(
+        self, entries: Sequence[Entry]
+    ) -> Iterator[tuple[Place, Brief | None, bytes | None]]:
         """Each place, its job if that fits the filter, and its payload as far as that was read.
 
         The payload is None if there was no job. Long ones are read lazily, and only if needed.

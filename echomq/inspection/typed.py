@@ -10,18 +10,19 @@ from datetime import UTC, datetime, timedelta
 
 from echomq import model
 from echomq.errors import InvalidInput
+from echomq.inspection.indexes import tag_ends
 from echomq.inspection.tasks import task_totals
 from echomq.inspection.walk import Walk
 from echomq.model import State
 from echomq.queue import Queue, validation
-from echomq.tasks.filters import ABOVE_ALL, MAX_TEXT, Filter, as_pair
+from echomq.tasks.filters import MAX_TEXT, Filter, as_pair
 from echomq.wording import UNITS
 
 __all__ = ["parse_age", "parse_bound", "task_names", "with_search", "with_task"]
 
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+?)s??(?: ago)?")
 _SECONDS = dict(UNITS, w=604_800, week=604_800, day=86_400, hour=3600, minute=60, m=60, second=1)
-_GLANCE = 700  # Jobs among which to look for a task that has no counts.
+_SAMPLED = 700  # Jobs among which to look for a task that has no counts.
 _LONGEST_AGE = 50 * 365 * 86_400
 
 
@@ -69,7 +70,7 @@ def with_task(
     exact = Filter(task=name, task_match="end" if by_end else "whole")
     # A task is not counted until it has run, nor by workers of release 0.1.0.
     is_exact = any(map(exact.accepts_task, task_names(queues))) or (
-        (by_end or "." in name) and Walk(queues, [*State], exact, together=True).take(1, _GLANCE)
+        (by_end or "." in name) and Walk(queues, [*State], exact, together=True).take(1, _SAMPLED)
     )
     return replace(where, task=name, task_match=exact.task_match if is_exact else "part")
 
@@ -89,7 +90,7 @@ def with_search(where: Filter, typed: str | None, queues: Sequence[Queue]) -> Fi
 
 
 def _is_used(tag: tuple[str, str], queues: Sequence[Queue]) -> bool:
-    prefix = "\0".join((*tag, "")).encode()
-    command = model.Range("tags", (0, prefix + ABOVE_ALL.encode()), True, 1)
+    low, high = tag_ends(tag)
+    command = model.Range("tags", high, True, 1)
     pages = (queue.backend.run(queue.name, command) for queue in queues)
-    return any(page.last and page.last[1].startswith(prefix) for page in pages)
+    return any(page.last and page.last >= low for page in pages)

@@ -20,7 +20,7 @@ from echomq.queue import Queue, validation
 from echomq.tasks.filters import Filter
 
 SCAN_BYTES = 32 << 20
-_JUDGED_AT_ONCE = 64
+_FILTERED_AT_ONCE = 64
 _SKIPPED = 100  # What passing over a batch of other keeps costs, in jobs read.
 
 _Score = Annotated[int, msgspec.Meta(ge=-FOREVER, le=FOREVER)]
@@ -31,12 +31,12 @@ class Found(NamedTuple):
     job: Brief
     queue: str
     payload: bytes  # Empty if it is long, and the filter had no need of it.
-    lane: int
+    part: int
     place: Place
 
 
 @dataclass
-class _Lane:
+class _Part:
     """One section of one state, and how far it has been read."""
 
     number: int
@@ -71,8 +71,8 @@ class Walk:
             self._all = [(state, section) for state in states for section in sections(state)]
         self.backwards, places = self._decode(cursor)
         self._start = places[0]
-        lanes = (_Lane(n, *self._all[n], after) for n, after in places)
-        self._lanes = deque(lane for lane in lanes if not lane.state or self.sizes[lane.state])
+        parts = (_Part(n, *self._all[n], after) for n, after in places)
+        self._parts = deque(part for part in parts if not part.state or self.sizes[part.state])
 
     def _decode(self, cursor: str | None) -> _Cursor:
         if cursor is None:
@@ -90,12 +90,12 @@ class Walk:
     @property
     def cursor(self) -> str | None:
         """Where to go on from. None at the end."""
-        places = [(lane.number, lane.after) for lane in self._lanes]
+        places = [(part.number, part.after) for part in self._parts]
         return _encode((self.backwards, places)) if places else None
 
     def turn(self, found: Found | None) -> str | None:
         """A cursor for what lies the other way from a job or, with none, from the start."""
-        number, place = (found.lane, found.place) if found else self._start
+        number, place = (found.part, found.place) if found else self._start
         if place and not found:  # The job at the start belongs to that way, so start past it.
             place = place[0], place[1], "" if self._is_down(number) else "\U0010ffff"
         later = range(number + 1, len(self._all))
@@ -110,24 +110,24 @@ class Walk:
         """Up to `limit` more jobs that fit, from among about the next `scan` jobs or 32 MiB."""
         found: list[Found] = []
         self._left, self._bytes, began = scan, SCAN_BYTES, self.reader.cost
-        while self._lanes and len(found) < limit and min(self._left, self._bytes) > 0:
-            # Each lane's first turn is short, so that all are soon looked at.
-            share = len(self._lanes) if self.together and not self._lanes[0].after else 1
-            room, lane = limit - len(found), self._lanes.popleft()
-            if self._read(lane, found, min(-(-limit // share), room), max(scan // share, 1)):
-                self._lanes.insert(len(self._lanes) if self.together else 0, lane)
+        while self._parts and len(found) < limit and min(self._left, self._bytes) > 0:
+            # Each part's first turn is short, so that all are soon looked at.
+            share = len(self._parts) if self.together and not self._parts[0].after else 1
+            room, part = limit - len(found), self._parts.popleft()
+            if self._read(part, found, min(-(-limit // share), room), max(scan // share, 1)):
+                self._parts.insert(len(self._parts) if self.together else 0, part)
             if self.together and self.reader.cost - began >= scan:
                 return found
-        while self._lanes and not self.together and not self._has_more(self._lanes[0]):
-            self._lanes.popleft()  # So that the last page has no cursor.
+        while self._parts and not self.together and not self._has_more(self._parts[0]):
+            self._parts.popleft()  # So that the last page has no cursor.
         return found
 
-    def _read(self, lane: _Lane, found: list[Found], limit: int, scan: int) -> bool:
-        """Add to `found`, and say whether the lane may have more."""
+    def _read(self, part: _Part, found: list[Found], limit: int, scan: int) -> bool:
+        """Add to `found`, and say whether the part may have more."""
         full, stop = len(found) + limit, max(self._left - scan, 0)
         skips = self.reader.skips
-        for place, job, payload in self._entries(lane):
-            lane.after = place
+        for place, job, payload in self._entries(part):
+            part.after = place
             if payload is None:
                 self._left -= 1 + (self.reader.skips - skips) * _SKIPPED
                 skips = self.reader.skips
@@ -136,23 +136,23 @@ class Walk:
                 self._bytes -= len(payload) or (job.size if job else 0)
                 self.scanned += 1
                 if job and job.state in self._states:
-                    found.append(Found(job, place[2], payload, lane.number, place))
+                    found.append(Found(job, place[2], payload, part.number, place))
             if len(found) >= full or self._left <= stop or self._bytes <= 0:
                 return True
         return False
 
-    def _has_more(self, lane: _Lane) -> bool:
-        entries = self._entries(lane)
+    def _has_more(self, part: _Part) -> bool:
+        entries = self._entries(part)
         if first := next(entries, None):
-            lane.entries = chain([first], entries)
+            part.entries = chain([first], entries)
         return bool(first)
 
-    def _entries(self, lane: _Lane) -> Iterator[tuple[Place, Brief | None, bytes | None]]:
-        if lane.entries is None:
-            backwards = self.backwards or (self.together and lane.state is State.PENDING)
-            entries = self.reader.read(lane.state, lane.section, lane.after, backwards)
-            lane.entries = chain.from_iterable(map(self.reader.judge, _batches(entries)))
-        return lane.entries
+    def _entries(self, part: _Part) -> Iterator[tuple[Place, Brief | None, bytes | None]]:
+        if part.entries is None:
+            backwards = self.backwards or (self.together and part.state is State.PENDING)
+            entries = self.reader.read(part.state, part.section, part.after, backwards)
+            part.entries = chain.from_iterable(map(self.reader.filtered, _batches(entries)))
+        return part.entries
 
 
 def _batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
@@ -160,7 +160,7 @@ def _batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
     batch = []
     for entry in entries:
         batch.append(entry)
-        if not entry[1] or len(batch) == _JUDGED_AT_ONCE:
+        if not entry[1] or len(batch) == _FILTERED_AT_ONCE:
             yield batch
             batch = []
     yield batch

@@ -1,5 +1,7 @@
 """What the pages' script drives: a long search, and bulk actions."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from playwright.sync_api import expect
 
 from echomq import Worker, current
@@ -86,7 +88,8 @@ def test_dependants_are_cancelled_first_over_all_the_batches(page, app):
         current().gather("children", map(child.prepare, range(1001)))
 
     parent.enqueue()
-    Worker(app).run(burst=True)
+    with ThreadPoolExecutor() as pool:  # This thread has the browser's event loop.
+        pool.submit(Worker(app).run, burst=True).result()
     page.goto("/jobs?state=blocked")
     page.get_by_role("link", name="Cancel all").click()
     page.get_by_role("button", name="Cancel 1,002 jobs").click()
