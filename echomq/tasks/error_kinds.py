@@ -21,7 +21,8 @@ _NUMBER = r"\d+(?:[.,]\d+)*"
 _NAME = r"[A-Za-z_][\w.-]{0,80}"
 
 _CODE = re.compile(
-    r"""  (?: \b(?:https?(?:/[\d.]+)?|status|statuscode|returned|responded(?:\ with)?|response|got
+    r"""  (?: \b(?:https?(?:/[\d.]+)?|status|statuscode|response|got|received|gave|said
+                   |(?:returned|responded|answered|replied)(?:\ with)?|failed\ with
                    |server\ error|client\ error|error\ occurred) | exception
             | (?<!key)(?<!value)(?<!lookup)(?<!index)(?<!assertion)error )
           [ :=(\['"]{0,4} [1-5]\d\d (?!\w|[.,-]\d|\ (?:bytes|rows|items|ms|seconds)\b)

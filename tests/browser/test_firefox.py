@@ -55,5 +55,5 @@ def test_a_page_updates_and_takes_changes(firefox, site, app):
     find(firefox, "#search").send_keys(id, Keys.ENTER)
     find(firefox, f'[aria-label="Cancel job {id}"]').click()
     find(firefox, "dialog[open] [value=yes]").click()
-    wait_for_text(firefox, "#notice", "Cancelled")
+    wait_for_text(firefox, "#notice", "is cancelled")
     assert app.queue().get(id).state == "cancelled"

@@ -52,6 +52,8 @@ SAME = [
 APART = [
     ("RuntimeError: HTTP {}", 503, 404),
     ("RuntimeError: upstream returned {} for order 7", 503, 401),
+    ("ConnectionError: https://a.io/hooks answered {} after 260 ms", 502, 410),
+    ("RuntimeError: the call failed with {}", 503, 401),
     ("HTTPError: HTTP Error {}: no", 503, 404),
     ("HTTPError: {} Client Error: no for url: https://a.io/x", 401, 404),
     ("HTTPError: {}", 401, 404),
