@@ -106,6 +106,11 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
+def timing(seconds: float) -> str:
+    """A measured run or wait, for which whole seconds are too coarse."""
+    return f"{seconds:.1f}s" if 1 <= seconds < 10 else duration(seconds)
+
+
 def ago(time: datetime, now: datetime) -> str:
     seconds = (now - time).total_seconds()
     return f"{duration(seconds)} ago" if seconds >= 0 else f"in {duration(-seconds)}"

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import re
 
+from echomq.wording import escaped
+
 _LONGEST = 500  # The rest of a longer text rarely tells two errors apart, and costs time.
 
 _ID = r"""
@@ -80,6 +82,8 @@ _IN_LIST = re.compile(r"\[('?<\w+>'?)(?:, …)?\]")
 def error_kind(error: str | None) -> str:
     """An error's text with placeholders, such as `<n>` and `<url>`, for the parts that vary."""
     kind = _masked((error or "no error text")[:_LONGEST])
+    if not kind.isprintable():  # One plain line, which survives a form or a copy from a terminal.
+        kind = escaped(" ".join(kind.split()))
     kind = _REPEATED.sub(r"\1, …", kind) if ", " in kind else kind
     return _IN_LIST.sub(r"[\1, …]", kind) if "[" in kind else kind
 

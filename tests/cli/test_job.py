@@ -1,6 +1,10 @@
 import pytest
 
 from echomq import Worker, current
+
+
+from echomq import Worker, connect, current
+from echomq.cli import job as commands
 from tests.inspection.support import kill_next
 
 
@@ -64,3 +68,18 @@ def test_a_list_marks_an_expired_lease(cli, queue):
     queue.enqueue(b"x")
     queue.claim(lease=0.000001)
     assert "lease expired" in cli("jobs -s active").stdout
+
+
+def test_a_runs_times_are_as_exact_as_on_its_page(cli, url, clock):
+    with connect(url, clock=clock) as bus:
+        id = bus.queue("default").enqueue(b"x").id
+        clock.advance(3.9)
+        bus.queue("default").claim()
+    assert " 3.9s " in cli("job", id).stdout
+
+
+def test_a_kind_of_several_lines_can_be_copied_from_the_counts(cli, queue):
+    queue.enqueue(b"x")
+    id = kill_next(queue, "Invalid order\n  email is missing")
+    assert "Invalid order email is missing" in cli("jobs --by-error").stdout
+    assert id in cli("jobs --state dead --kind", "Invalid order email is missing").stdout

@@ -12,11 +12,11 @@ from echomq.cli.formats import (
     Cell,
     Table,
     ago,
-    duration,
     stack,
     stamp,
     state,
     text,
+    timing,
 )
 from echomq.inspection import (
     Dependency,
@@ -95,8 +95,8 @@ def _timeline(detail: JobDetail) -> RenderableType:
         (
             f"{run.attempt}{' resumed' * run.resumed}",
             f"{run.started:%Y-%m-%d %H:%M:%S.%f}"[:-3],
-            duration((run.started - run.ready).total_seconds()) if run.ready else None,
-            duration((run.ended - run.started).total_seconds()) if run.ended else None,
+            timing((run.started - run.ready).total_seconds()) if run.ready else None,
+            timing((run.ended - run.started).total_seconds()) if run.ended else None,
             run.worker,
             run.outcome_text + (f": {run.error}" if run.error else ""),
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.console import RenderableType
 
-from echomq.cli.formats import Cell, Table, duration, number, rate, sparkline, stack, text
+from echomq.cli.formats import Cell, Table, number, rate, sparkline, stack, text, timing
 from echomq.inspection import TaskRates, TaskSummary
 from echomq.wording import percent
 
@@ -45,9 +45,5 @@ def _rates(rates: TaskRates) -> list[Cell]:
         rate(rates.throughput),
         none if share is None else text(percent(share), "red" if share else "dim"),
         number(rates.dead, "red"),
-        *(none if seconds is None else _time(seconds) for seconds in times),
+        *(none if seconds is None else timing(seconds) for seconds in times),
     ]
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.1f}s" if 1 <= seconds < 10 else duration(seconds)

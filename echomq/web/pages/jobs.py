@@ -68,13 +68,19 @@ def jobs(request: PageRequest) -> Response:
     """A cursor ends with how many jobs came before it. `more` is one that a script goes on with."""
     more, queues, state = request.query.pop("more", None), _queues(request), _state(request)
     cursor, _, seen = (more or request.query.get("cursor", "")).partition(".")
-    where, scan = _filter(request, queues), _SCAN_MORE if more else SCAN_JOBS
+    scan, problem = _SCAN_MORE if more else SCAN_JOBS, None
+    try:
+        where = _filter(request, queues)
+    except InvalidInput as error:  # The form stays as it was typed, with no list under it.
+        where, scan, problem = Filter(kind=request.query.get("kind")), 1, str(error)
     page = inspection.jobs(queues, state, where, cursor=cursor or None, limit=ROWS, scan=scan)
     if page.backwards and not (page.jobs or page.previous or more):  # All before it have gone.
         page = inspection.jobs(queues, state, where, limit=ROWS)
     seen_before = int(seen) if seen.isdecimal() and len(seen) < 13 else 0
     return request.render(
         "jobs",
+        400 if problem else 200,
+        problem=problem,
         page=page,
         state=state,
         where=where,

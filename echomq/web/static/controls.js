@@ -2,9 +2,9 @@
 const dialog = document.querySelector("#confirm");
 let confirmed = null;
 
-// By a double click's second half, the button may have become its opposite, or a dialog's.
+// By a double click's second half, the button may have become its opposite, a dialog's, or a link away.
 addEventListener("click", (event) => {
-  const isChange = event.target.closest('form[method="post"] button, dialog button');
+  const isChange = event.target.closest('form[method="post"] :is(button, .button), dialog button');
   if (isChange && (event.detail > 1 || event.target.closest(".gone"))) event.preventDefault();
 });
 

@@ -1,0 +1,53 @@
+"""What a hurried hand does: a double click, Back, and a typing mistake."""
+
+from playwright.sync_api import expect
+
+from tests.inspection.support import bury
+
+
+def test_a_double_click_does_not_leave_a_bulk_action_by_the_link_that_moves_under_it(page, app):
+    bury(app.queue(), "boom", 100)
+    held = []
+    page.goto("/bulk?do=replay&state=dead")
+    page.route("**/change?*", lambda route: held.append(route))
+    box = page.locator("#go").bounding_box()
+    page.on("dialog", lambda dialog: dialog.accept())
+    with page.expect_request("**/change?*"):
+        page.mouse.dblclick(box["x"] + box["width"] - 10, box["y"] + 10)
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    held[0].continue_()
+    expect(page.locator("#headline")).to_have_text("Replayed 100 of 100 jobs.", timeout=5000)
+
+
+def test_an_error_of_several_lines_keeps_its_jobs_through_the_filter(page, app):
+    bury(app.queue(), "ValidationError: 1 error for Order\nemail\n  \x1b[1mField required", 3)
+    bury(app.queue(), "boom", 1)
+    page.goto("/dead")
+    page.locator("tr", has_text="Order").get_by_role("link", name="List").click()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Filter").click()
+    assert page.locator("tbody tr").count() == 3
+
+
+def test_after_back_the_filter_is_that_of_the_list(page, app):
+    bury(app.queue(), "boom", 1)
+    for path in ("/jobs?state=dead", "/dead", "/tasks"):
+        page.goto(path)
+        page.locator("select[name=queue]").select_option("default")
+        with page.expect_navigation():
+            page.locator("main form button").first.click()
+        page.go_back()
+        assert page.locator("select[name=queue]").input_value() == ""
+
+
+def test_a_mistyped_time_can_be_mended_without_losing_the_filter(page, app):
+    bury(app.queue(), "boom", 2)
+    bury(app.queue(), "bang", 1)
+    page.goto("/jobs?state=dead&error=boom")
+    page.get_by_label("From").fill("yesterday")
+    page.keyboard.press("Enter")
+    expect(page.locator("#problem")).to_contain_text("From must be an age")
+    assert page.get_by_role("link", name="Replay all").count() == 0
+    page.get_by_label("From").fill("1d", timeout=5000)
+    page.keyboard.press("Enter")
+    expect(page.locator("tbody tr")).to_have_count(2)
