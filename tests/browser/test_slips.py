@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from echomq.inspection.listing import SCAN_JOBS
 from tests.inspection.support import bury
 
 
@@ -51,3 +52,17 @@ def test_a_mistyped_time_can_be_mended_without_losing_the_filter(page, app):
     page.get_by_label("From").fill("1d", timeout=5000)
     page.keyboard.press("Enter")
     expect(page.locator("tbody tr")).to_have_count(2)
+
+
+def test_a_change_to_one_row_of_a_long_search_leaves_each_job_once_and_usable(page, app):
+    queue = app.queue()
+    ids = bury(queue, "needle", 3)
+    bury(queue, "hay", SCAN_JOBS)
+    page.goto("/jobs?state=dead&error=needle")
+    expect(page.locator("#reach")).to_have_text("The search is complete.")
+    for id in ids[:2]:
+        with page.expect_response("**/jobs?*more=*"):
+            page.locator("tr:not(.gone)").get_by_role("button", name=f"Replay {id}").click()
+        expect(page.locator("#reach")).to_have_text("The search is complete.")
+        assert page.locator("tbody .id").all_inner_texts() == ids[::-1]
+    expect(page.locator("tbody tr:not(.gone) .id")).to_have_text(ids[2:])

@@ -1,10 +1,6 @@
 import pytest
 
-from echomq import Worker, current
-
-
 from echomq import Worker, connect, current
-from echomq.cli import job as commands
 from tests.inspection.support import kill_next
 
 

@@ -25,6 +25,15 @@ const reason = (error) => (error.name === "Error" ? error.message : "The dashboa
 // A search adds rows as it finds them, until the page is full.
 let search = null;
 
+// A job that is found again takes the place of its old row.
+function addRows(body, rows, way) {
+  const jobOf = (row) => find("th a", row).getAttribute("href");
+  const shown = new Map([...body.rows].map((row) => [jobOf(row), row]));
+  const { true: again = [], false: added = [] } = Object.groupBy(rows, (row) => shown.has(jobOf(row)));
+  for (const row of again) shown.get(jobOf(row)).replaceWith(row);
+  body[way === "next" ? "append" : "prepend"](...added);
+}
+
 async function goOn() {
   const [list, pause, run] = [find("#list"), find("#pause"), (search = {})];
   list.dataset.driven = "";
@@ -32,10 +41,10 @@ async function goOn() {
   try {
     for (let reach; (reach = find("#reach[data-more]")); ) {
       const { more: cursor, way, rows } = reach.dataset;
-      if (find("tbody", list).rows.length >= rows) break;
+      if (list.querySelectorAll("tbody tr:not(.gone)").length >= rows) break;
       const page = parse(await more(cursor));
       if (search !== run) return;
-      find("tbody", list)[way === "next" ? "append" : "prepend"](...page.querySelectorAll("#list tbody tr"));
+      addRows(find("tbody", list), page.querySelectorAll("#list tbody tr"), way);
       if (!find("#reach", page)) page.body.innerHTML = `<span id="reach"></span><a data-way="${way}" hidden></a>`;
       for (const part of ["#reach", `a[data-way=${way}]`]) find(part).replaceWith(find(part, page));
     }
