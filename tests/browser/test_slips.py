@@ -66,3 +66,16 @@ def test_a_change_to_one_row_of_a_long_search_leaves_each_job_once_and_usable(pa
         expect(page.locator("#reach")).to_have_text("The search is complete.")
         assert page.locator("tbody .id").all_inner_texts() == ids[::-1]
     expect(page.locator("tbody tr:not(.gone) .id")).to_have_text(ids[2:])
+
+
+def test_paging_back_past_the_newest_match_shows_the_first_page(page, app):
+    queue = app.queue()
+    ids = bury(queue, "needle", 51)
+    bury(queue, "hay", SCAN_JOBS + 1)
+    page.goto("/jobs?state=dead&error=needle")
+    for link, rows in ((None, 50), ("Older", 1), ("Newer", 50), ("Newer", 50)):
+        if link:
+            with page.expect_navigation():
+                page.get_by_role("link", name=link).click()
+        expect(page.locator("tbody tr")).to_have_count(rows, timeout=10_000)
+    expect(page.locator("tbody .id").first).to_have_text(ids[-1])

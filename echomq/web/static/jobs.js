@@ -36,6 +36,7 @@ function addRows(body, rows, way) {
 
 async function goOn() {
   const [list, pause, run] = [find("#list"), find("#pause"), (search = {})];
+  const isBackwards = find("#reach[data-way=prev]");
   list.dataset.driven = "";
   Object.assign(pause, { hidden: false, textContent: "Stop" });
   try {
@@ -48,7 +49,10 @@ async function goOn() {
       if (!find("#reach", page)) page.body.innerHTML = `<span id="reach"></span><a data-way="${way}" hidden></a>`;
       for (const part of ["#reach", `a[data-way=${way}]`]) find(part).replaceWith(find(part, page));
     }
-    if (!find("tbody tr", list)) find("#reach").textContent = "The search is complete. No jobs match.";
+    if (!find("tbody tr", list)) {
+      if (isBackwards) return location.replace(find("#first").href);
+      find("#reach").textContent = `The search is complete. No ${find("#first") ? "more " : ""}jobs match.`;
+    }
     pause.hidden = true;
   } catch (error) {
     find("#reach").textContent = reason(error);
