@@ -1,0 +1,1 @@
+"""Jobs that are written in a database transaction, and sent once it has committed."""
