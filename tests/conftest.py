@@ -9,6 +9,7 @@ import pytest
 from echomq import App, Worker
 from echomq.testing import FakeClock
 from tests.support import on_a_thread
+from tools.postgres import Postgres
 from tools.proxy import Proxy
 from tools.servers import Server, any_server
 from tools.topologies import Cluster, SentinelSet
@@ -65,6 +66,19 @@ def own_server():
 def proxy(server):
     with Proxy(server) as proxy:
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The shared throwaway PostgreSQL."""
+    with Postgres() as postgres:
+        yield postgres
+
+
+@pytest.fixture
+def database_url(postgres):
+    """An empty database that no other test uses."""
+    return postgres.create_database()
 
 
 @pytest.fixture

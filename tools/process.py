@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 _running: set["Child"] = set()
 
@@ -14,17 +16,31 @@ class Child:
 
     The guard waits for the end of a pipe that only this process holds. Linux's parent-death signal
     would not do: it fires when the starting *thread* ends, and other systems lack it.
+
+    `kill_with` is the signal that ends the command at once. `options` are for `subprocess.Popen`.
     """
 
-    def __init__(self, command: Sequence[str], log: Path) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        kill_with: signal.Signals = signal.SIGKILL,
+        **options: Any,
+    ) -> None:
+        self._kill_with = kill_with
         # Groups of their own keep Ctrl-C from ending them before the fixtures that use them.
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                process_group=0,
+                **options,
             )
         self.pid = self._process.pid
         self._guard = subprocess.Popen(
-            ["sh", "-c", f"read _; kill -KILL {self.pid}"],
+            ["sh", "-c", f"read _; kill -{kill_with.name[3:]} {self.pid}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -39,14 +55,14 @@ class Child:
         return False
 
     def kill(self) -> None:
-        """Send SIGKILL and wait for the end."""
-        self._process.kill()
+        """Send `kill_with` and wait for the end."""
+        self._process.send_signal(self._kill_with)
         self._process.wait()
         self._stop_guard()
 
-    def stop(self) -> None:
-        """Send SIGTERM and wait for the end, with SIGKILL if it is slow to come."""
-        self._process.terminate()
+    def stop(self, stop_with: signal.Signals = signal.SIGTERM) -> None:
+        """Send the signal and wait for the end, with `kill` if it is slow to come."""
+        self._process.send_signal(stop_with)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(15)
         self.kill()
