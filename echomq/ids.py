@@ -25,6 +25,8 @@ MAX_NODE = (1 << _NODE_BITS) - 1
 MAX_SEQUENCE = (1 << _SEQUENCE_BITS) - 1
 MAX_SNOWFLAKE = (1 << 63) - 1
 LENGTH = 14
+_OUTBOX_SEQUENCE = 1 << (_SEQUENCE_BITS - 1)
+OUTBOX_NUMBERS = _OUTBOX_SEQUENCE << _NODE_BITS
 
 _EPOCH = datetime.fromtimestamp(EPOCH_MS // 1000, UTC)
 _LAST_MS = EPOCH_MS + (MAX_SNOWFLAKE >> _TIME_SHIFT)
@@ -123,6 +125,27 @@ def time_of(id: str) -> datetime:
 def node_of(id: str) -> int:
     """Tell which node minted an id. For a job that the bus minted, it is the queue's number."""
     return _node(snowflake_of(id))
+
+
+def outbox_id(unix_ms: int, number: int) -> str:
+    """An id for a row of an outbox, which cannot ask the store for one.
+
+    The row's number fills the node and the upper half of the sequences, which a queue all but never
+    reaches. So the node says nothing of the job's queue.
+    """
+    node, rest = divmod(number % OUTBOX_NUMBERS, _OUTBOX_SEQUENCE)
+    return "JOB" + _digits(compose(max(unix_ms, EPOCH_MS), node, _OUTBOX_SEQUENCE + rest))
+
+
+def is_from_outbox(id: str) -> bool:
+    """Tell whether `outbox_id` could have made an id."""
+    return bool(snowflake_of(id) & _OUTBOX_SEQUENCE)
+
+
+def number_bits(id: str) -> int:
+    """The number of the row that an outbox's id was made for, modulo `OUTBOX_NUMBERS`."""
+    snowflake = snowflake_of(id)
+    return _node(snowflake) * _OUTBOX_SEQUENCE + snowflake % _OUTBOX_SEQUENCE
 
 
 class Minter:

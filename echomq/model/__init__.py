@@ -12,8 +12,8 @@ States
   completed, cancelled  Outcomes, kept for `keep` at most unless a dependant needs them.
 
 Transitions (`Remove` and `Purge` also delete jobs in any state)
-  new -> pending, scheduled       `Enqueue`, or a schedule's tick
-  new -> blocked                  `Stage`, as a member of a flow
+  new -> pending, scheduled       `Enqueue`, `WriteOnce`, or a schedule's tick
+  new -> blocked                  `Stage` or `WriteOnce`, as a member of a flow
   scheduled -> pending            It falls due, or is brought forward
   pending -> scheduled            A debounce puts it off
   pending -> active               A claim
@@ -55,7 +55,7 @@ Files
   clock          Steps of the clock       tuning        Sizes and bounds
   notices        Outcome handlers' jobs   task_counts   Each task's counts
   streams        A job's chunks and log   persistent/   Immutable collections
-  history        Samples of the totals
+  history        Samples of the totals    receipts      Writes that apply once
   schedule_logs  Schedules' latest runs   status        Lost workers, stopped groups
   tags, search   Finding jobs             runs          Each run's start, worker, end
 """
@@ -75,6 +75,7 @@ from echomq.model.limits import *
 from echomq.model.notices import *
 from echomq.model.outcomes import *
 from echomq.model.queries import *
+from echomq.model.receipts import *
 from echomq.model.runs import *
 from echomq.model.schedule_logs import *
 from echomq.model.schedules import *

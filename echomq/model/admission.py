@@ -1,7 +1,7 @@
 """Minting ids and admitting jobs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from echomq import ids
 from echomq.model.job import Admission, Job, State, Tags
@@ -33,8 +33,14 @@ class Options(NamedTuple):
         """Whether nothing but `keep` is set."""
         return self[1:] == _DEFAULTS_BUT_KEEP
 
+    def changed(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        values = zip(self._fields, self, _DEFAULTS, strict=True)
+        return {name: value for name, value, default in values if value != default}
 
-_DEFAULTS_BUT_KEEP = Options()[1:]
+
+_DEFAULTS = Options()
+_DEFAULTS_BUT_KEEP = _DEFAULTS[1:]
 
 
 class Admitted(NamedTuple):
@@ -87,6 +93,10 @@ def mint(q: Draft) -> str:
             return id
 
 
+def unused_id(q: Draft, wanted: str | None) -> str:
+    return wanted if wanted and wanted not in q.rows else mint(q)
+
+
 def due_of(q: Draft, options: Options) -> int:
     return max(q.now + options.delay, options.at)
 
@@ -131,7 +141,10 @@ def retake_key(q: Draft, job: Job) -> bool:
     return True
 
 
-def admit(q: Draft, options: Options, payload: bytes) -> tuple[str, Admission]:
+def admit(
+    q: Draft, options: Options, payload: bytes, wanted: str | None = None
+) -> tuple[str, Admission]:
+    """Unlike `options.id`, a `wanted` id that is taken is not the same job: it gets another."""
     if options.id and (old := q.rows.get(options.id)):
         if not old.has_lapsed(q.now):
             return options.id, Admission.DUPLICATE
@@ -144,7 +157,7 @@ def admit(q: Draft, options: Options, payload: bytes) -> tuple[str, Admission]:
         job = set_tags(q, leave(q, job), options.tags)
         ready(q, job._replace(payload=payload), min(due, job.latest))
         return owner, Admission.REPLACED
-    job = create(q, options.id or mint(q), options, payload)
+    job = create(q, options.id or unused_id(q, wanted), options, payload)
     if key is not None and options.throttle:
         take_key(q, key, job.id, q.now + options.throttle)
     elif key is not None:

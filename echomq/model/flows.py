@@ -48,7 +48,7 @@ def _links_in(pages: Sequence[Page]) -> int:
     return sum(len(page.ids) for page in pages)
 
 
-def _link(q: Draft, job: Job, parents: Sequence[Page], dependants: Sequence[Page]) -> None:
+def add_links(q: Draft, job: Job, parents: Sequence[Page], dependants: Sequence[Page]) -> None:
     linked = job._replace(
         waiting=job.waiting + _links_in(parents),
         pins=job.pins + _links_in(dependants),
@@ -56,6 +56,13 @@ def _link(q: Draft, job: Job, parents: Sequence[Page], dependants: Sequence[Page
         dependants=links.add_pages(q, job.id, Side.DEPENDANTS, job.dependants, dependants),
     )
     save(q, linked)
+
+
+def stage(q: Draft, id: str, options: Options, payload: bytes, tolerant: bool) -> None:
+    due = due_of(q, options) if options.delay or options.at else 0
+    job = create(q, id, options, payload)
+    job = job._replace(waiting=1, tolerant=tolerant, staged=True, due=due, hears=OWN_FLOW)
+    enter(q, job, State.BLOCKED, q.now)
 
 
 class Stage(NamedTuple):
@@ -71,15 +78,10 @@ class Stage(NamedTuple):
         links.add_peer(q, self.home)
         for id, options, payload, parents, dependants, tolerant in self.members:
             if payload is not None:
-                due = due_of(q, options) if options.delay or options.at else 0
-                job = create(q, id, options, payload)
-                job = job._replace(
-                    waiting=1, tolerant=tolerant, staged=True, due=due, hears=OWN_FLOW
-                )
-                enter(q, job, State.BLOCKED, q.now)
+                stage(q, id, options, payload, tolerant)
             elif id not in q.rows:
                 return Verdict.GONE
-            _link(q, q.rows[id], parents, dependants)
+            add_links(q, q.rows[id], parents, dependants)
         return Verdict.OK
 
 
@@ -121,7 +123,7 @@ def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
             job = job._replace(hears=f"{job.hears} {gate}")
         else:
             job = job._replace(hears=gate, broken=0, cause=None, gathers=())
-        _link(q, links.count_children(job, gate, _links_in(parents)), parents, ())
+        add_links(q, links.count_children(job, gate, _links_in(parents)), parents, ())
     return verdict
 
 

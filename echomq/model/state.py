@@ -4,7 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from echomq.model.job import OWN_FLOW, Channel, Entries, Fault, Job, LinkEvent, Page, Side, State
+from echomq.model.job import (
+    OWN_FLOW,
+    Admission,
+    Channel,
+    Entries,
+    Fault,
+    Job,
+    LinkEvent,
+    Page,
+    Side,
+    State,
+)
 from echomq.model.persistent.champ import Champ
 from echomq.model.persistent.sortedset import SortedSet
 from echomq.model.persistent.timeline import Timeline
@@ -281,6 +292,12 @@ class _Fields:
     outbox: SortedSet[Message] = SortedSet()
     last_message: int = 0  # The number of the last message.
     peers: Champ[str, int] = Champ()  # Linked queues, and the last message taken from each.
+
+    receipts: Champ[str, tuple[str, Admission] | None] = Champ()  # None if it went as asked.
+    forgotten: SortedSet[tuple[int, tuple[str, ...]]] = SortedSet()  # A mark, and receipts' keys.
+    forgotten_count: int = 0
+    mark: int = 0  # That of the last `Forget`.
+    deleted_mark: int = 0  # That of the last whose receipts were deleted.
 
     handlers: Mapping[str, Handlers] = {}  # By app.
     is_shared: bool = False  # It has handlers, and several apps.

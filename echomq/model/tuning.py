@@ -65,3 +65,6 @@ MAX_VERSIONS = 32  # For each app.
 SAMPLE_EVERY = 10 * SECOND
 MAX_SAMPLES = 2200  # Six hours, and the longest step of a chart.
 OLDEST_READS = 256  # About how many rows each part of the search for the oldest job reads.
+
+FORGOTTEN_FOR = 10 * SECOND  # Forgotten receipts stay this long, unless there are too many.
+MAX_FORGOTTEN = 8192

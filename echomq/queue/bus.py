@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from echomq import ids
 from echomq.backends.base import REGISTRY, Backend, Queues
 from echomq.backends.memory import Broker
 from echomq.errors import InvalidInput
+from echomq.model import Get
 from echomq.queue import validation
 from echomq.queue.queue import Queue
 from echomq.queue.watching import Watcher
@@ -43,14 +44,27 @@ class Bus(Closing):
     queue_names, aqueue_names = twins(list_queues, "queue_names")
 
     async def _queue_of(self, style: Style, id: str) -> Queue | None:
-        """The queue that minted an id."""
-        return await self.find_queue(style, id)
+        """The queue that minted an id or, for an id from an outbox, that has its job."""
+        found = await self.find_queue(style, id)
+        if found or not ids.is_from_outbox(id):
+            return found
+        return self._minter(id, await self.backend.send(style, REGISTRY, Queues()))
+
+    def _minter(self, id: str, numbers: Mapping[str, int]) -> Queue | None:
+        node = ids.node_of(id)
+        return next((self.queue(name) for name, n in numbers.items() if n == node), None)
 
     async def find_queue(self, style: Style, id: str, deadline: float = math.inf) -> Queue | None:
-        """`queue_of`, for a caller that waits for the job only until `deadline`."""
+        """Where an id's job is, or None. It gives up at `deadline`."""
         node = ids.node_of(ids.validate(id))
         numbers = await self.watcher.read(style, REGISTRY, Queues(), deadline)
-        return next((self.queue(name) for name, n in numbers.items() if n == node), None)
+        if not ids.is_from_outbox(id):
+            return self._minter(id, numbers)
+        for name in sorted(numbers, key=lambda name: numbers[name] != node):
+            command = Get([id], payloads=False, results=False)
+            if (await self.watcher.read(style, name, command, deadline))[0]:
+                return self.queue(name)
+        return None
 
     queue_of, aqueue_of = twins(_queue_of)
 

@@ -14,7 +14,7 @@ from itertools import filterfalse, islice
 
 from echomq import model
 from echomq.backends.base import REGISTRY, Backend, Queues
-from echomq.ids import is_valid, node_of
+from echomq.ids import is_from_outbox, is_valid, node_of
 from echomq.model import Job, Side, State
 from echomq.model.job import FINISHED
 from echomq.model.lifecycle import cause_text
@@ -146,8 +146,10 @@ async def current_causes(style: Style, backend: Backend, ids: Iterable[str]) -> 
         return {}
     queues = {n: name for name, n in (await backend.send(style, REGISTRY, Queues())).items()}
     reader = LinkReader(style, backend)
-    reader.rows_left = len(named)
-    rows = await reader.rows((queues[node_of(id)], id) for id in named if node_of(id) in queues)
+    keys = [(queues[node_of(id)], id) for id in named if node_of(id) in queues]
+    keys += [(name, id) for id in named if is_from_outbox(id) for name in queues.values()]
+    reader.rows_left = len(keys)
+    rows = await reader.rows(dict.fromkeys(keys))
     return {
         id: cause_text(job, job.state)
         if job.state in (State.DEAD, State.CANCELLED) and not job.stranded

@@ -61,7 +61,15 @@ def closure(roots: Iterable[Call[Any]]) -> dict[Call[Any], list[Call[Any]]]:
     return found
 
 
-def _inherit_tags(
+def check_flow(graph: dict[Call[Any], list[Call[Any]]]) -> None:
+    for call, dependants in graph.items():
+        if call.options.unique is not None or call.options.id:
+            raise InvalidInput(f"{call.task.name} is in a flow, so it takes no unique key or id")
+        if max(len(dependants), len(call.parents)) > MAX_LINKS:
+            raise TooLarge(f"{call.task.name} is linked to over the limit of {MAX_LINKS:,} jobs")
+
+
+def inherit_tags(
     graph: dict[Call[Any], list[Call[Any]]], children: set[Call[Any]], of_holder: Tags
 ) -> dict[Call[Any], Options]:
     """The options of the calls that get tags from the jobs that wait for them."""
@@ -93,18 +101,10 @@ class FlowWriter:
         self._bus, self._graph, self._holder, self._children = bus, graph, holder, set(children)
         self._home = holder[0] if holder else next(reversed(graph)).queue
         self.keys: dict[Call[Any], Key] = {}
-        for call, dependants in graph.items():
-            if call.options.unique is not None or call.options.id:
-                raise InvalidInput(
-                    f"{call.task.name} is in a flow, so it takes no unique key or id"
-                )
-            if max(len(dependants), len(call.parents)) > MAX_LINKS:
-                raise TooLarge(
-                    f"{call.task.name} is linked to over the limit of {MAX_LINKS:,} jobs"
-                )
+        check_flow(graph)
         self._payloads = {call: payload_of(call.payload, call.wiring, headers) for call in graph}
         has_tags = holder_tags or any(call.options.tags for call in graph)
-        self._heirs = _inherit_tags(graph, self._children, holder_tags) if has_tags else {}
+        self._heirs = inherit_tags(graph, self._children, holder_tags) if has_tags else {}
 
     async def write(
         self,
@@ -142,7 +142,7 @@ class FlowWriter:
                 if queue != self._home and abs(ids.time_of(first) - moment(began)) > _SAME_CLOCK:
                     deadline += await self._clock_ahead(style, queue)
                 parts = chain.from_iterable(self._parts(gate, call) for call in members)
-                for batch in chunks(parts, _size_of):
+                for batch in chunks(parts, member_size):
                     command = model.Stage(self._home, deadline, batch)
                     if await headroom.send(style, backend, queue, command, run) is not Verdict.OK:
                         raise NotWritten("the flow was not admitted: writing it took too long")
@@ -189,6 +189,6 @@ class FlowWriter:
         ]
 
 
-def _size_of(member: Member) -> int:
+def member_size(member: Member) -> int:
     links = sum([len(page.ids) for page in (*member.parents, *member.dependants)])
     return len(member.payload or b"") + 64 * links

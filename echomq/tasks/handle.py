@@ -110,7 +110,7 @@ class Handle(Generic[R]):
             queue = await self.app.bus.find_queue(style, self.id, deadline)
             if queue is None:
                 raise ResultExpired(
-                    f"no queue minted {self.id}; if the id is your own, name its queue"
+                    f"no queue has or minted {self.id}; if the id is your own, name its queue"
                 )
             self._queue = queue.name
         return self.app.queue(self._queue)

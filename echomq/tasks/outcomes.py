@@ -63,8 +63,7 @@ class OutcomeHandler(Task[[Outcome], Any, Any]):
     @property
     def stored(self) -> model.Handler:
         """With the full names of its tasks."""
-        given, defaults = self._options._asdict(), model.Options._field_defaults
-        options = {name: value for name, value in given.items() if value != defaults[name]}
+        options = self._options.changed()
         if "tags" in options:
             options["tags"] = dict(options["tags"])
         queue = self.queue if self.has_queue else ""

@@ -18,6 +18,14 @@ function due_of(options)
   return math.max(now + (options.delay or 0), options.at or 0)
 end
 
+function stage(id, options, payload, tolerant)
+  local job = create(id, options, payload)
+  job.x.waiting, job.x.tolerant, job.x.staged, job.x.hears = 1, tolerant or nil, true, '-'
+  if options.delay or options.at then job.x.due = due_of(options) end
+  enter(job, BLOCKED, now)
+  return job
+end
+
 function key_owner(key)
   local record = read('HGET', K.uniques, key)
   if not record then return nil end
@@ -41,7 +49,7 @@ function retake_key(job)
 end
 
 -- Gives the id, and the admission if it is not the usual one.
-function admit(options, payload)
+function admit(options, payload, wanted)
   local old = options.id and load_job(options.id)
   if old then
     if not has_lapsed(old) then return options.id, 'duplicate' end
@@ -60,7 +68,8 @@ function admit(options, payload)
     return owner, 'replaced'
   end
   if options.id_node == queue_number then given_ms = math.max(given_ms, options.id_ms) end
-  local job = create(options.id or mint(), options, payload)
+  if wanted and load_job(wanted) then wanted = nil end
+  local job = create(options.id or wanted or mint(), options, payload)
   if key and options.throttle then
     take_key(key, job.id, now + options.throttle)
   elseif key then

@@ -36,7 +36,7 @@ GROUPS = ("g", "h", "gg", "é\0")
 NO_LIMITS = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
 # What a queue may still hold once it has no jobs, schedules or workers.
 LASTING_KEYS = {"meta", "marker", "peers", "sender", "queues", "names"}
-LASTING_KEYS |= {"history", "returns", "tasks"}
+LASTING_KEYS |= {"history", "returns", "tasks", "receipts", "forgotten"}
 
 
 def some(kind, **fields):
@@ -561,6 +561,35 @@ class ModelAgainstServer(RuleBasedStateMachine):
         else:
             adoption = holder and model.Adoption(*holder, pages[-1:], gate, b"children")
             self.both(home, model.Commit(gate, ending == "abort", adoption))
+
+    @rule(
+        queue=queues,
+        jobs=st.lists(st.tuples(picks, own_ids, options), max_size=3),
+        mark=st.sampled_from([None, None, None, 0, -1, FOREVER]),
+        forget=st.lists(picks, max_size=2),
+    )
+    def write_once(self, queue, jobs, mark, forget):
+        latest = self.both(queue, model.Forget([f"r{n}" for n in forget]))
+        writes = [model.Write(f"r{n}", model.Member(id, each, b"o")) for n, id, each in jobs]
+        reply = self.both(queue, model.WriteOnce(latest if mark is None else mark, writes))
+        self.ids[queue] += [id for _, id, _ in jobs] + [id for id, _ in reply.unusual.values()]
+
+    @rule(homes=st.tuples(queues, queues), id=own_ids, options=some(Options, **shared_options))
+    def flow_once(self, homes, id, options):
+        def twice(queue, writes=(), opens=()):
+            command = model.WriteOnce(self.both(queue, model.Forget([])), writes, opens)
+            return [self.both(queue, command) for _ in "12"][-1]
+
+        key, pages = f"f{len(self.ids['a'])}.{len(self.ids['b'])}", []
+        for n, queue in enumerate(homes):
+            reply = twice(queue, [model.Write(f"{key}.{n}", model.Member(id, options, b"m"), True)])
+            pages.append(Page(queue, (reply.unusual.get(0, [id])[0],)))
+            self.ids[queue] += pages[n].ids
+        for n, page in enumerate(pages):
+            member = model.Member(*page.ids, options, None, pages[:n], pages[n + 1 :])
+            twice(page.queue, [model.Write(f"{key}.{n}.0", member)])
+        for page in pages:
+            twice(page.queue, opens=page.ids)
 
     def admit(self, home, members, adopter=None):
         """Admit (queue, member) pairs as one flow, or as the children of a lease's job."""

@@ -36,7 +36,6 @@ ReadBodies = dict[bytes, Any]  # A reply's, by name.
 Upload = dict[bytes, bytes]  # Fields for the data hash: the upload's id, then its payloads.
 
 _FIRST_BODY = 5  # Its position in ARGV.
-_DEFAULTS = model.Options()
 _NO_BODIES: ReadBodies = {}
 _SHIFTED = b"shifted"  # In a schedule, in the place of `fresh`.
 
@@ -104,11 +103,7 @@ def _body(value: bytes, bodies: Bodies) -> bytes | int:
 
 
 def _options(options: model.Options) -> dict[str, Any]:
-    changed: dict[str, Any] = {
-        name: value
-        for name, value, default in zip(options._fields, options, _DEFAULTS, strict=True)
-        if value != default
-    }
+    changed = options.changed()
     if options.tags:
         changed["tags"] = dict(options.tags)
     if options.id:
@@ -181,6 +176,22 @@ def _stage(command: model.Stage, bodies: Bodies) -> Any:
     return (command.home, command.deadline, members)
 
 
+def _write_once(command: model.WriteOnce, bodies: Bodies) -> Any:
+    numbers: dict[model.Options, int] = {}
+    latest: dict[int, int] = {}
+    writes = []
+    for key, (id, options, payload, parents, dependants, tolerant), staged in command.writes:
+        number = numbers.setdefault(options, len(numbers) + 1)
+        links = (write_pages(parents), write_pages(dependants)) if payload is None else ()
+        writes.append(
+            (key, id, number, payload and _body(payload, bodies), staged, tolerant, *links)
+        )
+        snowflake = ids.snowflake_of(id)
+        node = snowflake >> 12 & ids.MAX_NODE
+        latest[node] = max(latest.get(node, 0), snowflake >> 22)
+    return command.mark, [*map(_options, numbers)], writes, " ".join(command.opens), latest
+
+
 def _commit(command: model.Commit, bodies: Bodies) -> Any:
     adoption = command.adoption
     fields = adoption and (*adoption[:2], write_pages(adoption.parents), *adoption[3:])
@@ -245,6 +256,13 @@ def _verdicts(value: Any, *_: Any) -> model.Verdicts:
 def _admitted(value: Any, *_: Any) -> model.Admitted:
     unusual = {position: model.Admission(word.decode()) for position, word in _pairs(value[1])}
     return model.Admitted(value[0].decode().split(), unusual)
+
+
+def _written(value: Any, *_: Any) -> model.Written:
+    mark, is_stale, flat = value
+    receipts = ((position, receipt.decode()) for position, receipt in _pairs(flat))
+    unusual = {n: (text[: ids.LENGTH], model.Admission(text[ids.LENGTH :])) for n, text in receipts}
+    return model.Written(mark, is_stale, unusual)
 
 
 def _exchanged(value: Any, command: model.Exchange, bodies: ReadBodies) -> model.Exchanged:
@@ -419,6 +437,7 @@ COMMANDS: dict[type, Entry] = {
     model.Faults: Entry("faults", _faults, reads_only=True),
     model.FindNames: Entry("find_names", status.found_names, status.find_names, reads_only=True),
     model.Fire: Entry("fire", request=_fire),
+    model.Forget: Entry("forget", creates_queue=True),
     model.Gate: Entry("gate", request=_gate, creates_queue=True),
     model.Get: Entry("get", _jobs, reads_only=True),
     model.Groups: Entry("groups", _groups, reads_only=True),
@@ -471,4 +490,5 @@ COMMANDS: dict[type, Entry] = {
         "worker_names", lambda v, *_: [*map(bytes.decode, v)], reads_only=True
     ),
     model.Workers: Entry("workers", _workers, reads_only=True),
+    model.WriteOnce: Entry("write_once", _written, _write_once, creates_queue=True),
 }

@@ -1,0 +1,47 @@
+#!lua
+-- Apply the writes that have no receipt. echomq/model/receipts.py has the rules.
+-- Fields: the sender's mark; a list of options; a list of key, id, the number of its options,
+--   payload, staged, tolerant, pages of parents, pages of dependants; the joined ids to open;
+--   for each node in the ids, their latest millisecond.
+-- Reply: the mark, whether the sender's is stale, and a flat list of position and receipt for the
+--   writes that were not enqueued as asked. Such a receipt is an id and an admission.
+-- Uses: admission, links, request, rows, store
+
+local function apply(all_options, _, wanted, number, payload, staged, tolerant, parents, dependants)
+  local id, admission = wanted, nil
+  if not payload then
+    local job = load_job(id)
+    if job then link(job, parents, dependants) end
+  elseif staged then
+    id = load_job(wanted) and mint() or wanted
+    stage(id, all_options[number], body(payload), tolerant)
+  else
+    id, admission = admit(all_options[number], body(payload), wanted)
+  end
+  return (admission or id ~= wanted) and id .. (admission or 'enqueued') or ''
+end
+
+return unregistered() or writing(function(mark, all_options, writes, opens, latest)
+  if mark < (Q.deleted_mark or 0) or mark > (Q.mark or 0) then return {Q.mark or 0, true, {}} end
+  local keys, ids, made, unusual = {}, {}, {}, {}
+  for n, write in ipairs(writes) do keys[n], ids[n] = write[1], write[2] end
+  given_ms = math.max(given_ms, latest[queue_number] or -1)
+  load_rows(ids)
+  for n, stored in ipairs(keys[1] and call('HMGET', K.receipts, unpack(keys)) or keys) do
+    local receipt = stored or made[keys[n]]
+    if not receipt then
+      receipt = apply(all_options, unpack(writes[n], 1, 8))
+      made[keys[n]] = receipt
+      defer('HSET', K.receipts, keys[n], receipt)
+    end
+    if receipt ~= '' then unusual[#unusual + 1], unusual[#unusual + 2] = n - 1, receipt end
+  end
+  ids = split_ids(opens)
+  load_rows(ids)
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if job and job.x.staged then apply_event('open', id, '', '-') end
+  end
+  save_minted()
+  return {Q.mark or 0, false, unusual}
+end)
