@@ -1,5 +1,6 @@
 """A row of a database outbox makes exactly one job, however it is sent."""
 
+import msgpack
 import pytest
 
 import echomq
@@ -7,7 +8,7 @@ from echomq import ids, model
 from echomq.model import Admission
 from echomq.model.tuning import MAX_FORGOTTEN
 from echomq.outbox.delivery import STALE, Delivery, Sent
-from echomq.outbox.rows import Batch
+from echomq.outbox.rows import Batch, Row
 
 
 @pytest.fixture
@@ -202,6 +203,22 @@ def test_a_call_that_is_given_twice_makes_two_jobs_unless_it_is_in_a_flow(task):
     batch = Batch([plain, leaf, task.prepare(leaf.output), plain, leaf], {}, 1_800_000_000_000_000)
     given = batch.ids_given(*batch.numbered([1, 2, 3]))
     assert (len(set(given)), given[1]) == (4, given[4])
+
+
+def test_rows_in_the_stored_format_are_read(app, task, ran, delivery):
+    leaf, root = b"\x93\xa4note\x91\x01\x80", b"\x93\xa4note\x91\x02\x80"
+    flow = [("default", {}, leaf, [], False), ("default", {"keep": 5}, root, [0], False)]
+    bodies = {
+        "-a": b"\x01" + msgpack.packb([{"priority": 1}, root]),
+        "+b": b"\x02" + msgpack.packb(flow),
+    }
+    rows = [
+        Row(n, key, 1_800_000_000_000_000, "default", "note", bodies[key])
+        for n, key in enumerate(bodies)
+    ]
+    assert [sent.id for sent in send(delivery, rows)] == ["JOB0TircqimzYG", "JOB0TircqimzYH"]
+    drain(app)
+    assert sorted(ran) == [(1,), (2,), (2,)]
 
 
 @pytest.mark.parametrize("number", [1, 2047, 2048, 2**21 - 1, 2**21 + 5])

@@ -206,6 +206,10 @@ def _flows(sample, clock):
     result = sample.app.codec.encode("done")
     backend.run("leaves", model.Exchange(completions=[(leaf.id, leaf.attempts, result)]))
 
+    write = model.Write("-row", model.Member(root.id, model.Options(), None))
+    backend.run("main", model.WriteOnce(0, [write]))
+    backend.run("main", model.Forget([write.key]))
+
     gate, orphan = backend.run("main", model.Mint(2))
     now = backend.run("main", model.Gate(gate, [model.Page("main", (orphan,))], 60 * SECOND))
     call = sample.echo.prepare("never admitted")
