@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from enum import Enum
@@ -31,7 +32,9 @@ MAX_COUNT = 10**12
 _MAX_SECONDS = 100 * 365 * 86_400
 _LONGEST_DEBOUNCE = 10  # Times the wait, unless the caller says.
 
-_QUEUE_NAME = re.compile(r"[A-Za-z0-9._:-]+")
+# Spaces and commas separate names, braces choose a cluster slot, and `#` is the registry's.
+# A name also goes unquoted into the commands that are suggested.
+_NAME_PUNCTUATION = "._:-/@+="
 _RATE = re.compile(r"\s*([\d_]+)\s*/\s*(\d+(?:\.\d+)?)?\s*([a-z]+)\s*")
 _UNITS = {
     "ms": 0.001,
@@ -116,9 +119,15 @@ def text(name: str, value: object, limit: int = MAX_NAME) -> str:
 
 def queue_name(value: object) -> str:
     name = text("a queue's name", value)
-    if not _QUEUE_NAME.fullmatch(name):
-        raise InvalidInput(f"a queue's name may use only A-Z a-z 0-9 . _ : -, not {shown(name)}")
+    if not all(map(_may_be_in_name, name)):
+        allowed = f"letters, digits and {' '.join(_NAME_PUNCTUATION)}"
+        raise InvalidInput(f"a queue's name may use only {allowed}, not {shown(name)}")
     return name
+
+
+def _may_be_in_name(character: str) -> bool:
+    """Some scripts write their vowels as marks, which are not letters."""
+    return character in _NAME_PUNCTUATION or unicodedata.category(character)[0] in "LMN"
 
 
 def tags(value: object) -> Tags:

@@ -81,7 +81,7 @@ def test_a_bad_option_is_refused(queue, refused):
 
 
 def test_a_bad_name_is_refused(bus, queue, refused):
-    for name in (*BAD_TEXTS, None, [], "{x}", "*", "a b", "a\n", "#", "очередь"):
+    for name in (*BAD_TEXTS, None, [], "{x}", "*", "a b", "a\n", "#", "a,b", "a\xa0b"):
         refused(InvalidInput, "queue's name", bus.queue, name)
     for name in BAD_TEXTS:
         refused(InvalidInput, "group", queue.group, name)
