@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
@@ -115,7 +115,7 @@ class App(Closing):
         self.startup_hooks: list[Callable[[], Any]] = []
         self.shutdown_hooks: list[Callable[[], Any]] = []
         self.enqueue_wrappers: list[Callable[[Outgoing], AbstractContextManager[Any]]] = []
-        self.run_wrappers: list[Callable[[Context], AbstractContextManager[Any]]] = []
+        self.run_wrappers: list[Callable[[Context], Any]] = []  # Context managers, async or not.
         self.outcome_handlers: list[OutcomeHandler] = []
         self._offered: set[str] = set()  # The queues that have been offered those.
         self._schedules: dict[str, Recurring] = {}
@@ -332,12 +332,14 @@ class App(Closing):
         return hook
 
     def around_enqueue(self, wrapper: Callable[[Outgoing], Iterator[None]]) -> Any:
-        """Middleware: a generator that yields once, while the jobs are written."""
+        """Middleware: a plain generator that yields once, while the jobs are written."""
+        if inspect.isasyncgenfunction(wrapper):
+            raise InvalidInput("around_enqueue cannot be async: a blocking enqueue has no loop")
         self.enqueue_wrappers.append(_as_context_manager(wrapper))
         return wrapper
 
-    def around_run(self, wrapper: Callable[[Context], Iterator[None]]) -> Any:
-        """Middleware: a generator that yields once, while the handler runs in the same context."""
+    def around_run(self, wrapper: Callable[[Context], Iterator[None] | AsyncIterator[None]]) -> Any:
+        """Middleware: a generator, async or not, that yields once, while the handler runs."""
         self.run_wrappers.append(_as_context_manager(wrapper))
         return wrapper
 
@@ -470,9 +472,11 @@ class App(Closing):
         return f"<App with {len(self.tasks)} tasks>"
 
 
-def _as_context_manager(wrapper: Any) -> Callable[[Any], AbstractContextManager[Any]]:
+def _as_context_manager(wrapper: Any) -> Callable[[Any], Any]:
+    if inspect.isasyncgenfunction(wrapper):
+        return contextlib.asynccontextmanager(wrapper)
     if not inspect.isgeneratorfunction(wrapper):
-        raise InvalidInput("middleware is a plain def, not async, with one yield in it")
+        raise InvalidInput("middleware is a generator: a function with one yield in it")
     return contextlib.contextmanager(wrapper)
 
 

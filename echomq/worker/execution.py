@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
@@ -29,11 +29,11 @@ from echomq.tasks.outcomes import OutcomeHandler, read_outcome
 from echomq.tasks.retries import Fail
 from echomq.tasks.steps.children import outcomes
 from echomq.worker.forking import exit_child
+from echomq.worker.middleware import run_in_middleware
 from echomq.worker.retries import Misfit, classify
 from echomq.worker.run import Run
 
 _LOGS_WITHIN = 2.0  # How long an outcome waits for its job's log to be stored.
-_MIDDLEWARE_OVERTIME = 10.0  # It has seen the handler end in time, so it is not timed out at once.
 
 
 async def perform(run: Run, style: Style) -> None:
@@ -50,9 +50,7 @@ async def perform(run: Run, style: Style) -> None:
             await run.check_room_to_start(style)
         args, kwargs = _arguments(run, await _inputs(run, style) if job.parents else None)
         if run.task.app.run_wrappers:
-            with _middleware(run):
-                _keep_result(run, await _call(run, style, args, kwargs))
-                await _store_chunks(run, style)
+            await run_in_middleware(run, style, partial(_attempt, run, style, args, kwargs))
         elif (value := await _call(run, style, args, kwargs)) is not None:
             _keep_result(run, value)
         elif job.keep or job.pins:
@@ -63,8 +61,9 @@ async def perform(run: Run, style: Style) -> None:
         await close_buffers(run, style)
 
 
-async def _store_chunks(run: Run, style: Style) -> None:
-    """Inside the middleware, as an attempt fails if they cannot be stored."""
+async def _attempt(run: Run, style: Style, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """What middleware wraps. It has the last chunks, as the attempt fails if they are refused."""
+    _keep_result(run, await _call(run, style, args, kwargs))
     if run.emitter:
         run.is_closing = True
         await run.flush_stream(style)
@@ -113,22 +112,6 @@ async def _await(run: Run, coroutine: Any) -> Any:
             exit_child(sys.exception())
         if run.journal:
             await run.close_journal(ASYNCIO)
-
-
-@contextlib.contextmanager
-def _middleware(run: Run) -> Iterator[None]:
-    """Its yields return only if the attempt will be recorded as a success."""
-    with contextlib.ExitStack() as stack:
-        for wrapper in run.task.app.run_wrappers:
-            stack.enter_context(wrapper(run))
-        try:
-            yield
-        finally:
-            run.overtime = _MIDDLEWARE_OVERTIME
-        run.raise_if_cancelled()
-        return
-    if run.suspension:  # Middleware has caught it.
-        raise run.suspension
 
 
 def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any], dict[str, Any]]:
@@ -201,11 +184,15 @@ async def _perform_batch(batch: Run, style: Style) -> None:
     if not items:
         return
     failure = None
+
+    async def attempt() -> None:
+        nonlocal failure
+        values = await _call(batch, style, [list(items.values())], {})
+        if failure := _settle_items([*items], values):
+            raise failure  # Only for middleware to see.
+
     try:
-        with _middleware(batch):
-            values = await _call(batch, style, [list(items.values())], {})
-            if failure := _settle_items([*items], values):
-                raise failure  # Only for middleware to see.
+        await run_in_middleware(batch, style, attempt)
     except BaseException as error:
         if error is not failure:
             for run in items:

@@ -110,6 +110,10 @@ class Executor(ABC):
         """For a handler that was called as a plain function, and gave a coroutine."""
 
     @abstractmethod
+    def wait_on_loop(self, coroutine: Coroutine[Any, Any, R]) -> R:
+        """From a job's thread: run it on the loop of the start-up hooks. No stop cancels it."""
+
+    @abstractmethod
     async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
         """For a run that is about to wait for these jobs. False if too many are lent already."""
 

@@ -108,6 +108,9 @@ class _InChild(Executor):
     def run_coroutine(self, run: Run, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._runner.run(coroutine, context=contextvars.copy_context())
 
+    def wait_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._runner.run(coroutine)
+
     async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
         self.tell("lend", keys)
         return True

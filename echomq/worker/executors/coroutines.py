@@ -217,6 +217,9 @@ class Coroutines(LocalExecutor):
         asyncio.run_coroutine_threadsafe(main(), self._loop)
         return outcome.result()
 
+    def wait_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
     async def close(self) -> None:
         self.is_closed = True
         for runner in self._runners:

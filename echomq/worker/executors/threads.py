@@ -75,6 +75,9 @@ class Threads(LocalExecutor):
             task.policy = dataclasses.replace(task.policy, executor="async")
         return self._coroutines.run_coroutine(run, coroutine)
 
+    def wait_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._coroutines.wait_on_loop(coroutine)
+
     def _serve(self) -> None:
         event, inbox, slots = ThreadEvent(), self.inbox, self.slots
         start, execute, finish = slots.running.add, self.execute, slots.finish
