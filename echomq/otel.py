@@ -53,7 +53,8 @@ class _Spans:
             if len(outgoing.handles) == 1:
                 [handle] = outgoing.handles
                 span.set_attribute("messaging.message.id", handle.id)
-                span.set_attribute("messaging.echomq.admission", str(handle.admission))
+                if handle.admission is not None:  # An outbox learns it after the commit.
+                    span.set_attribute("messaging.echomq.admission", str(handle.admission))
 
     def process(self, job: Context) -> Iterator[None]:
         run, raised = cast(Run, job), None

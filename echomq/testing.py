@@ -72,13 +72,20 @@ class Kit:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for outbox in self.app.outboxes:  # The test's database may be about to go.
+            outbox.flush()
         self.app.use(self._previous)
+
+    def _relay(self) -> int:
+        """Turn the committed rows of the app's outboxes into jobs."""
+        return sum(outbox.relay() for outbox in self.app.outboxes)
 
     def advance(self, duration: Duration) -> None:
         self.clock.advance(duration)
 
     def enqueued(self, task: Task[Any, Any, Any] | None = None) -> list[Enqueued]:
         """The unfinished jobs, of one task or of all, oldest first."""
+        self._relay()
         found = []
         for queue in self.app.bus.queue_names():
             for job in self._broker.snapshot(queue).rows.values():
@@ -116,11 +123,14 @@ class Kit:
                 )
 
         for _ in range(_MOST_SKIPS):
+            self._relay()
             queues = [*self.app.declared_queues(), *self.app.bus.queue_names()]
             host = Host(use_processes=False, observer=observe)
             try:
                 await Worker(self.app, queues, concurrency=1, host=host).arun(burst=True)
             except WornOut:  # A stuck handler has its only slot.
+                continue
+            if self._relay():
                 continue
             if not (self._has_new_queue(queues) or (skip_waits and self._skip_to_next())):
                 break

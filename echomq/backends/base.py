@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -99,6 +100,9 @@ class Backend(ABC):
     full_at = -math.inf  # When a server was last found full, by `time.monotonic`.
     unconfirmed_at = -math.inf  # When a write last waited in vain for a replica or the disk.
     has_real_clock = False  # A test may move an injected one at will.
+    clock: Callable[[], float] = staticmethod(time.time)  # The injected one, or this machine's.
+    address = "unknown"  # Its server and prefix, with no credentials.
+    is_private = False  # Only this process can reach it.
 
     @abstractmethod
     def send(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -48,7 +49,8 @@ class Broker(Backend):
         self._states = {state.name: state for state in states}
         if len({state.number for state in self._states.values()}) < len(states):
             raise InvalidInput("each initial state needs a name and a number of its own")
-        self._clock, self.has_real_clock = clock or time.time, clock is None
+        self.clock, self.has_real_clock = clock or time.time, clock is None
+        self.address, self.is_private = f"memory://{secrets.token_hex(8)}", True
         self._markers: set[str] = set()
         self._threads = ProcessLocal(_Threads)
 
@@ -84,7 +86,7 @@ class Broker(Backend):
         return reply
 
     def _now(self) -> int:
-        return round(self._clock() * SECOND)
+        return round(self.clock() * SECOND)
 
     def _blank(self, queue: str, registers: bool) -> QueueState:
         if not registers:

@@ -121,6 +121,7 @@ class App(Closing):
         self._schedules: dict[str, Recurring] = {}
         self._limits: dict[str, tuple[LimiterState, LimiterState]] = {}
         self.dead_limits: dict[str, DeadLimit] = {}
+        self.outboxes: list[Any] = []  # Each `BaseOutbox` adds itself.
         if is_importing_main():
             self.around_enqueue(self._refuse_during_import)
 
@@ -370,7 +371,10 @@ class App(Closing):
 
     def handle(self, id: str, queue: str | None = None) -> Handle[Any]:
         """A handle for any job. Only an id that the caller chose needs its `queue`."""
-        return Handle(self, queue and validation.queue_name(queue), ids.validate(id), None)
+        queue, id = queue and validation.queue_name(queue), ids.validate(id)
+        if self.outboxes and ids.is_from_outbox(id):
+            return cast("Handle[Any]", self.outboxes[0].handle(id, queue))
+        return Handle(self, queue, id, None)
 
     def find(self, **criteria: Unpack[Criteria]) -> Search:
         """The stored jobs that fit all of `criteria`, as handles, newest first.

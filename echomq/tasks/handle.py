@@ -274,12 +274,10 @@ class Handle(Generic[R]):
 
     async def _signal(self, style: Style, name: str, value: Any = None) -> bool:
         """Send what `current().wait_for(name)` returns. False if it is too late, or a repeat."""
-        command = model.Signal(
-            self.id,
-            f"signal:{validation.text('a signal name', name)}",
-            encoded(self.app.codec, "the signal's value", value),
-        )
-        verdict = await (await self.locate(style)).write(style, command)
+        name = f"signal:{validation.text('a signal name', name)}"
+        body = encoded(self.app.codec, "the signal's value", value)
+        queue = await self.locate(style)
+        verdict = await queue.write(style, model.Signal(self.id, name, body))
         if verdict is Verdict.FULL:
             raise TooLarge(f"{self.id} already has the limit of {MAX_RECORDS:,} steps and signals")
         return verdict is Verdict.OK

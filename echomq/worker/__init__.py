@@ -14,6 +14,7 @@ the `executors` runs it through `execution`, `retries` says what becomes of it i
 | heartbeat        | 1 for each server    | The listing and declarations. Only it sets `is_up`  |
 | scheduler, relay | 1 each for a server  | Their lists of queues with work. Started when used  |
 | budget           | 1 for each server    | The same, for sharing out the budget for outcomes   |
+| outbox           | 1 for each outbox    | Relaying its table's rows, and measuring the backlog |
 | appends          | 1 for a queue in use | Sending jobs' chunks and logs. It ends when idle    |
 | timeouts         | 1                    | Every deadline. It does no I/O                      |
 | job              | as the jobs need     | One thread job, or one child process, at a time     |

@@ -27,6 +27,7 @@ from echomq.worker.job_logs import watch_records
 from echomq.worker.leases import renew_leases
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
+from echomq.worker.outbox import OutboxRelay
 from echomq.worker.prefetch import Prefetch
 from echomq.worker.run import Run, ServedQueue
 from echomq.worker.scheduler import Backlog, Relay
@@ -105,6 +106,11 @@ class Runtime:
         peers = Relay(backend, lifecycle, queues[0].event)
         self._backlogs: list[Backlog[Any]] = [peers]
         self._backlogs += (backlog for fetcher in self._fetchers for backlog in fetcher.backlogs)
+        self._outboxes = [
+            OutboxRelay(outbox, lifecycle, settings.burst, queues[0].event)
+            for outbox in app.outboxes
+            if outbox.storage.is_shared
+        ]
         self._heartbeats = [
             Heartbeat(app, server, settings.id, self._report, peers) for server in self._servers
         ]
@@ -131,6 +137,7 @@ class Runtime:
             heartbeat.leaving.set()
         events = [queue.event for queue in self._queues] + [each.event for each in self._backlogs]
         events += [appender.event for appender in list(self.slots.appenders.values())]
+        events += [outbox.event for outbox in self._outboxes]
         for event in (*events, done):
             event.set()
 
@@ -141,6 +148,8 @@ class Runtime:
             lease = self._lease, self._key
             start("leases", renew_leases, server, self.slots, *lease, self._lifecycle)
             start("fetcher", fetcher.serve)
+        for outbox in self._outboxes:
+            start("outbox", outbox.serve)
         for heartbeat in self._heartbeats:  # Last, as no job is claimed before its first beat.
             self._heartbeat_threads.append(start("heartbeat", heartbeat.serve))
 
@@ -198,6 +207,9 @@ class Runtime:
             return False
         times = [max(queue.busy_at, queue.due_back_at) for queue in queues]
         busy_at = max(*times, *(backlog.delivered_at for backlog in self._backlogs))
+        if not all(outbox.is_drained(busy_at) for outbox in self._outboxes):
+            return False
+        busy_at = max([busy_at, *(outbox.drained_at for outbox in self._outboxes)])
         unchecked = [queue for queue in queues if queue.empty_at <= busy_at]
         for queue in unchecked if now > busy_at else ():
             queue.recheck()
@@ -223,6 +235,7 @@ class Runtime:
             "loop_blocked": self.coroutines.is_blocked(now),
             "full_for": 0 if slots.free else now - started,
             "jobs": longest_running(running, now),
+            **({"outboxes": [o.report for o in self._outboxes if o.report]} if self._outboxes else {}),
             **claim_health(self._queues, now, self._began),
         }
 

@@ -78,7 +78,8 @@ class Connector(Backend):
             max_connections=max_connections,
             credential_provider=credential_provider,
         )
-        self.has_real_clock = clock is None
+        self.has_real_clock, self.clock = clock is None, clock or time.time
+        self.address = self.target.address
         self._evaluator = Evaluator(self.target, clock, self._connection)
         self._reached = False
         self.timeout = self.target.timeout

@@ -60,6 +60,13 @@ class Target:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.addresses)
 
     @property
+    def address(self) -> str:
+        """The same for URLs that differ only in their options, or in the order of their hosts."""
+        places = {f"{host}:{port}" if port else host for host, port in self.addresses}
+        hosts = sorted(re.sub(r"^(127\.0\.0\.1|::1):", "localhost:", each) for each in places)
+        return "/".join(filter(None, [",".join(hosts), self.service, str(self.db), self.prefix]))
+
+    @property
     def signs_in(self) -> bool:
         return bool(self.credentials or self.username or self.password)
 

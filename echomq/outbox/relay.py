@@ -1,0 +1,198 @@
+"""Moving rows from the table to the store, for workers and producers alike.
+
+A row is sent, marked as sent, forgotten by the store, and deleted, in that order. Any number of
+relays may be at any of those steps with one row, so nothing here needs a lock to be right.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from echomq.errors import OUTAGES, EchoMQError, StoreError, StoreFull, TooManyQueues
+from echomq.model.job import SECOND
+from echomq.outbox.delivery import STALE, Delivery, Marks, Result, Sent
+from echomq.outbox.rows import Row
+from echomq.outbox.table import Stored, Table, Where
+from echomq.queue import Bus, validation
+from echomq.styles import BLOCKING, block
+from echomq.tasks.app import App
+
+logger = logging.getLogger("echomq.outbox")
+
+BATCH = 1000
+HEAD_START = SECOND  # For so long, a row is left to its producer.
+IN_ORDER = ("due", "number")
+_FIRST_BATCH = 50  # Until the size of the bodies is known.
+_BATCH_BYTES = 16 << 20
+_LEASE = 3 * SECOND
+_LONGEST_BACKOFF = 300
+_QUEUE_PAUSE = 0.5
+_STALE_TRIES = 4
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+class Pass(NamedTuple):
+    """What came of one batch."""
+
+    sent: int = 0
+    has_more: bool = False
+    error: EchoMQError | None = None  # Why some queue's rows must wait.
+    was_beaten: bool = False  # Another relay sent the same rows first.
+
+
+def holds_up_queue(result: Result) -> bool:
+    """Whether the queue's later rows would fare no better, and so must keep their places."""
+    return isinstance(result, (*OUTAGES, StoreFull)) and not isinstance(result, TooManyQueues)
+
+
+class Relay:
+    """For the rows of one destination. Any thread may use it."""
+
+    def __init__(self, app: App, bus: Bus, table: Table, destination: str) -> None:
+        self._app, self.bus, self.table, self.destination = app, bus, table, destination
+        self.delivery = Delivery(bus, bus.backend.clock)
+        self._paused: dict[str, tuple[float, EchoMQError]] = {}  # Queues, until when, and why.
+        self._limit = _FIRST_BATCH
+
+    def send(self, rows: Sequence[Row], marks: Marks, queues: Iterable[str] = ()) -> list[Result]:
+        if self._app.outcome_handlers and self._app.bus is self.bus:
+            block(self._app.offer_handlers(BLOCKING, {*queues, *(row.queue for row in rows)}))
+        return self.delivery.send(rows, marks)
+
+    def read_and_send(self, keys: dict[int, str]) -> list[tuple[Stored, Result | None]]:
+        """Those of the rows that are in the table. One that was sent before has no result.
+
+        `keys` has each row's key by its number, which SQLite gives out again after a rollback.
+        """
+        found: dict[int, tuple[Stored, Result | None]] = {}
+        numbers = [*keys]
+        for _ in range(_STALE_TRIES):
+            marks, read = self.delivery.marks(), []
+            for start in range(0, len(numbers), BATCH):
+                where = Where(numbers=numbers[start : start + BATCH])
+                read += self.table.select(where, (), BATCH)
+            by_number = {each.number: each for each in read if keys[each.number] == each.key}
+            found.update((each.number, (each, None)) for each in by_number.values())
+            for number in found.keys() & {*numbers} - by_number.keys():  # Finished meanwhile.
+                found[number] = found[number][0], None
+            unsent = [by_number[n] for n in numbers if n in by_number and not by_number[n].sent]
+            results = self.send([each.row for each in unsent], marks)
+            found.update((s.number, (s, r)) for s, r in zip(unsent, results, strict=True))
+            numbers = [s.number for s, r in zip(unsent, results, strict=True) if r is STALE]
+            if not numbers:
+                break
+        return [*found.values()]
+
+    def finish(self, rows: Sequence[Row], marked: Sequence[Row] = ()) -> int:
+        """Clean up after rows that were sent. Gives how many of them nobody had marked yet."""
+        count = 0
+        for start in range(0, len(rows), BATCH):
+            numbers = [row.number for row in rows[start : start + BATCH]]
+            count += self.table.update(Where(numbers=numbers, sent=False), {"sent": True})
+        done = [*marked, *rows]
+        for start in range(0, len(done), BATCH):
+            self.delivery.forget(batch := done[start : start + BATCH])
+            self.table.delete(Where(numbers=[row.number for row in batch]))
+        return count
+
+    def discard(self, rows: Sequence[Row]) -> None:
+        """Delete rows that are marked as sent, though their queues may refuse every command."""
+        for row in rows:
+            try:
+                self.delivery.forget([row])
+            except OUTAGES:
+                raise
+            except EchoMQError:
+                continue
+        self.table.delete(Where(numbers=[row.number for row in rows]))
+
+    def run_once(self, *, early: bool = False) -> Pass:
+        """Relay one batch. With `early`, also rows that their producers may still be sending."""
+        clock, limit, marks = time.monotonic(), self._limit, self.delivery.marks()
+        paused = {q: why for q, (until, why) in self._paused.copy().items() if until > clock}
+        due_by = now() + (HEAD_START if early else 0)
+        where = Where(self.destination, due_by=due_by, except_queues=[*paused])
+        batch = self.table.select(where, IN_ORDER, limit)
+        error = next(iter(paused.values()), None)
+        if not batch:
+            return Pass(error=error)
+        size = sum(len(each.body) for each in batch) // len(batch)
+        self._limit = min(max(_BATCH_BYTES // (size + 1), 1), BATCH)
+        is_full = len(batch) == limit
+        is_leased = is_full and self._can_lease(batch, marks)
+        if is_leased:
+            mine = Where(numbers=[each.number for each in batch], due_by=due_by)
+            if not self.table.update(mine, {"due": now() + _LEASE}):
+                return Pass(has_more=True)
+
+        unsent = [each for each in batch if not each.sent]
+        results = self.send([each.row for each in unsent], marks)
+        sent = [s.row for s, r in zip(unsent, results, strict=True) if type(r) is Sent]
+        failed = [(s, r) for s, r in zip(unsent, results, strict=True) if type(r) is not Sent]
+        for queue in self._paused.keys() & {row.queue for row in sent}:
+            self._paused.pop(queue, None)
+        error = self._note_failures(failed, is_leased) or error
+        marked = [each.row for each in batch if each.sent]
+        try:
+            first = self.finish(sent, marked)
+        except StoreError as failure:
+            for row in (*sent, *marked):  # Or they would stay at the head of every batch.
+                self._paused[row.queue] = time.monotonic() + _QUEUE_PAUSE, failure
+            return Pass(len(sent), is_full, failure)
+        has_more = is_full or any(result is STALE for _, result in failed)
+        return Pass(len(sent), has_more, error, is_full and first < len(sent) // 2)
+
+    def _can_lease(self, batch: list[Stored], marks: Marks) -> bool:
+        """A lease sends other relays on to the next rows, which may then overtake these."""
+        queues = {each.queue for each in batch}
+        may_fail = queues & self._paused.keys() or not queues <= marks.keys()
+        return not (may_fail or any(each.ordered for each in batch))
+
+    def _note_failures(
+        self, failed: list[tuple[Stored, Result]], is_leased: bool
+    ) -> EchoMQError | None:
+        waiting: list[Stored] = []
+        refused: dict[tuple[int, str, bool], list[int]] = defaultdict(list)
+        error = None
+        for stored, result in failed:
+            keeps_place = result is STALE or holds_up_queue(result)
+            if keeps_place:
+                waiting.append(stored)
+            if not isinstance(result, EchoMQError):
+                continue
+            if keeps_place:
+                error = result
+                self._paused[stored.queue] = time.monotonic() + _QUEUE_PAUSE, result
+            if not (isinstance(result, OUTAGES) or (keeps_place and stored.failures)):
+                text = validation.clipped(f"{type(result).__name__}: {result}", 500)
+                refused[stored.failures + 1, text, keeps_place].append(stored.number)
+        if waiting and is_leased:
+            self.table.update(Where(numbers=[s.number for s in waiting]), {"due": waiting[0].due})
+        for (failures, text, keeps_place), numbers in refused.items():
+            values = {"failures": failures, "error": text}
+            if not keeps_place:
+                backoff = min(2 ** min(failures, 10), _LONGEST_BACKOFF)
+                values["due"] = now() + HEAD_START + backoff * SECOND
+            self.table.update(Where(numbers=numbers, sent=False), values)
+        if new := [text for failures, text, _ in refused if failures == 1]:
+            logger.error("rows of %s cannot be sent, and will be retried: %s", self.table.name, new[0])
+        return error
+
+    def run_all(self) -> int:
+        """Relay every row that can be sent now, and give how many there were."""
+        self._paused.clear()
+        count = 0
+        while True:
+            done = self.run_once(early=True)
+            count += done.sent
+            if not done.has_more:
+                if done.error:
+                    raise done.error
+                return count

@@ -1,0 +1,218 @@
+"""Enqueue jobs inside a SQLAlchemy transaction: `Outbox`. It needs `echomq[sqlalchemy]`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy import event
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
+
+from echomq.errors import InvalidInput
+from echomq.outbox.core import BaseOutbox
+from echomq.outbox.sender import Written
+from echomq.outbox.sqlalchemy_table import EngineTable, database_of, define_table
+from echomq.queue import validation
+from echomq.tasks.app import App
+from echomq.tasks.call import Call
+from echomq.tasks.handle import Handle
+
+__all__ = ["Outbox"]
+
+R = TypeVar("R")
+
+_IN_TRANSACTION = 2  # libpq's PQTRANS_INTRANS: open, and with no error so far.
+
+
+class Outbox(BaseOutbox):
+    """Jobs that commit or roll back with your data. The app's workers relay what is left unsent.
+
+    `table` is added to `metadata`, or to one of its own. Rows are labelled with `destination`,
+    which by default is the address and prefix of the app's server.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        engine: sa.Engine | AsyncEngine,
+        *,
+        metadata: sa.MetaData | None = None,
+        name: str = "echomq_outbox",
+        schema: str | None = None,
+        destination: str | None = None,
+    ) -> None:
+        if not isinstance(engine, sa.Engine | AsyncEngine):
+            raise InvalidInput(f"an outbox takes a SQLAlchemy engine, not {type(engine).__name__}")
+        self.engine = engine
+        self.table = define_table(metadata or sa.MetaData(), validation.text("name", name), schema)
+        self._engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        self._rows = EngineTable(self._engine, self.table)
+        super().__init__(app, self._rows, destination)
+
+    def create_table(self) -> None:
+        """Create the table and its indexes, unless they exist."""
+        self._rows.create()
+
+    async def acreate_table(self) -> None:
+        """`create_table`, without blocking the event loop."""
+        await self._rows.acreate()
+
+    def enqueue(
+        self, session: Session | scoped_session[Any] | sa.Connection, call: Call[R]
+    ) -> Handle[R]:
+        """Write a call, and all that it depends on, in the session's transaction."""
+        return self.enqueue_many(session, [call])[0]
+
+    def enqueue_many(
+        self, session: Session | scoped_session[Any] | sa.Connection, calls: Iterable[Call[R]]
+    ) -> list[Handle[R]]:
+        """`enqueue` for many calls, in one statement."""
+        session = session() if isinstance(session, scoped_session) else session
+        if not isinstance(session, Session | sa.Connection):
+            hint = "; use `await outbox.aenqueue(...)`" if hasattr(session, "aclose") else ""
+            raise InvalidInput(f"expected a Session or a Connection, not {type(session).__name__}{hint}")
+        connection = self._connection_of(session)
+        written = self.write(calls, lambda values: self._rows.insert(connection, values))
+        handles = written.handles
+        if written.rows:
+            _Transaction.of(connection).add(self, written, connection, session)
+        return handles
+
+    async def aenqueue(
+        self, session: AsyncSession | async_scoped_session[Any] | AsyncConnection, call: Call[R]
+    ) -> Handle[R]:
+        """`enqueue`, for asyncio."""
+        return (await self.aenqueue_many(session, [call]))[0]
+
+    async def aenqueue_many(
+        self,
+        session: AsyncSession | async_scoped_session[Any] | AsyncConnection,
+        calls: Iterable[Call[R]],
+    ) -> list[Handle[R]]:
+        """`enqueue_many`, for asyncio."""
+        session = session() if isinstance(session, async_scoped_session) else session
+        if not isinstance(session, AsyncSession | AsyncConnection):
+            kind = type(session).__name__
+            raise InvalidInput(f"expected an AsyncSession or an AsyncConnection, not {kind}")
+        return await session.run_sync(self.enqueue_many, calls)
+
+    def _connection_of(self, session: Session | sa.Connection) -> sa.Connection:
+        bind: Any = session
+        if isinstance(session, Session):
+            try:
+                bind = session.get_bind(clause=self._rows.insertion)
+            except sa.exc.UnboundExecutionError:  # It has a bind only for each of its models.
+                bind = self._engine
+        engine = bind.engine
+        if engine.pool is not self._engine.pool and database_of(engine) != self._rows.database:
+            raise InvalidInput(
+                f"the session is on {database_of(engine)}, but the outbox is on "
+                f"{self._rows.database}, so no worker would find its rows"
+            )
+        return session.connection({"bind": bind}) if isinstance(session, Session) else session
+
+
+class _Transaction:
+    """Follows one connection, to learn when its rows commit and whether that is certain."""
+
+    _all: weakref.WeakKeyDictionary[sa.Connection, _Transaction] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, connection: sa.Connection) -> _Transaction:
+        if connection not in cls._all:
+            new = cls._all[connection] = cls()
+            event.listen(connection, "before_cursor_execute", new._on_statement)
+            for name in ("commit", "commit_twophase"):
+                event.listen(connection, name, new._on_commit)
+            for name in ("rollback", "rollback_twophase"):
+                event.listen(connection, name, new._on_rollback)
+        return cls._all[connection]
+
+    def __init__(self) -> None:
+        self._writes: list[tuple[Outbox, Written]] = []
+        self._is_sound = True  # Nothing has happened that could have undone a row.
+        self._commit: _Commit | None = None
+
+    def add(self, outbox: Outbox, written: Written, connection: sa.Connection, owner: Any) -> None:
+        state = _is_open(connection)
+        if state is False:  # Autocommit.
+            outbox.committed(written, certain=False)
+            return
+        if not self._writes:
+            self._is_sound = True
+        self._writes.append((outbox, written))
+        if isinstance(owner, Session):
+            self._commit = _Commit.of(owner)
+
+    def _on_statement(self, connection: sa.Connection, _: Any, sql: str, *__: Any) -> None:
+        if self._writes and self._is_sound:
+            text = sql.lower()
+            may_undo = any(word in text for word in ("rollback", "abort", "prepare transaction"))
+            self._is_sound = bool(_is_open(connection)) and not may_undo
+
+    def _on_rollback(self, *_: Any) -> None:
+        self._writes, self._commit = [], None
+
+    def _on_commit(self, connection: sa.Connection, *two_phase: Any) -> None:
+        """SQLAlchemy calls it before the COMMIT. Only a session tells when that has succeeded."""
+        writes, commit = self._writes, self._commit
+        self._on_rollback()
+        if commit and commit.is_under_way:
+            certain = self._is_sound and not two_phase and bool(_is_open(connection))
+            commit.writes += ((outbox, written, certain) for outbox, written in writes)
+        else:
+            for outbox, written in writes:
+                outbox.committed(written, early=True)
+
+
+class _Commit:
+    """Follows one session's commits. One that joined an outer transaction commits no rows."""
+
+    _all: weakref.WeakKeyDictionary[Session, _Commit] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, session: Session) -> _Commit:
+        if session not in cls._all:
+            new = cls._all[session] = cls()
+            event.listen(session, "before_commit", new._before)
+            event.listen(session, "after_commit", new._after)
+            event.listen(session, "after_transaction_end", new._on_end)
+        return cls._all[session]
+
+    def __init__(self) -> None:
+        self.is_under_way = False
+        self.writes: list[tuple[Outbox, Written, bool]] = []
+
+    def _before(self, _: Session) -> None:
+        self._hand_over(succeeded=False)
+        self.is_under_way = True
+
+    def _after(self, _: Session) -> None:
+        self._hand_over(succeeded=True)
+
+    def _on_end(self, _: Session, transaction: Any) -> None:
+        if transaction.parent is None:  # A COMMIT that raised may still have taken effect.
+            self._hand_over(succeeded=False)
+
+    def _hand_over(self, succeeded: bool) -> None:
+        writes, self.writes, self.is_under_way = self.writes, [], False
+        for outbox, written, certain in writes:
+            outbox.committed(written, certain=certain and succeeded)
+
+
+def _is_open(connection: sa.Connection) -> bool | None:
+    """Whether the driver is in a transaction that can commit. None if it does not tell."""
+    if connection.invalidated:
+        return None
+    driver: Any = connection.connection.driver_connection
+    name = connection.dialect.driver
+    if connection.dialect.name == "sqlite":
+        return bool(driver.in_transaction)
+    if name in ("psycopg", "psycopg2"):
+        return bool(driver.info.transaction_status == _IN_TRANSACTION)
+    if name == "asyncpg" and not driver.is_in_transaction():  # It counts a failed one too.
+        return False
+    return None
