@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 from sqlalchemy import event
@@ -73,7 +73,9 @@ class Outbox(BaseOutbox):
         session = session() if isinstance(session, scoped_session) else session
         if not isinstance(session, Session | sa.Connection):
             hint = "; use `await outbox.aenqueue(...)`" if hasattr(session, "aclose") else ""
-            raise InvalidInput(f"expected a Session or a Connection, not {type(session).__name__}{hint}")
+            raise InvalidInput(
+                f"expected a Session or a Connection, not {type(session).__name__}{hint}"
+            )
         connection = self._connection_of(session)
         written = self.write(calls, lambda values: self._rows.insert(connection, values))
         handles = written.handles
@@ -118,7 +120,7 @@ class Outbox(BaseOutbox):
 class _Transaction:
     """Follows one connection, to learn when its rows commit and whether that is certain."""
 
-    _all: weakref.WeakKeyDictionary[sa.Connection, _Transaction] = weakref.WeakKeyDictionary()
+    _all: ClassVar[WeakKeyDictionary[sa.Connection, _Transaction]] = WeakKeyDictionary()
 
     @classmethod
     def of(cls, connection: sa.Connection) -> _Transaction:
@@ -171,7 +173,7 @@ class _Transaction:
 class _Commit:
     """Follows one session's commits. One that joined an outer transaction commits no rows."""
 
-    _all: weakref.WeakKeyDictionary[Session, _Commit] = weakref.WeakKeyDictionary()
+    _all: ClassVar[WeakKeyDictionary[Session, _Commit]] = WeakKeyDictionary()
 
     @classmethod
     def of(cls, session: Session) -> _Commit:

@@ -182,7 +182,9 @@ class Relay:
                 values["due"] = now() + HEAD_START + backoff * SECOND
             self.table.update(Where(numbers=numbers, sent=False), values)
         if new := [text for failures, text, _ in refused if failures == 1]:
-            logger.error("rows of %s cannot be sent, and will be retried: %s", self.table.name, new[0])
+            logger.error(
+                "rows of %s cannot be sent, and will be retried: %s", self.table.name, new[0]
+            )
         return error
 
     def run_all(self) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -78,7 +77,9 @@ class _Connections:
     def __init__(self, engine: sa.Engine, is_shared: bool) -> None:
         self.engine = engine
         if is_shared:
-            own = sa.Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
+            own = sa.Engine(
+                engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True
+            )
             options = {**engine.get_execution_options(), "isolation_level": "AUTOCOMMIT"}
             self.engine = own.execution_options(**options)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -119,12 +120,11 @@ class EngineTable(Table):
         self.insertion = table.insert()
         self._insert_many = self.insertion.returning(table.c.key, table.c.number)
         # A session that maps schemas for a tenant must not move the outbox too.
-        self._options = {"schema_translate_map": engine.get_execution_options().get("schema_translate_map")}
+        self._options = {
+            "schema_translate_map": engine.get_execution_options().get("schema_translate_map")
+        }
         if self.is_shared:
-            connections = weakref.ref(self._connections)
-            sa.event.listen(
-                engine, "engine_disposed", lambda _: (own := connections()) and own.get().close()
-            )
+            sa.event.listen(engine, "engine_disposed", lambda _: self._connections.get().close())
 
     def create(self) -> None:
         try:
@@ -144,7 +144,9 @@ class EngineTable(Table):
             self._writer = connection.connection.driver_connection
         try:
             if len(values) > 1 and connection.dialect.insert_executemany_returning:
-                result = connection.execute(self._insert_many, values, execution_options=self._options)
+                result = connection.execute(
+                    self._insert_many, values, execution_options=self._options
+                )
                 numbers = {key: number for key, number in result}  # noqa: C416
                 return [numbers[each["key"]] for each in values]
             results: list[Any] = [
