@@ -17,6 +17,7 @@ from echomq.tasks.context import Context, Stop, current
 from echomq.tasks.enqueue import Outgoing
 from echomq.tasks.handle import Handle, Status, aas_completed, agather, as_completed, gather
 from echomq.tasks.outcomes import Outcome
+from echomq.tasks.remote import Remote, RemoteTask
 from echomq.tasks.retries import Backoff, Fail, Retry, Snooze
 from echomq.tasks.schedules import Recurring
 from echomq.tasks.search import Search
@@ -62,6 +63,8 @@ __all__ = [
     "Reason",
     "Receipt",
     "Recurring",
+    "Remote",
+    "RemoteTask",
     "ReplayRefused",
     "ResultExpired",
     "ResultTimeout",

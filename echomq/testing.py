@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from echomq import model
 from echomq.backends.memory import Broker
+from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.model.job import FINISHED, SECOND
 from echomq.queue import Bus, validation
@@ -65,7 +66,8 @@ class Kit:
 
     def __enter__(self) -> Self:
         self._previous = self.app.use(Bus(self._broker))
-        for queue in self.app.declared_queues():  # Schedules count from now, as if deployed.
+        queues = {*self.app.declared_queues(), *self.app.remotes.by_queue}
+        for queue in sorted(queues):  # Schedules count from now, as if deployed.
             listing = Listing(self.app, self.app.queue(queue), "kit")
             listing.renew(1)
             listing.remove()
@@ -75,6 +77,16 @@ class Kit:
         for outbox in self.app.outboxes:  # The test's database may be about to go.
             outbox.flush()
         self.app.use(self._previous)
+        self.app.remotes.fakes.clear()
+
+    def fake(self, task: Task[Any, Any, Any], result: Any) -> None:
+        """Let drains end a remote task's jobs with `result`, or with what that function returns.
+
+        If the function raises, the job is dead. With no fake, the jobs stay pending.
+        """
+        if not (isinstance(task, Task) and task.is_remote and task.app is self.app):
+            raise InvalidInput(f"only this app's remote tasks can be faked, not {task!r}")
+        self.app.remotes.fake(task, result if callable(result) else lambda *_, **__: result)
 
     def _relay(self) -> int:
         """Turn the committed rows of the app's outboxes into jobs."""
@@ -91,7 +103,8 @@ class Kit:
             for job in self._broker.snapshot(queue).rows.values():
                 name = envelope.task_name(job.payload)
                 if name and job.state not in FINISHED and (task is None or name == task.name):
-                    _, args, kwargs, _ = envelope.read(job.payload, self.app.codec, shown_output)
+                    codec = self.app.codec_for(queue)
+                    _, args, kwargs, _ = envelope.read(job.payload, codec, shown_output)
                     if job.notice:
                         args = [read_outcome(self.app.tasks, self.app.codec, args)]
                     found.append(Enqueued(name, tuple(args), kwargs, queue, job))
@@ -101,7 +114,8 @@ class Kit:
         """The chunks that a job has emitted so far. Unlike `stream`, it does not wait."""
         queue = block(handle.locate(BLOCKING))
         job = queue.get(handle.id)
-        pages = iterate(read_chunks(BLOCKING, queue, job, 0, self.app.codec.decode)) if job else ()
+        decode = self.app.codec_for(queue.name).decode
+        pages = iterate(read_chunks(BLOCKING, queue, job, 0, decode)) if job else ()
         return [chunk for page in pages for chunk in page]
 
     def drain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
@@ -114,10 +128,14 @@ class Kit:
 
     async def adrain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
         runs: list[BaseException | None] = []
+        left: list[Run] = []  # Jobs of remote tasks, which a worker puts off.
 
         def observe(run: Run) -> None:
             kind = run.nack and run.nack.kind
-            if kind is not model.NackKind.RELEASE or run.error:  # Else it was given back unstarted.
+            name = envelope.task_name(run.job.payload) or ""
+            if kind is model.NackKind.DEFER and self.app.remotes.find(name, run.queue.name):
+                left.append(run)
+            elif kind is not model.NackKind.RELEASE or run.error:  # Else it did not start.
                 runs.append(
                     run.error if kind in (model.NackKind.RETRY, model.NackKind.DIE) else None
                 )
@@ -130,6 +148,9 @@ class Kit:
                 await Worker(self.app, queues, concurrency=1, host=host).arun(burst=True)
             except WornOut:  # A stuck handler has its only slot.
                 continue
+            while left:  # They are pending, as they would be in production, and no wait to skip.
+                run = left.pop()
+                self._broker.run(run.queue.name, model.Reschedule(run.id, run.job.attempts, 0))
             if self._relay():
                 continue
             if not (self._has_new_queue(queues) or (skip_waits and self._skip_to_next())):

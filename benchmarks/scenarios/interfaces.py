@@ -19,6 +19,7 @@ from tools.servers import Server
 
 _ECHOMQ = [sys.executable, "-m", "echomq"]
 _POSTS = 1000
+_BATCHES, _BATCH = 100, 1000
 
 
 @scenario
@@ -37,8 +38,18 @@ def interfaces(server: Server) -> Iterator[Figure]:
                 post = partial(client.post, "/api/jobs", json=job)
                 seconds = timed(lambda: [post().raise_for_status() for _ in range(_POSTS)])
                 yield Figure("HTTP, one caller in turn", _POSTS / seconds, "jobs/s")
+                yield from _batches(server, client, job)
         finally:
             site.terminate()
+
+
+def _batches(server: Server, client: httpx2.Client, job: object) -> Iterator[Figure]:
+    server.call("FLUSHALL", "SYNC")
+    post = partial(client.post, "/api/jobs/batch", json={"jobs": [job] * _BATCH})
+    seconds = timed(lambda: [post().raise_for_status() for _ in range(_BATCHES)])
+    with echomq.connect(server.url) as bus:
+        expect("the count of posted jobs", bus.queue().counts().pending, _BATCHES * _BATCH)
+    yield Figure(f"HTTP, batches of {_BATCH:,} in turn", _BATCHES * _BATCH / seconds, "jobs/s")
 
 
 def _import(server: Server, lines: int) -> Iterator[Figure]:

@@ -26,6 +26,7 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_s
 @click.option("--burst", is_flag=True, help="Exit when nothing is left to run now.")
 @click.option("--max-jobs", type=_COUNT, help="Start a fresh process after this many jobs.")
 @click.option("--max-memory", type=_COUNT, metavar="MIB", help="The same, past this much memory.")
+@click.option("--max-jobs-per-child", type=_COUNT, help="Replace a job process after this many.")
 @click.option("--log-level", type=_LEVELS, help="By default the app's own, else info.")
 @click.option("--log-json", "--json", is_flag=True, help="Log one JSON object a line.")
 @click.option("--url", help="Use this server, not the app's own.")

@@ -94,10 +94,13 @@ def submit(
 
 
 def _task_of(app: App, name: str, queue: str | None) -> Task[Any, Any, Any]:
+    if remote := app.remotes.find(name, queue):
+        return remote
     if len(found := tasks_named(app.tasks, name, queue)) == 1:
         return found[0]
-    near = [known for known in app.tasks if known.endswith(f".{name}")]
-    hint = suggest(near or difflib.get_close_matches(name, app.tasks))
+    names = dict.fromkeys([*app.tasks, *app.remotes.names()])
+    near = [known for known in names if known.endswith(f".{name}")]
+    hint = suggest(near or difflib.get_close_matches(name, names))
     raise InvalidInput(f"the app has no task {validation.shown(name)}{hint}")
 
 

@@ -25,7 +25,7 @@ from echomq.queue import Bus, Queue, connect, validation
 from echomq.queue.batching import chunks
 from echomq.queue.validation import Duration
 from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
-from echomq.tasks import outcomes
+from echomq.tasks import defaults, hooks, outcomes
 from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.values import Conversion, conversion_of
@@ -33,8 +33,9 @@ from echomq.tasks.context import Context
 from echomq.tasks.enqueue import Outgoing, submit_many, submit_wrapped
 from echomq.tasks.handle import Handle
 from echomq.tasks.naming import module_name
-from echomq.tasks.options import TaskOptions
+from echomq.tasks.options import RemoteOptions, TaskOptions
 from echomq.tasks.outcomes import MAX_HANDLERS, Outcome, OutcomeHandler
+from echomq.tasks.remote import Remote, Remotes
 from echomq.tasks.schedule_runs import RunInfo, read_runs, run_now, set_paused
 from echomq.tasks.schedules import Missed, Overlap, Recurring, ScheduleInfo
 from echomq.tasks.search import Criteria, Search
@@ -80,7 +81,8 @@ class App(Closing):
     """With no `url` it uses ECHOMQ_URL, else a local server.
 
     Apps that share a queue each own the schedules and limits that they declare. They are told apart
-    by their `name` or, with none, by their tasks. The other options are `connect`'s.
+    by their `name` or, with none, by their tasks. `task_defaults` are options for every task,
+    under its own. The other options are `connect`'s.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class App(Closing):
         url: str | Backend | Bus | None = None,
         *,
         name: str | None = None,
+        task_defaults: TaskOptions | None = None,
         prefix: str | None = None,
         durability: Durability | None = None,
         timeout: validation.Duration | None = None,
@@ -112,8 +115,12 @@ class App(Closing):
         self.tasks: dict[str, Task[Any, Any, Any]] = {}
         self.registered: dict[type, Conversion | None] = {}
         self.codec = Codec(self.hints, self.registered)  # For values that any task may meet.
-        self.startup_hooks: list[Callable[[], Any]] = []
-        self.shutdown_hooks: list[Callable[[], Any]] = []
+        self.remotes = Remotes(self)
+        self.task_defaults: dict[str, Any] = {}
+        if task_defaults is not None:
+            self.task_defaults = defaults.checked(task_defaults, lambda *given: Task(self, *given))
+        self.startup_hooks: list[hooks.Hook] = []
+        self.shutdown_hooks: list[hooks.Hook] = []
         self.enqueue_wrappers: list[Callable[[Outgoing], AbstractContextManager[Any]]] = []
         self.run_wrappers: list[Callable[[Context], Any]] = []  # Context managers, async or not.
         self.outcome_handlers: list[OutcomeHandler] = []
@@ -134,6 +141,10 @@ class App(Closing):
     def hints(self) -> list[Any]:
         return [hint for task in self.tasks.values() for hint in task.hints.values()]
 
+    def codec_for(self, queue: str | None) -> Codec:
+        """For the results and other values of a queue's jobs."""
+        return self.remotes.codec_for(queue) if queue in self.remotes.by_queue else self.codec
+
     @overload
     def task(
         self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
@@ -151,6 +162,10 @@ class App(Closing):
             return self._add(Task(self, function, options))
 
         return declare if function is None else declare(function)
+
+    def remote(self, name: str, **options: Unpack[RemoteOptions]) -> Remote:
+        """Declare a task that another service runs. As a decorator on a stub, it is typed."""
+        return Remote(self, name, options)
 
     def batch(
         self, size: int = 100, wait: Duration = 0.1, **options: Unpack[TaskOptions]
@@ -192,15 +207,17 @@ class App(Closing):
 
         return declare
 
-    def declared_handlers(self) -> model.Handlers:
-        return outcomes.declared(self.outcome_handlers, self.tasks)
+    def declared_handlers(self, queue: str) -> model.Handlers:
+        return outcomes.declared(self.outcome_handlers, self.tasks, queue in self.remotes.by_queue)
 
     async def offer_handlers(self, style: Style, queues: Iterable[str]) -> None:
         """Once for each queue, since a job may end before any worker has declared them."""
         for queue in {*queues} - self._offered:
             self._offered.add(queue)  # So that concurrent enqueues do not each send it.
+            if queue in self.remotes.by_queue and queue not in self.declared_queues():
+                continue  # The queue is another service's.
             try:
-                command = model.OfferHandlers(self.declared_handlers())
+                command = model.OfferHandlers(self.declared_handlers(queue))
                 await self.bus.backend.send(style, queue, command, True)
             except BaseException as error:
                 self._offered.discard(queue)
@@ -208,6 +225,9 @@ class App(Closing):
                     raise
 
     def _add(self, task: Task[Any, Any, Any]) -> Task[Any, Any, Any]:
+        if task.is_remote:
+            return task
+        self.remotes.check_own(task)
         other = self.tasks.setdefault(task.name, task)
         if other is not task and not _is_second_import(other.function, task.function):
             raise InvalidInput(f"two tasks are named {task.name!r}: give one a name= of its own")
@@ -307,7 +327,7 @@ class App(Closing):
 
     def declared_queues(self) -> list[str]:
         tasks = (t for t in self.tasks.values() if not isinstance(t, OutcomeHandler) or t.has_queue)
-        users: list[Any] = [*tasks, *self._schedules.values()]
+        users: list[Any] = [*tasks, *(s for s in self._schedules.values() if not s.is_remote)]
         return list(dict.fromkeys(user.queue for user in users))
 
     def register(
@@ -322,15 +342,24 @@ class App(Closing):
         self.registered[cls] = Conversion(encode, decode) if encode and decode else None
         return cls
 
-    def on_startup(self, hook: F) -> F:
-        """Run a function, async or not, in each worker process before its first job."""
-        self.startup_hooks.append(hook)
-        return hook
+    @overload
+    def on_startup(self, hook: F, *, queues: Iterable[str] | None = None) -> F: ...
+    @overload
+    def on_startup(self, *, queues: Iterable[str] | None = None) -> Callable[[F], F]: ...
+    def on_startup(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
+        """Run a function, async or not, in each worker process before its first job.
 
-    def on_shutdown(self, hook: F) -> F:
+        With `queues`, only in the workers that serve one of them.
+        """
+        return hooks.add(self.startup_hooks, hook, queues)
+
+    @overload
+    def on_shutdown(self, hook: F, *, queues: Iterable[str] | None = None) -> F: ...
+    @overload
+    def on_shutdown(self, *, queues: Iterable[str] | None = None) -> Callable[[F], F]: ...
+    def on_shutdown(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
         """Run a function after a worker's last job. The hook declared last runs first."""
-        self.shutdown_hooks.append(hook)
-        return hook
+        return hooks.add(self.shutdown_hooks, hook, queues)
 
     def around_enqueue(self, wrapper: Callable[[Outgoing], Iterator[None]]) -> Any:
         """Middleware: a plain generator that yields once, while the jobs are written."""

@@ -19,6 +19,8 @@ TOLERANT = "@tolerant"  # A header: an error may stand in for such an argument.
 TICK = "@tick"  # A header: when the schedule that made the job was due.
 TAGS = "@tags"  # In a schedule's headers: its jobs' tags. 0.1.0 would refuse them as an option.
 
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
 
 class Envelope(NamedTuple):
     task: str
@@ -48,7 +50,7 @@ def prefixes(task: str) -> tuple[bytes, ...]:
 
 
 def as_json(task: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
-    return json.dumps([task, args, kwargs], separators=(",", ":"), allow_nan=False).encode()
+    return _to_json([task, args, kwargs]).encode()
 
 
 def _unpacker(payload: bytes) -> tuple[msgpack.Unpacker, int]:

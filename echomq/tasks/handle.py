@@ -40,11 +40,10 @@ R = TypeVar("R", covariant=True)
 class Client(Protocol):
     """What a handle needs of its app."""
 
-    codec: Codec
-
     @property
     def bus(self) -> Bus: ...
     def queue(self, name: str) -> Queue: ...
+    def codec_for(self, queue: str | None) -> Codec: ...
 
 
 class Status(NamedTuple):
@@ -115,6 +114,11 @@ class Handle(Generic[R]):
             self._queue = queue.name
         return self.app.queue(self._queue)
 
+    @property
+    def _codec(self) -> Codec:
+        """Once it is located."""
+        return self.app.codec_for(self._queue)
+
     def remember(self, job: Job | None) -> None:
         if job and job.state is State.COMPLETED:
             self._completed = job
@@ -150,7 +154,7 @@ class Handle(Generic[R]):
             raise ResultExpired(f"{self.id} has keep=0, so its result is never stored")
         if job.stranded:
             job = await (await self.locate(style)).with_cause(style, job)
-        outcome = outcome_of(self.app.codec, self.id, job)
+        outcome = outcome_of(self._codec, self.id, job)
         if job.state is State.COMPLETED:
             return cast(R, outcome)
         if job.state is State.DEAD and not job.stranded:
@@ -179,7 +183,7 @@ class Handle(Generic[R]):
     async def _status_of(self, style: Style, job: Job | None) -> Status:
         if job is None:
             raise await self._expired(style)
-        progress = self.app.codec.decode(job.progress) if job.progress else None
+        progress = self._codec.decode(job.progress) if job.progress else None
         queue, run = await self.locate(style), job.last_run
         return Status(
             id=self.id,
@@ -232,7 +236,7 @@ class Handle(Generic[R]):
         queue = await self.locate(style, time.monotonic() + _seconds(timeout))
         changes = self._watch(style, timeout)
         async with contextlib.aclosing(
-            follow(style, queue, changes, after, self.app.codec.decode)
+            follow(style, queue, changes, after, self._codec.decode)
         ) as items:
             async for item in items:
                 if isinstance(item, list):
@@ -275,8 +279,8 @@ class Handle(Generic[R]):
     async def _signal(self, style: Style, name: str, value: Any = None) -> bool:
         """Send what `current().wait_for(name)` returns. False if it is too late, or a repeat."""
         name = f"signal:{validation.text('a signal name', name)}"
-        body = encoded(self.app.codec, "the signal's value", value)
         queue = await self.locate(style)
+        body = encoded(self._codec, "the signal's value", value)
         verdict = await queue.write(style, model.Signal(self.id, name, body))
         if verdict is Verdict.FULL:
             raise TooLarge(f"{self.id} already has the limit of {MAX_RECORDS:,} steps and signals")

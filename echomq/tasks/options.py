@@ -39,6 +39,10 @@ class CallOptions(_Shared, total=False):
     headers: Mapping[str, str]
 
 
+class RemoteOptions(_Shared, total=False):
+    classes: Mapping[type, str]  # The names that the other service has for them.
+
+
 class TaskOptions(_Shared, total=False):
     name: str
     retries: int

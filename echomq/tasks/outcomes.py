@@ -12,7 +12,7 @@ from echomq.errors import InvalidInput
 from echomq.model import State, faults
 from echomq.model.job import FINISHED
 from echomq.queue import validation
-from echomq.tasks import envelope
+from echomq.tasks import defaults, envelope
 from echomq.tasks.codec import Classless, Codec, shown_output
 from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.options import TaskOptions
@@ -42,6 +42,15 @@ class Outcome:
 
 class OutcomeHandler(Task[[Outcome], Any, Any]):
     """A task that takes an `Outcome`. With no `queue`, it runs on that of the job that ended."""
+
+    def _defaults(self, options: TaskOptions) -> dict[str, Any]:
+        """Without those that `check_options` would refuse, nor a queue."""
+        return {
+            name: value
+            for name, value in super()._defaults(options).items()
+            if name not in ("queue", "unique", *defaults.WINDOWS)
+            and not (name in ("group", "cost", "tags") and callable(value))
+        }
 
     def listen(self, states: Sequence[str], tasks: Iterable[Any] | None, has_queue: bool) -> None:
         if not states or not all(state in [*FINISHED] for state in states):
@@ -84,17 +93,26 @@ def check_options(options: TaskOptions) -> None:
 def _task_names(tasks: Iterable[Any]) -> tuple[str, ...]:
     """Django's tasks are named by their `module_path`."""
     is_list = isinstance(tasks, Iterable) and not isinstance(tasks, str)
-    names = [
-        task.name if isinstance(task, Task) else getattr(task, "module_path", task)
-        for task in (tasks if is_list else ())
-    ]
+    given = list(tasks) if is_list else []
+    for task in given:
+        if isinstance(task, Task) and task.is_remote:
+            raise InvalidInput(
+                f"{task.name} is a remote task: only the service that runs it hears of its "
+                "outcomes. To act on one here, pass its output to a task of your own"
+            )
+    names = [t.name if isinstance(t, Task) else getattr(t, "module_path", t) for t in given]
     if not names or not all(isinstance(name, str) for name in names):
         raise InvalidInput("tasks is a list of one or more tasks or their names")
     return tuple(sorted({validation.text("a task's name", name) for name in names}))
 
 
-def declared(handlers: Sequence[OutcomeHandler], tasks: Mapping[str, AnyTask]) -> model.Handlers:
-    """As the store takes them: with each name that a producer may have given a task."""
+def declared(
+    handlers: Sequence[OutcomeHandler], tasks: Mapping[str, AnyTask], only_own: bool
+) -> model.Handlers:
+    """As the store takes them: with each name that a producer may have given a task.
+
+    With `only_own`, the queue is known to have another app's jobs, even before its workers come.
+    """
 
     def aliases(names: Iterable[str]) -> tuple[str, ...]:
         found = set(names)
@@ -105,7 +123,8 @@ def declared(handlers: Sequence[OutcomeHandler], tasks: Mapping[str, AnyTask]) -
         found |= {json.dumps(name)[1:-1] for name in found}  # The store reads no escapes.
         return tuple(sorted(found))
 
-    stored = tuple(h.stored._replace(tasks=aliases(h.narrowed_to)) for h in handlers)
+    every = tasks if only_own else ()
+    stored = tuple(h.stored._replace(tasks=aliases(h.narrowed_to or every)) for h in handlers)
     return model.Handlers(stored, aliases(tasks) if handlers else ())
 
 

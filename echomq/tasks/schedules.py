@@ -119,6 +119,7 @@ class Recurring:
         if missed not in ("latest", "skip", "all") or overlap not in ("allow", "skip"):
             raise InvalidInput("missed is 'latest', 'skip' or 'all', and overlap 'allow' or 'skip'")
         self.name, self.queue = validation.text("a schedule's name", name), call.queue
+        self.is_remote = call.task.is_remote
         options = call.options._replace(tags=())
         tags = {envelope.TAGS: call.options.tags} if call.options.tags else {}
         if overlap == "skip" and options.unique is None:

@@ -14,7 +14,7 @@ from echomq.model.job import Tags
 from echomq.queue import validation
 from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
-from echomq.tasks import envelope
+from echomq.tasks import defaults, envelope
 from echomq.tasks.call import Call, Inputs, Wiring
 from echomq.tasks.codec import Codec, Placeholder, pack, pack_plain
 from echomq.tasks.codec.hints import Unresolved, unresolved_in
@@ -44,7 +44,7 @@ class Enqueuer(Generic[P, R]):
     def __init__(self, task: Task[P, R, Any], given: dict[str, Any]) -> None:
         self._task, self._given = task, given
         given = given.copy()
-        self.queue: str = task.app.checked_queue_name(given.pop("queue"))
+        self.queue: str = task.checked_queue(given.pop("queue"))
         self._wiring = _wiring(given)
         self._added_tags: dict[str, str] = given.pop(_ADDED_TAGS, {})
         self._derivers: dict[str, Deriver] = {}
@@ -170,6 +170,7 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
     """`P` is the parameters, `R` the result, and `C` what a plain call returns."""
 
     batch: tuple[int, float] | None = None  # The most jobs at once, and the longest wait for them.
+    is_remote = False
 
     def __init__(self, app: App, function: Callable[..., Any], options: TaskOptions) -> None:
         check_names(options, TaskOptions, "a task")
@@ -181,14 +182,15 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
             what = getattr(function, "__qualname__", "the function")
             raise InvalidInput(f"{what} is a generator, so a call would run nothing")
         functools.update_wrapper(self, function, updated=())
-        given: dict[str, Any] = {"queue": "default", "keep": KEEP, **options}
         self.app, self.function = app, function
-        name = given.pop("name") if "name" in given else names_of(function).full
+        name = options["name"] if "name" in options else names_of(function).full
         self.name = validation.text("a task's name", name)
         self.names = _names(function, self.name)
         self.payload_prefixes = envelope.prefixes(self.name)
-        self.policy = Policy.take_from(given, function)
         self.parameters = self._read_parameters()
+        given = {"queue": "default", "keep": KEEP, **self._defaults(options), **options}
+        given.pop("name", None)
+        self.policy = Policy.take_from(given, function)
         self.signature = self.parameters.signature  # Of what a caller may pass.
         self.shapes: set[Any] = set()  # Of calls that are known to fit the signature.
         self.codec = Codec(lambda: self.hints.values(), app.registered, self._hints_at)
@@ -201,6 +203,13 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
 
     def _read_parameters(self) -> Parameters:
         return parameters_of(self.function)
+
+    def _defaults(self, options: TaskOptions) -> dict[str, Any]:
+        return defaults.applicable(self.app.task_defaults, options, self.function, self.parameters)
+
+    def checked_queue(self, name: Any) -> str:
+        """For each queue that the task, or `using`, sends its jobs to."""
+        return self.app.checked_queue_name(name)
 
     @property
     def hints(self) -> dict[str, Any]:

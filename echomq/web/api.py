@@ -1,9 +1,11 @@
-"""The HTTP API: enqueue a task, read a job, and follow its stream."""
+"""The HTTP API: enqueue tasks, and read, wait for, follow, cancel or signal a job."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
+import time
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -14,24 +16,27 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from echomq import inspection
-from echomq.errors import InvalidInput, PartialEnqueue
+from echomq.errors import InvalidInput, PartialEnqueue, ResultTimeout
 from echomq.inspection import previews
 from echomq.model import Admission, Receipt, State
-from echomq.queue import Bus, validation
-from echomq.styles import BLOCKING, block
+from echomq.queue import Bus, Queue, validation
+from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks.app import App
-from echomq.web import access
+from echomq.web import access, batches
 from echomq.web.access import SecuredApp
-from echomq.web.events import EventStream
+from echomq.web.events import EventStream, while_connected
 
+MAX_WAIT = 60  # Seconds. Proxies close a connection that is silent for much longer.
 _CODES = {
     400: "invalid",
     401: "unauthorized",
     403: "read_only",
     404: "not_found",
     405: "wrong_method",
+    409: "conflict",
     413: "too_large",
     429: "too_many_guesses",
+    502: "partly_written",
     503: "not_written",
     504: "outcome_unknown",
 }
@@ -54,13 +59,16 @@ class JobsAPI(SecuredApp):
         self._max_body = validation.whole("max_body", max_body, 1, validation.MAX_BODY)
         routes = [
             Route("/jobs", self._enqueue, methods=["POST"]),
+            Route("/jobs/batch", self._enqueue_batch, methods=["POST"]),
             Route("/jobs/{id}", self._read),
+            Route("/jobs/{id}/cancel", self._cancel, methods=["POST"]),
+            Route("/jobs/{id}/signal", self._signal, methods=["POST"]),
             Route("/jobs/{id}/stream", self._stream),
         ]
         super().__init__(routes, [access.by_token(token), *[access.only_reading] * read_only])
 
     def problem(self, request: Request, status: int, message: str) -> Response:
-        return _json({"error": {"code": _CODES.get(status, "failed"), "message": message}}, status)
+        return _json(_error(status, message), status)
 
     async def _enqueue(self, request: Request) -> Response:
         queue, (id, admission) = await run_in_threadpool(
@@ -73,28 +81,77 @@ class JobsAPI(SecuredApp):
         return response
 
     def _submit(self, body: bytes) -> tuple[str, Receipt]:
-        options = _object_in(body)
-        task, args, kwargs = (options.pop(name, None) for name in ("task", "args", "kwargs"))
-        job = inspection.JobBuilder(task, options, self._declared).make(args, kwargs)
+        job = batches.JobReader(self._declared).read(_parsed(body), "the body")
         try:
             return job.queue, inspection.submit(self._source.bus, [job])[0]
         except PartialEnqueue as error:
             raise HTTPException(504 if error.unknown else 503, str(error.__cause__)) from None
+
+    async def _enqueue_batch(self, request: Request) -> Response:
+        body = await access.body_of(request, self._max_body)
+        return await run_in_threadpool(self._submit_batch, body)
+
+    def _submit_batch(self, body: bytes) -> Response:
+        jobs = batches.JobReader(self._declared).read_batch(_parsed(body))
+        answers, failure = batches.submit(self._source.bus, jobs)
+        if not failure:
+            return _json({"jobs": answers})
+        status = 502 if failure.receipts else 504 if failure.unknown else 503
+        return _json({**_error(status, str(failure)), "jobs": answers}, status)
+
+    def _queue_of(self, request: Request) -> Queue:
+        """That of the job in the path."""
+        id, named = request.path_params["id"], request.query_params.get("queue")
+        if not (queue := inspection.find_job(self._source.bus, id, named)):
+            raise _no_job(id)
+        return queue
+
+    def _cancel(self, request: Request) -> Response:
+        queue, id = self._queue_of(request), request.path_params["id"]
+        return _changed(queue, id, inspection.cancel_job(queue, id))
+
+    async def _signal(self, request: Request) -> Response:
+        body = await access.body_of(request, self._max_body)
+        return await run_in_threadpool(self._send_signal, request, body)
+
+    def _send_signal(self, request: Request, body: bytes) -> Response:
+        given = _parsed(body)
+        if not isinstance(given, dict) or given.keys() - {"value"} != {"name"}:
+            raise InvalidInput('the body must be as in {"name": "approval", "value": true}')
+        queue, id = self._queue_of(request), request.path_params["id"]
+        name = validation.text("a signal name", given["name"])
+        change = inspection.signal_job(self._source, queue, id, name, given.get("value"))
+        return _changed(queue, id, change)
 
     def _stream(self, request: Request) -> Response:
         bus, id = self._source.bus, request.path_params["id"]
         after = request.headers.get("last-event-id") or request.query_params.get("after") or "0"
         if not re.fullmatch(r"[0-9]{1,12}", after):
             raise InvalidInput("Last-Event-ID and after must be the position of a chunk")
-        if not (queue := inspection.find_job(bus, id, request.query_params.get("queue"))):
-            raise _no_job(id)
-        return EventStream(bus, queue, id, int(after))
+        return EventStream(bus, self._queue_of(request), id, int(after))
 
-    def _read(self, request: Request) -> Response:
-        id = request.path_params["id"]
-        queue = inspection.find_job(self._source.bus, id, request.query_params.get("queue"))
-        job = queue and queue.get(id)
-        if not queue or not job:
+    async def _read(self, request: Request) -> Response:
+        id, wait = request.path_params["id"], request.query_params.get("wait", "0")
+        if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,9})?", wait) or float(wait) > MAX_WAIT:
+            raise InvalidInput(
+                f"wait must be 0 to {MAX_WAIT} seconds, not {validation.shown(wait)}"
+            )
+        deadline = time.monotonic() + float(wait)
+        queue = await run_in_threadpool(self._queue_of, request)
+
+        async def until_it_ends() -> None:
+            changes = self._source.bus.watcher.changes(ASYNCIO, [(queue.name, id)], deadline)
+            with contextlib.suppress(ResultTimeout):  # The read that follows says what is wrong.
+                async with contextlib.aclosing(changes):
+                    async for _ in changes:
+                        pass
+
+        if float(wait) and not await while_connected(request.receive, until_it_ends):
+            return Response(status_code=204)  # Nobody will read it.
+        return await run_in_threadpool(self._view, queue, id)
+
+    def _view(self, queue: Queue, id: str) -> Response:
+        if not (job := queue.get(id)):
             raise _no_job(id)
         job = block(queue.with_cause(BLOCKING, job))
         row, why = inspection.JobRow.of(queue.name, job), queue.why(id)
@@ -114,16 +171,23 @@ def _no_job(id: str) -> HTTPException:
     return HTTPException(404, f"there is no job {id}, or its outcome is no longer kept")
 
 
-def _object_in(body: bytes) -> dict[str, Any]:
+def _changed(queue: Queue, id: str, change: inspection.Change) -> Response:
+    if not change.changed:
+        raise HTTPException(409, f"{id} {change.text}")
+    return _json({"id": id, "queue": queue.name, "message": f"{id} {change.text}"})
+
+
+def _error(status: int, message: str) -> dict[str, Any]:
+    return {"error": {"code": _CODES.get(status, "failed"), "message": message}}
+
+
+def _parsed(body: bytes) -> Any:
     try:
-        value = json.loads(body)
+        return json.loads(body)
     except RecursionError:
         raise InvalidInput("the body nests too deeply") from None
     except ValueError as error:
         raise InvalidInput(f"the body is not JSON: {error}") from None
-    if not isinstance(value, dict) or "task" not in value:
-        raise InvalidInput('the body must be a JSON object, as in {"task": "add", "args": [1, 2]}')
-    return value
 
 
 def _json(value: Any, status: int = 200) -> Response:

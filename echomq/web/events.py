@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
 from starlette.responses import Response
@@ -20,6 +20,27 @@ from echomq.styles import ASYNCIO
 from echomq.tasks.streams import follow
 
 KEEP_ALIVE = 15.0  # Proxies close a connection that is silent for a minute or so.
+
+
+async def while_connected(
+    receive: Receive, *parts: Callable[[], Coroutine[Any, Any, None]]
+) -> bool:
+    """Run the parts until one ends, or the client leaves. False if it has left."""
+
+    async def until_it_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(part()) for part in (*parts, until_it_leaves)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+        return tasks[-1] not in done
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class EventStream(Response):
@@ -48,20 +69,9 @@ class EventStream(Response):
                 await write(": keep-alive\n\n")
                 await asyncio.sleep(KEEP_ALIVE)
 
-        async def until_it_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = [asyncio.create_task(part()) for part in (keep_alive, send_events, until_it_leaves)]
         with contextlib.suppress(OSError):  # How some servers say that the client has left.
-            try:
-                if scope["method"] != "HEAD":
-                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                    done.pop().result()
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+            if scope["method"] != "HEAD":
+                await while_connected(receive, keep_alive, send_events)
             await send({"type": "http.response.body"})
 
     async def _changes(self) -> AsyncGenerator[Job | None]:

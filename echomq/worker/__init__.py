@@ -12,12 +12,14 @@ the `executors` runs it through `execution`, `retries` says what becomes of it i
 | waiter           | as idle queues need  | A blocking wait. It then claims, under that lock    |
 | leases           | 1 for each server    | Renewing leases, and hearing of cancellations       |
 | heartbeat        | 1 for each server    | The listing and declarations. Only it sets `is_up`  |
+| declare          | 1, for remote tasks  | Declaring their schedules. It then ends             |
 | scheduler, relay | 1 each for a server  | Their lists of queues with work. Started when used  |
 | budget           | 1 for each server    | The same, for sharing out the budget for outcomes   |
 | outbox           | 1 for each outbox    | Relaying its table's rows, and measuring the backlog |
 | appends          | 1 for a queue in use | Sending jobs' chunks and logs. It ends when idle    |
 | timeouts         | 1                    | Every deadline. It does no I/O                      |
 | job              | as the jobs need     | One thread job, or one child process, at a time     |
+| recycle          | 1 a spent child      | Ending that child, and starting the next            |
 | stuck            | 1 a stuck handler    | That job's outcome                                  |
 | proxy            | 1, and 1 a caller    | The store commands of child processes               |
 | orphan, exit     | 1 each               | Ending the process when it must                     |

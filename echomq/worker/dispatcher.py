@@ -10,7 +10,6 @@ from typing import Any
 from echomq.model import Job
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
-from echomq.tasks.task import tasks_named
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.retries import SUSPECT, classify_unknown
 from echomq.worker.run import AnyTask, Executor, Run, ServedQueue
@@ -58,7 +57,7 @@ class Dispatcher:
 
     def _route(self, payload: bytes, queue: ServedQueue) -> tuple[Any, Any, Any]:
         """How the payloads of the same task begin, that task, and its executor."""
-        found = tasks_named(self._app.tasks, task_name(payload) or "", queue.name)
+        found = self._app.remotes.to_run(task_name(payload) or "", queue.name)
         if len(found) != 1:
             return _NO_ROUTE
         return found[0].payload_prefixes, found[0], self._executors[found[0].policy.executor]

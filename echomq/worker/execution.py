@@ -167,7 +167,7 @@ async def _inputs(run: Run, style: Style) -> Callable[[int], Any]:
         for n, id in enumerate(parents[queue][:count])
     }
     jobs = await read_jobs(style, app.bus, [*keys.values()], results=True)
-    values = outcomes(app.codec, keys.values(), jobs, headers.get(envelope.TOLERANT, False))
+    values = outcomes(app, keys.values(), jobs, headers.get(envelope.TOLERANT, False))
     return dict(zip(keys, values, strict=True)).__getitem__
 
 

@@ -41,7 +41,7 @@ class Listing:
         self._app, self._queue, self._worker = app, queue, worker
         self._version = app.version(queue.name)
         self._dead_limit = app.dead_limits.get(queue.name, model.DeadLimit())
-        self._handlers = app.declared_handlers()
+        self._handlers = app.declared_handlers(queue.name)
         self._id, self._identity = "", b""
         self._revision: int | None = None  # Of the queue's apps, as last read.
         self._conflicts: set[tuple[str, tuple[str, ...]]] | None = None

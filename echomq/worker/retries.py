@@ -29,6 +29,7 @@ SUSPECT = 2  # After this many lost leases, a job runs where it can kill nothing
 UNKNOWN_GRACE = 24 * 3600 * SECOND
 # The waits must outgrow the time that it takes to put off a whole backlog, or it starves the rest.
 _FOR_ROOM = Backoff(base=0.5, cap=300, factor=1.5, jitter=0.5)
+_LEFT = "a worker that has it as a remote task left it for its own service"
 _LONGEST_CHAIN = 8  # Causes can form a cycle.
 
 
@@ -147,9 +148,12 @@ def classify_unknown(run: Run, app: App, name: str | None) -> Nack:
     """For a job whose payload names none of the app's tasks, or several."""
     if name is None:
         return run.nack_as(NackKind.DIE, text="its payload is not a task's, and cannot be read")
-    if short_hash(name) in run.source.tasks_of_others:  # It comes back soon, and never dies of it.
-        delay = min(max(_put_off_for(run) // 8, SECOND // 50), SECOND)
-        return run.nack_as(NackKind.DEFER, delay, "a worker of another app claimed it")
+    is_served = short_hash(name) in run.source.tasks_of_others
+    is_remote = app.remotes.find(name, run.queue.name)
+    if is_served or is_remote:  # It comes back soon, and never dies of it.
+        delay = min(max(_put_off_for(run) // 8, SECOND // 50), SECOND if is_served else 5 * SECOND)
+        text = _LEFT if is_remote else "a worker of another app claimed it"
+        return run.nack_as(NackKind.DEFER, delay, text)
     if found := tasks_named(app.tasks, name, run.queue.name):
         text = (
             f"its task {name!r} could be {' or '.join(task.name for task in found)}: "
@@ -193,7 +197,8 @@ def log_nack(run: Run, name: str, nack: Nack) -> None:
         text = "%s %s failed on attempt %d, and is dead"
         _log_failure(run, nack, fields, logging.ERROR, text, name, run.id, run.attempt)
     elif nack.kind is NackKind.DEFER and not run.job.deferred:
-        logger.warning("%s %s is put off: %s", name, run.id, nack.text, extra=fields)
+        level = logging.DEBUG if nack.text == _LEFT else logging.WARNING
+        logger.log(level, "%s %s is put off: %s", name, run.id, nack.text, extra=fields)
     elif nack.kind is NackKind.FULL and (count := run.source.count_put_off()):
         text = "%s %s is put off for %.3g s, with no retry spent: the server is full%s"
         others = f" ({count - 1:,} more put off since the last such line)" * (count > 1)

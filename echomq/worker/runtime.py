@@ -17,6 +17,7 @@ from echomq.model.job import SECOND
 from echomq.styles import Event, ThreadEvent
 from echomq.tasks.app import App
 from echomq.tasks.context import Stop
+from echomq.worker import remote_schedules
 from echomq.worker.dispatcher import Dispatcher
 from echomq.worker.executors.coroutines import Coroutines
 from echomq.worker.executors.processes import Isolation, Launcher, Processes
@@ -59,6 +60,7 @@ class Settings(NamedTuple):
     strict: bool
     max_jobs: int | None
     max_memory: int | None
+    max_jobs_per_child: int | None
     burst: bool
     hook_time: float  # How long the start-up hooks took.
 
@@ -68,6 +70,7 @@ class Runtime:
 
     def __init__(self, app: App, settings: Settings, host: Host, lifecycle: Lifecycle) -> None:
         self._settings, self._host, self._lifecycle = settings, host, lifecycle
+        self._app = app
         watch_records()
         backend = app.bus.backend
         self._began, self._lease = time.monotonic(), round(settings.lease * SECOND)
@@ -79,10 +82,10 @@ class Runtime:
 
         slots = self.slots = Slots(settings.concurrency, queues, host.observer)
         coroutines = self.coroutines = Coroutines(slots, lifecycle)
-        self._launcher = Launcher(app, host.load, settings.hook_time, lifecycle)
+        self._launcher = Launcher(app, host.load, settings.queues, settings.hook_time, lifecycle)
         threads = processes = isolated = Threads(coroutines)
         if host.use_processes:
-            processes = Processes(coroutines, self._launcher)
+            processes = Processes(coroutines, self._launcher, settings.max_jobs_per_child)
             isolated = Isolation(coroutines, self._launcher)
         self._on_threads = {threads, processes, isolated}
         executors = {"async": coroutines, "thread": threads, "process": processes}
@@ -150,6 +153,9 @@ class Runtime:
             start("fetcher", fetcher.serve)
         for outbox in self._outboxes:
             start("outbox", outbox.serve)
+        if queues := remote_schedules.unserved_queues(self._app, self._settings.queues):
+            given = self._app, queues, self._settings.id, self._lifecycle
+            self._heartbeat_threads.append(start("declare", remote_schedules.declare_all, *given))
         for heartbeat in self._heartbeats:  # Last, as no job is claimed before its first beat.
             self._heartbeat_threads.append(start("heartbeat", heartbeat.serve))
 

@@ -19,6 +19,7 @@ from echomq.forks import is_importing_main
 from echomq.queue import validation
 from echomq.queue.validation import Duration
 from echomq.styles import LoopEvent
+from echomq.tasks import hooks
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
 from echomq.worker.execution import run_hooks
@@ -37,7 +38,8 @@ class Worker:
 
     Queues share the slots fairly or, if `strict`, are served in the order given. When it is
     stopped, running jobs have `grace` to finish. Past `max_jobs` jobs or `max_memory` bytes it
-    stops and raises `WornOut`. `host` is for EchoMQ's own use.
+    stops and raises `WornOut`. A child process for jobs is replaced after `max_jobs_per_child`.
+    `host` is for EchoMQ's own use.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Worker:
         strict: bool = False,
         max_jobs: int | None = None,
         max_memory: int | None = None,
+        max_jobs_per_child: int | None = None,
         host: Host | None = None,
     ) -> None:
         if not isinstance(app, App):
@@ -65,6 +68,9 @@ class Worker:
         self.strict = strict
         self.max_jobs = max_jobs if max_jobs is None else validation.whole("max_jobs", max_jobs, 1)
         self.max_memory = max_memory and validation.whole("max_memory", max_memory, 1, 2**60)
+        self.max_jobs_per_child = max_jobs_per_child
+        if max_jobs_per_child is not None:
+            validation.whole("max_jobs_per_child", max_jobs_per_child, 1)
         self.id = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
         self._host = host or Host()
         self.lifecycle = Lifecycle()  # Of this run or, between runs, of the next.
@@ -100,27 +106,36 @@ class Worker:
         """`run` on this loop, with no signal handlers. Cancelling it stops it as `stop` does."""
         queues = self.queues or self.app.declared_queues()
         if not queues:
+            if self.app.remotes.by_queue:
+                raise InvalidInput("the app has only remote tasks, which other services run")
             raise InvalidInput("the app has no tasks: import the modules that declare them")
         if not self._running.acquire(blocking=False):
             raise InvalidInput("this worker is already running")
         lifecycle, began = self.lifecycle, time.monotonic()
         try:
             self.app.bus  # noqa: B018 - a bad URL is refused before any hook runs.
+            self._warn_of_unknown_queues(queues)
             with logs.left_to_the_app():
-                await run_hooks(self.app.startup_hooks)
+                await run_hooks(hooks.for_queues(self.app.startup_hooks, queues))
             options = self.concurrency, self.lease, self.grace, self.strict
-            limits = self.max_jobs, self.max_memory
+            limits = self.max_jobs, self.max_memory, self.max_jobs_per_child
             settings = Settings(self.id, queues, *options, *limits, burst, time.monotonic() - began)
             try:
                 with signals.hidden_from_forks():
                     await self._work(settings, lifecycle)
             finally:
-                await run_hooks(reversed(self.app.shutdown_hooks))
+                await run_hooks(hooks.for_queues(reversed(self.app.shutdown_hooks), queues))
             if lifecycle.worn_out:
                 raise WornOut(f"the worker has retired: {lifecycle.worn_out}")
         finally:
             self.lifecycle = Lifecycle()
             self._running.release()
+
+    def _warn_of_unknown_queues(self, served: list[str]) -> None:
+        """It is no error, as other workers may serve a queue that only `using` names."""
+        every = [*self.app.startup_hooks, *self.app.shutdown_hooks]
+        for warning in hooks.unknown_queues(every, {*served, *self.app.declared_queues()}):
+            logger.warning("%s", warning)
 
     async def _work(self, settings: Settings, lifecycle: Lifecycle) -> None:
         runtime = Runtime(self.app, settings, self._host, lifecycle)

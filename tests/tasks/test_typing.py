@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 HEAD = """
-from typing import assert_type
+from typing import Any, assert_type
 from echomq import App, Call, Handle, agather, as_completed, gather
 
 app = App()
@@ -27,6 +27,14 @@ def takes_float(x: float) -> None: ...
 def takes_text(x: str) -> None: ...
 @app.batch(size=10)
 def lengths(items: list[str]) -> list[int | Exception]: return []
+
+@app.remote("gpu.infer", queue="gpu")
+def remote(a: int, *, b: str = "") -> float: raise NotImplementedError
+@app.remote("gpu.other")
+async def remote_async(a: int, *, b: str = "") -> float: raise NotImplementedError
+untyped = app.remote("gpu.any")
+@app.on_startup(queues=["gpu"])
+def hook() -> int: return 0
 
 async def main() -> None:
 """
@@ -61,11 +69,15 @@ TAIL = """
     assert_type(lengths.enqueue("one item").result(), int)
     lengths.enqueue(["a list"])  # arg-type
     app.task(retries="many")  # call-overload
+    assert_type(untyped.using(delay=1).enqueue(1, any="thing"), Handle[Any])
+    assert_type(hook(), int)
+    app.remote("gpu.infer", retries=1)  # call-arg
+    App(task_defaults={"timeout": "long"})  # typeddict-item
 """
 
 
 def test_mypy_sees_arguments_and_results_through_every_call():
-    tasks = ["bare", "with_options", "bare_async", "async_with_options"]
+    tasks = ["bare", "with_options", "bare_async", "async_with_options", "remote", "remote_async"]
     program = HEAD + "".join(FOR_EACH_TASK.replace("TASK", task) for task in tasks) + TAIL
     lines = program.splitlines()
     command = [sys.executable, "-m", "mypy", "--config-file=", "--strict"]

@@ -144,7 +144,7 @@ def test_a_notice_shows_no_secret_and_is_not_found_by_text(app, drain):
 def test_concurrent_first_enqueues_keep_their_order_and_offer_once(app, echo, monkeypatch):
     listen(app)
     offers, declared = [], app.declared_handlers
-    monkeypatch.setattr(app, "declared_handlers", lambda: offers.append(1) or declared())
+    monkeypatch.setattr(app, "declared_handlers", lambda q: offers.append(1) or declared(q))
 
     async def enqueue():
         return await asyncio.gather(*(echo.aenqueue(n) for n in range(50)))

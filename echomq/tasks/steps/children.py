@@ -15,9 +15,8 @@ from echomq.queue.watching import Key, by_queue
 from echomq.styles import Style
 from echomq.tasks import envelope
 from echomq.tasks.call import Call
-from echomq.tasks.codec import Codec
 from echomq.tasks.flow_graph import Jobs, iter_jobs, read_links
-from echomq.tasks.handle import outcome_of
+from echomq.tasks.handle import Client, outcome_of
 from echomq.tasks.keys import fingerprint
 from echomq.tasks.retries import Fail
 
@@ -44,13 +43,13 @@ def first_children(packed: bytes, most: int) -> tuple[int, list[Key]]:
 
 
 def outcomes(
-    codec: Codec, keys: Iterable[Any], jobs: dict[Any, Job | None], allow_failures: bool
+    app: Client, keys: Iterable[Any], jobs: dict[Any, Job | None], allow_failures: bool
 ) -> list[Any]:
     """Dependencies' results. An error stands for a missing one, if failures are allowed."""
     values = []
     for key in keys:
         job = jobs[key]
-        values.append(outcome_of(codec, key[1], job))
+        values.append(outcome_of(app.codec_for(key[0]), key[1], job))
         if not allow_failures and (job is None or job.state is not State.COMPLETED):
             raise Fail(f"dependency {values[-1]}")
     return values
@@ -117,7 +116,7 @@ def _has_payload(job: Job, call: Call[Any]) -> bool:
 
 def _identity(call: Call[Any], payload: bytes) -> str:
     """The same for equal calls, though another process or release encoded them differently."""
-    codec = call.task.app.codec
+    codec = call.task.app.codec_for(call.queue)
     try:
         name, args, kwargs, _ = envelope.read(payload, codec, lambda number: ("@output", number))
         name = call.task.name if call.task.names.include(name) else name

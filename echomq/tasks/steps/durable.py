@@ -206,7 +206,7 @@ class Durable(Attempt):
             return keys, jobs
 
         keys, jobs = await self._perform(style, "gather", name, body)
-        return outcomes(app.codec, keys, jobs, allow_failures)
+        return outcomes(app, keys, jobs, allow_failures)
 
     async def _adopt(
         self, style: Style, records: Records, record: str, children: list[Call[Any]]

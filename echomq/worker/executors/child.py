@@ -21,6 +21,7 @@ from echomq.model import Channel, Job
 from echomq.queue import Bus, headroom
 from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
+from echomq.tasks import hooks
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
 from echomq.worker.environment import Environment
@@ -36,6 +37,7 @@ def serve(
     pipe: Connection[Any, Any],
     proxy: socket.socket,
     source: App | Callable[[], App],
+    queues: list[str],
     log_settings: tuple[str | None, bool] | None,
     environment: Environment,
 ) -> None:
@@ -47,7 +49,6 @@ def serve(
     logs.unbuffer_output(whole_lines=False)
     # A service manager signals every process, but the worker decides when this one ends.
     with signals.handling(lambda *_: None, *signals.STOP_SIGNALS), asyncio.Runner() as runner:
-        request = pipe.recv()
         try:
             with environment.loading_app():
                 app = source if isinstance(source, App) else source()
@@ -56,7 +57,7 @@ def serve(
             watch_records()
             app.use(Bus(ProxyBackend(proxy)))
             with logs.left_to_the_app():
-                runner.run(run_hooks(app.startup_hooks))
+                runner.run(run_hooks(hooks.for_queues(app.startup_hooks, queues)))
         except Exception as error:
             logger.exception("a process for jobs could not start")
             return pipe.send(("broken", f"{type(error).__name__}: {error}"))
@@ -64,12 +65,12 @@ def serve(
         headroom.only_jobs_write()
         executor = _InChild(pipe, runner)
         executor.tell("ready")
-        while request:
+        while request := pipe.recv():
             if request[0] not in app.tasks:
                 return executor.tell("broken", f"importing the app does not declare {request[0]}")
             executor.run(app, *request)
-            request = pipe.recv()
-        runner.run(run_hooks(reversed(app.shutdown_hooks)))
+        runner.run(run_hooks(hooks.for_queues(reversed(app.shutdown_hooks), queues)))
+        executor.tell("closed")
 
 
 def load(homes: list[tuple[str, str]]) -> App:

@@ -44,6 +44,7 @@ START_LIMIT = 30.0  # For a child to be ready, not counting the time for which i
 MOST_ISOLATED = 4
 
 _EXIT_TIMEOUT = 2.0
+_HOOKS_TIMEOUT = 10.0  # For the shutdown hooks of a child that is being replaced.
 _LOOK_EVERY = 0.25
 _MOST_LOST_HERE = 5  # With no child to run it in, a job is dead once it has lost this many leases.
 
@@ -77,6 +78,7 @@ class _Child:
         self.process, self._pipe, self._start_limit = process, pipe, start_limit
         self.is_ready = False  # It has imported the app and run its hooks.
         self.idle_since = self._waited = 0.0
+        self.jobs = 0  # How many it has run.
         # The pipe's own `poll` and `send` make a selector and a pickler for every call.
         self._poller = select.poll()
         self._poller.register(pipe, select.POLLIN)
@@ -99,6 +101,12 @@ class _Child:
             is_asleep = psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING
             self._waited += _LOOK_EVERY * (1 if is_asleep else 0.1)
         return self._waited >= self._start_limit
+
+    def run_shutdown_hooks(self, timeout: float) -> bool:
+        """False if they have not ended in time."""
+        with contextlib.suppress(OSError):
+            self.send(None)
+        return bool(self._poller.poll(timeout * 1000))
 
     def kill(self) -> None:
         """With whatever its job started."""
@@ -123,9 +131,14 @@ class Launcher:
     """Starts a worker's children. Its state is under `_starting`."""
 
     def __init__(
-        self, app: App, load: Callable[[], App] | None, hook_time: float, lifecycle: Lifecycle
+        self,
+        app: App,
+        load: Callable[[], App] | None,
+        queues: list[str],
+        hook_time: float,
+        lifecycle: Lifecycle,
     ) -> None:
-        self._app, self._load, self._lifecycle = app, load, lifecycle
+        self._app, self._load, self._queues, self._lifecycle = app, load, queues, lifecycle
         self._start_limit = START_LIMIT + 3 * hook_time
         self._environment = Environment.capture()  # Before any job can change it.
         self._proxy: Proxy | None = None
@@ -142,8 +155,9 @@ class Launcher:
             context: Any = multiprocessing.get_context("spawn" if load else "fork")
             pipe, far_end = context.Pipe()
             keep_from_children(pipe, pipe.fileno())
-            given = far_end, self._proxy.address, load or self._app, logs.configured, environment
-            process = context.Process(target=child.serve, args=given)
+            given = far_end, self._proxy.address, load or self._app, self._queues
+            settings = logs.configured, environment
+            process = context.Process(target=child.serve, args=(*given, *settings))
             with far_end, environment.starting_child():
                 process.start()
             alive = [each for each in self._children if each.process.exitcode is None]
@@ -169,11 +183,16 @@ class Processes(Threads):
     idle_for = 300.0
     most_lent = 16
 
-    def __init__(self, coroutines: Coroutines, launcher: Launcher) -> None:
+    def __init__(
+        self, coroutines: Coroutines, launcher: Launcher, max_jobs_per_child: int | None = None
+    ) -> None:
         super().__init__(coroutines)
-        self._launcher = launcher
+        self._launcher, self._max_jobs = launcher, max_jobs_per_child or math.inf
         # By whether they were forked. Whoever pops a child owns it.
         self._idle: dict[bool, list[_Child]] = {True: [], False: []}
+        # Each is set when a child has been replaced. Whoever pops one waits for that.
+        self._replacing: dict[bool, list[threading.Event]] = {True: [], False: []}
+        self._spent: set[_Child] = set()  # Those that are running their shutdown hooks.
 
     def execute(self, run: Run) -> None:
         self._fail(run, self._run_in_child(run)[0])
@@ -195,8 +214,11 @@ class Processes(Threads):
         run.interrupt = process.kill
         failure = self._send_and_wait(run, process)
         run.started, run.interrupt = min(run.started, time.monotonic()), None
+        process.jobs += len(run.members) or 1
         if not failure and (run.stop or self.is_closed):
             process.reap()
+        elif not failure and process.jobs >= self._max_jobs:
+            self._recycle(process, is_local)
         elif not failure:
             process.idle_since = time.monotonic()
             self._idle[is_local].append(process)
@@ -205,23 +227,59 @@ class Processes(Threads):
         return failure, process.is_ready
 
     def _take(self, is_local: bool) -> _Child:
-        with contextlib.suppress(IndexError):
-            while not (idle := self._idle[is_local].pop()).process.is_alive():
-                idle.reap()
-            return idle
-        return self._launcher.start(is_local)
+        while True:
+            with contextlib.suppress(IndexError):
+                while not (idle := self._idle[is_local].pop()).process.is_alive():
+                    idle.reap()
+                return idle
+            try:
+                replaced = self._replacing[is_local].pop(0)
+            except IndexError:
+                if not self._idle[is_local]:  # Else one has just been replaced.
+                    return self._launcher.start(is_local)
+            else:
+                replaced.wait()
+
+    def _recycle(self, spent: _Child, is_local: bool) -> None:
+        """On another thread, so that the outcome of its last job does not wait."""
+        self._spent.add(spent)
+        self._replacing[is_local].append(replaced := threading.Event())
+        try:
+            self.lifecycle.start_thread("recycle", self._replace, spent, is_local, replaced)
+        except CANNOT_START:
+            self._replace(spent, is_local, replaced)
+
+    def _replace(self, spent: _Child, is_local: bool, replaced: threading.Event) -> None:
+        """The new child starts once the old one has gone, as it may need its memory or its port."""
+        try:
+            if not (has_closed := spent.run_shutdown_hooks(_HOOKS_TIMEOUT)):
+                text = "a job process is killed, as its shutdown hooks have taken %g s"
+                logger.warning(text, _HOOKS_TIMEOUT)
+            spent.reap(_EXIT_TIMEOUT * has_closed)
+            if not self.lifecycle.is_stopping:
+                # If it cannot start, the next job tries again and reports why.
+                with contextlib.suppress(OSError, EchoMQError, *CANNOT_START):
+                    fresh = self._launcher.start(is_local)
+                    fresh.idle_since = time.monotonic()
+                    self._idle[is_local].append(fresh)
+        finally:
+            self._spent.discard(spent)
+            with contextlib.suppress(ValueError):
+                self._replacing[is_local].remove(replaced)
+            replaced.set()
 
     def _send_and_wait(self, run: Run, process: _Child) -> Exception | None:
         members = [member for member in run.members if not member.stop] or [run]
-        if process.is_ready:
-            run.started = time.monotonic()
+        request = run.task.name, run.queue.name, [member.job for member in members]
         with contextlib.suppress(EOFError, OSError):
-            if not run.stop:
-                process.send((run.task.name, run.queue.name, [member.job for member in members]))
+            if process.is_ready and not run.stop:
+                run.started = time.monotonic()
+                process.send(request)
             while not run.stop:
                 kind, *body = process.receive()
                 if kind == "ready":
                     run.started, process.is_ready = time.monotonic(), True
+                    process.send(request)
                 elif kind == "lend":
                     block(self.lend_slot(run, BLOCKING, *body))
                 elif kind == "reclaim":
@@ -280,6 +338,11 @@ class Processes(Threads):
 
     def close(self) -> None:
         super().close()
+        deadline = time.monotonic() + _EXIT_TIMEOUT
+        while self._spent and time.monotonic() < deadline:
+            time.sleep(0.005)
+        for spent in self._spent.copy():
+            spent.kill()
         self._end_children(math.inf)
 
 
