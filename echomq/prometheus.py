@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from echomq import inspection
 from echomq.errors import StoreError
-from echomq.inspection import QueueMemory, QueueSummary, TaskSummary
+from echomq.inspection import OutboxInfo, QueueMemory, QueueSummary, TaskSummary
 from echomq.inspection.memory import PARTS
 from echomq.queue import Bus
 from echomq.tasks.app import App
@@ -37,6 +37,12 @@ _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "groups": ("Groups that have pending jobs.", lambda q: q.groups),
     "kept_bytes": ("Size of the outcomes that are kept.", lambda q: q.kept_bytes),
 }
+_OUTBOX_GAUGES: dict[str, tuple[str, Callable[[OutboxInfo], float]]] = {
+    "up": ("1 if some worker can use the outbox's table.", lambda o: o.is_reachable),
+    "rows": ("Rows that have not been sent.", lambda o: o.waiting),
+    "oldest_seconds": ("Age of the oldest of those.", lambda o: o.oldest),
+    "failing_rows": ("Rows that were refused.", lambda o: o.failing),
+}
 _COUNTERS: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "claimed": ("Jobs handed to workers.", lambda q: q.claimed_total),
     "waited_seconds": ("Time that the claimed jobs had been pending.", lambda q: q.waited_total),
@@ -58,7 +64,7 @@ class QueueCollector(Collector):
 
     def describe(self) -> list[Metric]:
         """So that registering it needs no server."""
-        return [*_families([], {}, up=False), _task_outcomes({}), *_task_times({})]
+        return [*_families([], {}, up=False), _task_outcomes({}), *_task_times({}), *_outboxes([])]
 
     def collect(self) -> list[Metric]:
         try:
@@ -68,7 +74,9 @@ class QueueCollector(Collector):
                 q.name: inspection.tasks([self._bus.queue(q.name)], sort="name", histories=slice(0))
                 for q in queues
             }
-            return [*_families(queues, memory, up=True), _task_outcomes(tasks), *_task_times(tasks)]
+            outboxes = _outboxes(inspection.outboxes(self._bus, self._names))
+            of_tasks = _task_outcomes(tasks), *_task_times(tasks)
+            return [*_families(queues, memory, up=True), *of_tasks, *outboxes]
         except StoreError as error:  # Raising would hide the registry's other metrics too.
             logger.warning("cannot read the queues: %s", error)
             return self.describe()
@@ -112,6 +120,15 @@ def _families(
             for queue in queues:
                 family.add_metric([queue.name], float(read(queue)))
             yield family
+
+
+def _outboxes(outboxes: list[OutboxInfo]) -> Iterator[Metric]:
+    for name, (text, read) in _OUTBOX_GAUGES.items():
+        family = GaugeMetricFamily(f"echomq_outbox_{name}", text, labels=["outbox", "id"])
+        for outbox in outboxes:
+            if outbox.is_reachable or name == "up":
+                family.add_metric([outbox.name, outbox.id], float(read(outbox)))
+        yield family
 
 
 def _task_outcomes(queues: dict[str, list[TaskSummary]]) -> Metric:

@@ -32,6 +32,7 @@ _SECTIONS = {
         "job": "promote signal",
         "limits": "pause resume limit",
         "queues": "purge",
+        "outbox": "outbox",
     },
     "Monitor": {"checks": "health doctor", "monitoring": "metrics dashboard"},
     "Integrate": {"script": "script"},

@@ -9,6 +9,7 @@ import click
 from echomq import inspection
 from echomq.cli import Failure
 from echomq.cli.session import STATES, Session, operation, queues_option, views
+from echomq.inspection.outboxes import outboxes_of
 from echomq.model import State
 from echomq.model.tuning import BATCH
 from echomq.wording import many
@@ -28,8 +29,13 @@ def stats(session: Session, queues: tuple[str, ...], groups: bool, limit: int) -
         found = [inspection.summary(queue) for queue in chosen]
         servers = inspection.server_memory(session.bus)
         memory = _memory_by_queue(servers)
+        workers = inspection.workers(session.bus, queues)
+        outboxes = outboxes_of(workers)
         data = [{**vars(summary), "memory": memory[summary.name]} for summary in found]
-        session.show(data, lambda: views.stats(found, servers))
+        for entry in data:
+            relayed = {o["id"] for w in workers if entry["name"] in w.queues for o in w.outboxes}
+            entry["outboxes"] = [outbox for outbox in outboxes if outbox.id in relayed]
+        session.show(data, lambda: views.stats(found, servers, outboxes))
 
 
 def _memory_by_queue(servers: list[inspection.ServerMemory]) -> dict[str, Any]:

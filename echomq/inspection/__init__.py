@@ -18,6 +18,7 @@ from echomq.inspection.limits import *
 from echomq.inspection.listing import *
 from echomq.inspection.memory import *
 from echomq.inspection.names import *
+from echomq.inspection.outboxes import *
 from echomq.inspection.previews import *
 from echomq.inspection.queues import *
 from echomq.inspection.rates import *

@@ -13,6 +13,7 @@ from echomq.backends.valkey.urls import is_loopback
 from echomq.errors import Misconfigured
 from echomq.inspection.memory import server_memory
 from echomq.inspection.names import NameKind, find_names
+from echomq.inspection.outboxes import OutboxInfo, outboxes_of
 from echomq.inspection.queues import QueueSummary, summaries
 from echomq.inspection.schedules import named_schedules
 from echomq.inspection.workers import WorkerInfo, workers
@@ -80,7 +81,11 @@ def diagnose(bus: Bus) -> list[Finding]:
             named = bus.queue(queue.name)
             found = [*queue_findings(_with_old_pauses(named, queue)), *app_findings(named)]
             findings += [*found, *schedule_findings(named)] or [fine]
-        findings += (f for worker in workers(bus, lost=True) for f in worker_findings(worker))
+        known = workers(bus, lost=True)
+        findings += (f for worker in known for f in worker_findings(worker))
+        for outbox in outboxes_of(known):
+            fine = Finding(Level.OK, "outbox", outbox.name, str(outbox))
+            findings += [*outbox_findings(outbox)] or [fine]
     except Misconfigured as error:
         findings.append(Finding(Level.FAIL, "access", str(connector.target), str(error)))
     return findings
@@ -192,6 +197,12 @@ def worker_findings(worker: WorkerInfo) -> Iterator[Finding]:
         yield Finding(level, "worker", worker.id, text)
     for text, advice in worker.warnings().items():
         yield Finding(Level.WARN, "worker", worker.id, text, advice)
+
+
+def outbox_findings(outbox: OutboxInfo) -> Iterator[Finding]:
+    level = Level.WARN if outbox.is_reachable and not outbox.failing else Level.FAIL
+    for text, advice in outbox.warnings().items():
+        yield Finding(level, "outbox", outbox.name, text, advice)
 
 
 class _Server:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgpack
 
@@ -46,6 +46,7 @@ class WorkerInfo:
     full_for: float = 0  # Seconds for which every slot has been taken, with no job starting.
     unserved: dict[str, str] = field(default_factory=dict)  # Queues, and why it cannot claim there.
     jobs: list[RunningJob] = field(default_factory=list)  # The few that had run longest.
+    outboxes: list[dict[str, Any]] = field(default_factory=list)  # See `inspection.outboxes`.
     presence: Literal["live", "late", "lost"] = "live"  # Only a live one serves its queues.
     heartbeat: datetime | None = None  # Its last.
     heartbeat_age: float = 0

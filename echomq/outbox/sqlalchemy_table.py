@@ -53,6 +53,11 @@ def define_table(metadata: sa.MetaData, name: str, schema: str | None) -> sa.Tab
     )
 
 
+def _inline(value: Any, kind: Any) -> Any:
+    """PostgreSQL would keep the plan made for an empty table, and scan a backlog with it."""
+    return sa.literal(value, kind, literal_execute=True)
+
+
 def _is_in_memory(engine: sa.Engine) -> bool:
     url = engine.url
     is_file = url.database and ":memory:" not in url.database and url.query.get("mode") != "memory"
@@ -113,7 +118,7 @@ class EngineTable(Table):
         self._engine, self._table = engine, table
         self.database = database_of(engine)
         self.name = table.fullname
-        self.identity = f"{os.path.basename(engine.url.database or '')} {table.fullname}"
+        self.identity = f"{os.path.basename(engine.url.database or '')}/{table.fullname}"
         self.is_shared = not _is_in_memory(engine)
         self._connections = ProcessLocal(lambda: _Connections(engine, self.is_shared))
         self._writer: Any = None  # The one connection that a database in memory has.
@@ -187,12 +192,13 @@ class EngineTable(Table):
         if where.destination is not None:
             found.append(c.destination == where.destination)
         if where.numbers is not None and self._engine.dialect.name == "postgresql":
-            numbers = sa.literal([*where.numbers], postgresql.ARRAY(sa.BigInteger))
+            listed = _inline(f"{{{','.join(map(str, where.numbers))}}}", sa.Text)
+            numbers = sa.cast(listed, postgresql.ARRAY(sa.BigInteger))
             found.append(c.number == sa.any_(numbers))
         elif where.numbers is not None:
             found.append(c.number.in_(where.numbers))
         if where.due_by is not None:
-            found.append(c.due <= where.due_by)
+            found.append(c.due <= _inline(where.due_by, sa.BigInteger))
         if where.sent is not None:
             found.append(c.sent if where.sent else ~c.sent)
         if where.failing:  # A parameter would keep the partial index from being used.

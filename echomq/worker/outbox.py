@@ -17,14 +17,15 @@ from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
 
 POLL_EVERY = 0.5
-_IDLE_POLL_EVERY = 1.0
-_MEASURE_EVERY = 3.0
+IDLE_POLL_EVERY = 1.0
+MEASURE_EVERY = 3.0
 _STRANDED_EVERY = 60.0
+_SILENT_AFTER = 30.0
 _BURST_PATIENCE = 2.0
 
 
 class OutboxRelay:
-    """One outbox's thread. Other threads only read its fields, and call `is_drained`."""
+    """One outbox's thread. Other threads call `is_drained` and `report`, which do no I/O."""
 
     def __init__(
         self, outbox: BaseOutbox, lifecycle: Lifecycle, burst: bool, done: ThreadEvent
@@ -40,7 +41,16 @@ class OutboxRelay:
         table = outbox.storage
         id = hashlib.sha256(f"{table.identity} {self._relay.destination}".encode()).hexdigest()
         self._names = {"id": id[:12], "name": table.name[:100]}
-        self.report: dict[str, Any] = {}
+        self._figures: dict[str, Any] | None = None
+        self._measured_at = self._passed_at = time.monotonic()
+
+    def report(self) -> dict[str, Any] | None:
+        """What `inspection.OutboxInfo` reads. None until the table has been read or has failed."""
+        now, figures = time.monotonic(), self._figures
+        if now > self._passed_at + _SILENT_AFTER:
+            figures = {"problem": f"no answer from the database for {now - self._passed_at:.0f} s"}
+        age = now - self._measured_at
+        return None if figures is None else {**self._names, **figures, "age": age}
 
     def is_drained(self, since: float) -> bool:
         """Whether the table was found empty after that time. If not, it is read again."""
@@ -53,6 +63,7 @@ class OutboxRelay:
         while not self._lifecycle.is_stopping:
             began = time.monotonic()
             done = self._run_once(began) if self._outbox.may_have_rows else Pass()
+            self._passed_at = time.monotonic()
             if done.sent:
                 self.delivered_at = time.monotonic()
             if not (done.has_more or done.error) and self._empty_at <= self._wanted_after:
@@ -64,19 +75,19 @@ class OutboxRelay:
                 self._lifecycle.over.wait(POLL_EVERY)
             elif done.was_beaten or not done.has_more:
                 is_idle = began > self.delivered_at + 10
-                every = _IDLE_POLL_EVERY if is_idle else POLL_EVERY
+                every = IDLE_POLL_EVERY if is_idle else POLL_EVERY
                 self.event.block(every * random.uniform(0.8, 1.2))
         self._outbox.storage.release()
 
     def _run_once(self, began: float) -> Pass:
         try:
             done = self._relay.run_once(early=self._burst)
-            if began >= self._measure_at or (self.report.get("waiting") and not done.has_more):
-                self._measure(began, done)
+            has_caught_up = done.sent and not done.has_more and (self._figures or {}).get("waiting")
+            if not self._burst and (began >= self._measure_at or has_caught_up):
+                self._measure(began)
         except Exception as error:  # The driver's, or that of the app's code for connecting.
             why = validation.clipped(str(error) or type(error).__name__, 200)
-            self.report = {**self._names, "problem": why, "at": time.time()}
-            self._measure_at = 0
+            self._figures, self._measure_at = {"problem": why}, 0
             done = Pass(error=error if isinstance(error, EchoMQError) else EchoMQError(why))
         name = self._names["name"]
         if done.error and not self._failing_since:
@@ -88,15 +99,13 @@ class OutboxRelay:
             self._lifecycle.fail(done.error, hurry=False)
         return done
 
-    def _measure(self, now: float, done: Pass) -> None:
-        if self._burst or (now < self._measure_at and not done.sent):
-            return
+    def _measure(self, now: float) -> None:
         if now >= self._stranded_at:
             found = backlog.stranded(self._relay)
             if found and found != self._stranded:
                 text = "nobody relays the rows of %s that are for %s; see `echomq outbox adopt`"
                 logger.warning(text, self._names["name"], found)
             self._stranded, self._stranded_at = found, now + _STRANDED_EVERY
-        figures = backlog.measure(self._relay)
-        self.report = {**self._names, **figures, "stranded": self._stranded, "at": time.time()}
-        self._measure_at = time.monotonic() + _MEASURE_EVERY
+        self._figures = backlog.measure(self._relay) | {"stranded": self._stranded}
+        self._measured_at = time.monotonic()
+        self._measure_at = self._measured_at + MEASURE_EVERY

@@ -241,11 +241,7 @@ class Runtime:
             "loop_blocked": self.coroutines.is_blocked(now),
             "full_for": 0 if slots.free else now - started,
             "jobs": longest_running(running, now),
-            **(
-                {"outboxes": [o.report for o in self._outboxes if o.report]}
-                if self._outboxes
-                else {}
-            ),
+            "outboxes": [report for each in self._outboxes if (report := each.report())],
             **claim_health(self._queues, now, self._began),
         }
 

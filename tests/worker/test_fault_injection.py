@@ -13,15 +13,18 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 
 from echomq import App, OutcomeUnknown, Unavailable, Worker, current, gather, model
 from echomq.backends.valkey.connector import Connector
 from echomq.model import NackKind
 from echomq.queue import Bus
+from echomq.sqlalchemy import Outbox
 from echomq.worker import fetcher, runtime, timeouts
 from echomq.worker.executors import threads
 from echomq.worker.runtime import Host
 from tests.flows.world import Tap
+from tests.outbox.support import leave, rows_in
 from tests.support import PATIENCE, working
 from tools.waiting import wait_until
 
@@ -272,6 +275,29 @@ def test_the_cases_cover_every_thread_and_command_of_a_worker(url, inject):
     live_through(fault := Fault(), url, inject)
     reached = {site for site in fault.calls if not site.startswith("ThreadPool")}
     assert reached == {site for site, *_ in CASES}
+
+
+@pytest.mark.parametrize(
+    ("site", "error"),
+    [
+        ("thread outbox", RuntimeError),
+        *((f"send {n}", e) for n in ("WriteOnce", "Forget") for e in (Unavailable, MemoryError)),
+        *((f"reply {name}", OutcomeUnknown) for name in ("WriteOnce", "Forget")),
+    ],
+)
+def test_an_outbox_row_makes_one_job_whatever_fails(url, inject, tmp_path, site, error):
+    fault, ran = Fault(site, error, skip="WriteOnce" in site), []  # The first only asks for a mark.
+    app = App(Bus(FaultyConnector(url, fault, defaultdict(list))))
+    outbox = Outbox(app, sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool))
+    outbox.create_table()
+    leave(outbox, [app.task(lambda n: ran.append(n), name="note", keep=0).prepare(1)])
+    with app:
+        with inject(fault), contextlib.suppress(RuntimeError):
+            Worker(app).run(burst=True)
+        assert fault.has_fired
+        if site == "thread outbox":
+            Worker(app).run(burst=True)
+    assert (ran, rows_in(outbox)) == ([1], 0)
 
 
 def test_a_job_that_cannot_be_given_back_is_not_renewed(app, echo, inject, monkeypatch):

@@ -18,7 +18,14 @@ from echomq.inspection import (
     QueueSummary,
     WorkerInfo,
 )
-from echomq.inspection.doctor import Finding, Level, queue_findings, worker_findings
+from echomq.inspection.doctor import (
+    Finding,
+    Level,
+    outbox_findings,
+    queue_findings,
+    worker_findings,
+)
+from echomq.inspection.outboxes import outboxes_of
 
 _UNLIMITED = 100_000
 _STYLES = {Level.OK: "green", Level.WARN: "yellow", Level.FAIL: "bold red"}
@@ -36,10 +43,11 @@ def call(row: JobRow) -> Text:
     return Text.assemble(text(row.task), text(f"({row.arguments})", "dim"))
 
 
-def problems(queues: Iterable[QueueSummary], workers: Iterable[WorkerInfo]) -> list[Finding]:
+def problems(queues: Iterable[QueueSummary], workers: Sequence[WorkerInfo]) -> list[Finding]:
     """The worst first."""
     found = [finding for queue in queues for finding in queue_findings(queue, many_dead=1)]
     found += (finding for worker in workers for finding in worker_findings(worker))
+    found += (finding for outbox in outboxes_of(workers) for finding in outbox_findings(outbox))
     return [f for level in (Level.FAIL, Level.WARN) for f in found if f.level is level]
 
 

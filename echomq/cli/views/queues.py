@@ -18,9 +18,11 @@ from echomq.cli.formats import (
 )
 from echomq.cli.views.common import notes_of, problems
 from echomq.inspection import (
+    OutboxInfo,
     QueueSummary,
     ServerMemory,
 )
+from echomq.inspection.doctor import outbox_findings
 from echomq.inspection.memory import PARTS
 from echomq.model import State
 from echomq.wording import size
@@ -32,13 +34,17 @@ _QUEUES = (
 )
 
 
-def stats(queues: Sequence[QueueSummary], servers: Sequence[ServerMemory]) -> RenderableType:
+def stats(
+    queues: Sequence[QueueSummary], servers: Sequence[ServerMemory], outboxes: Sequence[OutboxInfo]
+) -> RenderableType:
     if not queues:
         return text("There are no queues here yet.")
     limited = [text(f"{q.name}: {_limits(q)}", "dim") for q in queues if _limits(q)]
     rows = Table(_QUEUES, ([*_queue(queue, ()), None] for queue in queues))
     memory = _memory([queue.name for queue in queues], servers)
-    return stack(rows, Group(*limited) if limited else None, memory, notes_of(problems(queues, ())))
+    lines = limited + [text(f"outbox {each.name}: {each}") for each in outboxes]
+    notes = problems(queues, ()) + [f for each in outboxes for f in outbox_findings(each)]
+    return stack(rows, Group(*lines) if lines else None, memory, notes_of(notes))
 
 
 def _memory(names: Sequence[str], servers: Sequence[ServerMemory]) -> RenderableType:

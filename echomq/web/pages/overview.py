@@ -15,9 +15,14 @@ def overview(request: PageRequest) -> Response:
     served = {queue.name: queue.recent for queue in queues if queue.recent}
     history = inspection.total_history([*map(request.bus.queue, served)], *charts.SPANS[span])
     recent = inspection.Rates.total([*served.values()]) if served else None
+    is_for_all = "queue" not in request.query
+    with_workers = [queue.name for queue in queues if queue.workers]
     return request.render(
-        "queue" if "queue" in request.query else "overview",
+        "overview" if is_for_all else "queue",
         queues=queues,
+        outboxes=inspection.outboxes(request.bus, with_workers)
+        if is_for_all and with_workers
+        else [],
         totals=totals(queues),
         charts=[charts.chart(measure, history, recent) for measure in charts.QUEUE_MEASURES],
         spans=charts.SPANS,
