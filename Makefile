@@ -27,6 +27,7 @@ help:
 	@echo 'make test-hosts                    test the client under uWSGI, gunicorn, uvicorn and gevent'
 	@echo 'make test-python314                test tasks and workers on Python 3.14'
 	@echo 'make test-django PYTHON=...        test Django 5.2 and 6, on Python 3.12 or later'
+	@echo 'make test-django-suite PYTHON=...  run the task tests of Django 6 against the backend'
 	@echo 'make test-lowest                   test with the lowest versions that pyproject.toml allows'
 	@echo 'make test-beside-others            install the wheel beside Celery, arq and limits'
 	@echo 'make lua-coverage                  run the contract suite, and list the Lua that it misses'
@@ -61,9 +62,18 @@ test-django: .venv/dev-installed
 	set -e; for django in 'django==5.2.*' 'django>=6'; do \
 		$(UV) venv --clear --python $(PYTHON) .cache/django; \
 		$(UV) pip install --python .cache/django --editable '.[django]' "$$django" \
-			pytest pytest-timeout pytest-xdist; \
+			pytest pytest-timeout pytest-xdist 'psycopg[binary,pool]'; \
 		.cache/django/bin/python $(PYTEST) tests/integrations/django $(ARGS); \
 	done
+
+# Django's own tests of its task framework come with its source, and not with its wheel.
+.PHONY: test-django-suite
+test-django-suite: .venv/dev-installed
+	$(UV) venv --clear --python $(PYTHON) .cache/django-suite
+	$(UV) pip install --python .cache/django-suite --editable '.[django]' 'django==6.1.*' pip
+	cd .cache/django-suite && bin/python -m pip download --quiet --disable-pip-version-check \
+		--no-deps --no-binary django "django==$$(bin/python -m django --version)" && tar xf django-*.tar.gz
+	.cache/django-suite/bin/python -m tools.django_suite .cache/django-suite/django-*/tests
 
 # The tests that lean on a dependency. The others use the same calls.
 USES_DEPENDENCIES = tests/cli tests/web tests/inspection tests/integrations tests/tasks \

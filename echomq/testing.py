@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
 
@@ -89,8 +90,9 @@ class Kit:
         self.app.remotes.fake(task, result if callable(result) else lambda *_, **__: result)
 
     def _relay(self) -> int:
-        """Turn the committed rows of the app's outboxes into jobs."""
-        return sum(outbox.relay() for outbox in self.app.outboxes)
+        """Turn the committed rows of the app's outboxes, and held calls, into jobs."""
+        released: int = self.app.framework.release() if self.app.framework else 0
+        return released + sum(outbox.relay() for outbox in self.app.outboxes)
 
     def advance(self, duration: Duration) -> None:
         self.clock.advance(duration)
@@ -124,9 +126,16 @@ class Kit:
         The first exception of a handler is then raised as it is, unless `raises` is off. With
         `skip_waits`, the clock jumps to each delay, retry and sleep until none is left.
         """
+        if self.app.framework:
+            self.app.framework.before_drain()
         return asyncio.run(self.adrain(raises=raises, skip_waits=skip_waits))
 
     async def adrain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
+        """`drain`, on the running loop."""
+        async with self.app.framework.draining() if self.app.framework else nullcontext():
+            return await self._drain(raises, skip_waits)
+
+    async def _drain(self, raises: bool, skip_waits: bool) -> int:
         runs: list[BaseException | None] = []
         left: list[Run] = []  # Jobs of remote tasks, which a worker puts off.
 

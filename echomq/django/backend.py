@@ -3,38 +3,35 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import django
+from asgiref.sync import sync_to_async
 from django import db
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
 from django.utils import timezone
 from django.utils.module_loading import module_has_submodule
 
 from echomq import ids, model
-from echomq.django import results
+from echomq.django import checks, results
 from echomq.django.database import manage_connections
 from echomq.django.framework import BaseTaskBackend, InvalidTask, base, exceptions, signals, tasks
 from echomq.django.running import handler_for
-from echomq.errors import InvalidInput
+from echomq.django.testcase import OnCommit
+from echomq.django.transactions import HeldHandle, Outbox, OutboxApp, with_connections
+from echomq.errors import OUTAGES, InvalidInput
 from echomq.forks import ProcessLocal
-from echomq.model import State
-from echomq.styles import BLOCKING, Style, block, twins
+from echomq.model import Job, State
+from echomq.queue import Queue
+from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
 from echomq.tasks import envelope
 from echomq.tasks.app import App, load_app
 from echomq.tasks.call import Call
-from echomq.tasks.handle import outcome_of
-from echomq.tasks.options import TaskOptions
+from echomq.tasks.handle import Handle, outcome_of
 from echomq.tasks.task import Task
-
-_APP = {"url", "name", "max_connections", "credential_provider"}
-_OWN = _APP | {"modules", "on_commit", "tasks"}
-_SHARED = {"retries", "backoff", "retry_on", "timeout", "keep"}
-_PER_TASK = TaskOptions.__optional_keys__ - {"name", "queue", "priority", "allow_failures"}
 
 
 class Declared(NamedTuple):
@@ -47,20 +44,26 @@ class Registry:
 
     def __init__(self, backend: Any) -> None:
         self.alias, self.options, self._sender = backend.alias, backend.options, type(backend)
-        self._check(self.options, _OWN | _SHARED)
-        for options in self.options.get("tasks", {}).values():
-            self._check(options, _PER_TASK)
-        if isinstance(self.options.get("modules"), str):
-            raise self._misconfigured("'modules' is a list of module names")
-        self.app = App(**{name: self.options.get(name) for name in _APP})
-        manage_connections(self.app)
+        self.problems = [*checks.option_problems(self.options)]
+        self._app = None if self.problems else self._make_app()
         self.declared: dict[str, Declared] = {}
         self._declaring = ProcessLocal(lambda: threading.RLock())
         self._discovered = False
 
-    def _check(self, options: Mapping[str, Any], known: Any) -> None:
-        if unknown := options.keys() - known:
-            raise self._misconfigured(f"{min(unknown)!r} is not one of {', '.join(sorted(known))}")
+    def _make_app(self) -> App:
+        databases = checks.aliases(self.options.get("outbox"))
+        kind = OutboxApp if databases else App
+        manage_connections(app := kind(**{name: self.options.get(name) for name in checks.APP}))
+        for alias in databases:
+            Outbox(app, alias, self.options.get("outbox_destination"))
+        return app
+
+    @property
+    def app(self) -> App:
+        """Bad options are raised here and not at import, so that the system checks can run."""
+        if self._app is None:
+            raise self._misconfigured("; ".join(self.problems))
+        return self._app
 
     def _misconfigured(self, why: str) -> Any:
         return ImproperlyConfigured(f"in TASKS[{self.alias!r}]['OPTIONS'], {why}")
@@ -76,8 +79,7 @@ class Registry:
 
     def _native(self, task: Any) -> Task[Any, Any, Any]:
         options: Any = {
-            "retries": 0,  # As on Django's own backends.
-            **{name: value for name, value in self.options.items() if name in _SHARED},
+            **checks.shared_options(self.options),
             **self.options.get("tasks", {}).get(task.module_path, {}),
             "name": task.module_path,
             "queue": task.queue_name,
@@ -134,41 +136,65 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
         self.registry = registry_of(self)
-        self.app = self.registry.app
-        on_commit = self.options.get("on_commit")
-        self._database = "default" if on_commit is True else on_commit
+
+    @property
+    def app(self) -> App:
+        return self.registry.app
+
+    def check(self, **kwargs: Any) -> list[Any]:
+        """Django's system checks call this."""
+        return [*checks.check_backend(self)]
 
     def validate_task(self, task: Any) -> None:
         """Django's decorator calls this, which is how a task comes to be known."""
         super().validate_task(task)
-        self.registry.declare(task)
+        if not self.registry.problems:
+            self.registry.declare(task)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         result, call = self._prepare(task, args, kwargs)
-
-        def write() -> None:
-            _mark_enqueued(result, call.enqueue().id)
-            signals.task_enqueued.send(type(self), task_result=result)
-
-        if self._database and transaction.get_connection(self._database).in_atomic_block:
-            # The caller needs an id now, perhaps to save it in this very transaction.
-            [id] = block(self.app.queue(call.queue).send(BLOCKING, model.Mint(1)))
-            results.set_fields(result, id=id)
-            call.options = call.options._replace(id=id)
-            transaction.on_commit(write, using=self._database)
-        else:
-            write()
+        if not (self._waits and self._join_transaction(result, call)):
+            self._announce(result, block(App.submit_one(self.app, BLOCKING, call)))
         return result
 
     async def aenqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
-        if self._database:  # Only the database's thread can see whether a transaction is open.
-            return await super().aenqueue(task, args, kwargs)
         result, call = self._prepare(task, args, kwargs)
-        _mark_enqueued(result, (await call.aenqueue()).id)
-        await signals.task_enqueued.asend(type(self), task_result=result)
+        if not (self._waits and await sync_to_async(self._join_transaction)(result, call)):
+            _mark_enqueued(result, (await App.submit_one(self.app, ASYNCIO, call)).id)
+            await signals.task_enqueued.asend(type(self), task_result=result)
         return result
 
+    @property
+    def _waits(self) -> bool:
+        return bool(self.options.get("on_commit") or self.options.get("outbox"))
+
+    def _join_transaction(self, result: Any, call: Call[Any]) -> bool:
+        """False if none is open. The result gets its id now, as the caller may save it."""
+        if isinstance(self.app, OutboxApp) and (outbox := self.app.open_outbox()):
+            [handle] = outbox.enqueue_many([call])
+            results.set_fields(result, id=handle.id)
+            if (connection := db.connections[outbox.alias]).in_atomic_block:
+                OnCommit(connection, lambda: self._announce(result, handle), result)
+            else:  # Django does not tell of such a commit.
+                self._announce(result, handle)
+            return True
+        for alias in checks.aliases(self.options.get("on_commit")):
+            if db.connections[alias].in_atomic_block:
+                results.set_fields(result, id=(held := HeldHandle(call)).id)
+                OnCommit(db.connections[alias], partial(self._release, result, held), result)
+                return True
+        return False
+
+    def _release(self, result: Any, held: HeldHandle[Any]) -> None:
+        held.enqueue()
+        self._announce(result, held)
+
+    def _announce(self, result: Any, handle: Handle[Any]) -> None:
+        _mark_enqueued(result, handle.id)
+        signals.task_enqueued.send(type(self), task_result=result)
+
     def _prepare(self, task: Any, args: Any, kwargs: Any) -> tuple[Any, Call[Any]]:
+        self.app  # noqa: B018 - it raises if the options are bad.
         self.validate_task(task)
         result = results.new_result(task, args, kwargs)
         declared, native = self.registry.declared[task.module_path]
@@ -181,9 +207,34 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         enqueuer = native.using(**options) if options else native
         return result, enqueuer.prepare(*result.args, **result.kwargs)
 
+    async def _stored(self, style: Style, id: str) -> tuple[Queue, Job] | None:
+        queue = await self.app.bus.find_queue(style, id)
+        job = (await queue.send(style, model.Get([id])))[0] if queue else None
+        return (queue, job) if queue and job else None
+
+    async def _find(self, style: Style, id: str) -> tuple[Queue, Job] | None:
+        """A row that is still in the outbox stands for its job, even while the server is away."""
+        app = self.app
+        if not (isinstance(app, OutboxApp) and ids.is_from_outbox(id)):
+            return await self._stored(style, id)
+        outage = None
+        try:
+            if found := await self._stored(style, id):
+                return found
+        except OUTAGES as error:
+            outage = error
+        if row := await with_connections(style, lambda: app.unsent_job(id)):
+            job = Job(id, State.PENDING, 0, 0, 0, row.payload, priority=row.options.priority)
+            return app.queue(row.queue), job
+        if outage:
+            raise outage
+        return await self._stored(style, id)  # It may have been sent between the two reads.
+
     async def _get_result(self, style: Style, result_id: str) -> Any:
-        queue = await self.app.bus.find_queue(style, result_id) if ids.is_valid(result_id) else None
-        job = (await queue.send(style, model.Get([result_id])))[0] if queue else None
+        if self._waits and (held := await with_connections(style, partial(_held, result_id))):
+            return results.new_result(held.task, held.args, held.kwargs, held.id)
+        found = await self._find(style, result_id) if ids.is_valid(result_id) else None
+        queue, job = found or (None, None)
         name = envelope.task_name(job.payload) if job else None
         if name and name not in self.registry.declared:
             await style.offload(self.registry.discover)
@@ -200,8 +251,20 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
     get_result, aget_result = twins(_get_result)
 
 
+def _held(id: str) -> Any:
+    """The result, if it waits for a transaction of this thread."""
+    connections = db.connections.all(initialized_only=True)
+    waiting = (each.result for connection in connections for each in OnCommit.waiting(connection))
+    return next((result for result in waiting if result and result.id == id), None)
+
+
 def _mark_enqueued(result: Any, id: str) -> None:
     results.set_fields(result, id=id, enqueued_at=results.local(ids.time_of(id)))
+
+
+def check_backends(**_: Any) -> list[Any]:
+    backends = (each for each in tasks.task_backends.all() if isinstance(each, Backend))
+    return [message for backend in backends for message in backend.check()]
 
 
 def get_backend(alias: str) -> Backend:
@@ -227,8 +290,8 @@ def load(alias: str = "default", path: str | None = None) -> App:
         manage_connections(app := load_app(path))
     else:
         backend = get_backend(alias)
+        app = backend.app
         backend.registry.discover()
         backend.registry.check_named_tasks()
-        app = backend.app
     db.connections.close_all()  # Those that imports opened: no job runs on this thread.
     return app

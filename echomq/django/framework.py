@@ -7,6 +7,7 @@ from typing import Any
 import django
 
 _BUILT_IN = django.VERSION >= (6, 0)
+RUNS_CHECKS = _BUILT_IN  # The package runs those of its backends only as an installed app.
 _PACKAGE = "django.tasks" if _BUILT_IN else "django_tasks"
 
 if not find_spec(_PACKAGE):

@@ -57,28 +57,34 @@ async def _call(style: Style, run: Run, sender: type, result: Any, call: Callabl
         if style.blocking and inspect.iscoroutine(value):
             # A plain decorator on an async def. The worker runs the coroutine that is returned.
             return _call(ASYNCIO, run, sender, result, lambda: value)
-        value = _as_json(value if style.blocking else await value)
+        value = value if style.blocking else await value
     except BaseException as error:
         await _finish(style, run, sender, result, error)  # Receivers may read `sys.exc_info()`.
         raise
+    try:
+        value = normalize_json(value)
+    except Exception as error:  # Running it again would only repeat its effects.
+        failure = Fail(f"its return value is not JSON: {error}")
+        await _finish(style, run, sender, result, failure, error)
+        raise failure from error
     results.set_fields(result, _return_value=value)
     await _finish(style, run, sender, result, None)
     return value
 
 
-def _as_json(value: Any) -> Any:
-    try:
-        return normalize_json(value)
-    except (TypeError, ValueError) as error:  # Running it again would only repeat its effects.
-        raise Fail(f"its return value is not JSON: {error}") from None
-
-
 async def _finish(
-    style: Style, run: Run, sender: type, result: Any, raised: BaseException | None
+    style: Style,
+    run: Run,
+    sender: type,
+    result: Any,
+    raised: BaseException | None,
+    cause: Exception | None = None,
 ) -> None:
+    """Django is told of the `cause`, where `raised` only keeps the job from being retried."""
     if run.is_forked:
         exit_child(raised)
     kind, error = predict_outcome(run, raised)
+    error = cause if cause and error is raised else error
     if error is not None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         await results.record_error(style, run, path)

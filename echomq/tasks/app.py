@@ -128,6 +128,7 @@ class App(Closing):
         self._schedules: dict[str, Recurring] = {}
         self._limits: dict[str, tuple[LimiterState, LimiterState]] = {}
         self.dead_limits: dict[str, DeadLimit] = {}
+        self.framework: Any = None  # Django's support for the testing kit.
         self.outboxes: list[Any] = []  # Each `BaseOutbox` adds itself.
         if is_importing_main():
             self.around_enqueue(self._refuse_during_import)

@@ -1,16 +1,19 @@
 """The project in `project/`, set up in this process, on whichever Django is installed."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import django
 import pytest
 from django.conf import settings
 from django.core.management import call_command
+from django.db import connections
 from django.test import override_settings
 
 from echomq import Worker
@@ -97,9 +100,38 @@ def heard():
 def manage(project, url):
     """Run `manage.py echomq_worker --burst`."""
 
-    def manage(*args):
+    def manage(*args, **options):
         command = [sys.executable, PROJECT / "manage.py", "echomq_worker", "--burst", *args]
-        env = {**os.environ, **project, "SHOP_URL": url}
+        env = {**os.environ, **project, "SHOP_URL": url, "SHOP_OPTIONS": json.dumps(options)}
+        env["SHOP_DATABASES"] = json.dumps(settings.DATABASES)
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 
     return manage
+
+
+@pytest.fixture
+def add_database(project):
+    """Add a PostgreSQL database to DATABASES as `pg`, with its tables."""
+
+    def add_database(url, **given):
+        url = urlsplit(url)
+        own = {"HOST": url.hostname, "PORT": url.port, "USER": url.username, "NAME": url.path[1:]}
+        own |= {"ENGINE": "django.db.backends.postgresql", **given}
+        settings.DATABASES["pg"] = own
+        connections.configure_settings(settings.DATABASES)
+        call_command("migrate", database="pg", run_syncdb=True, verbosity=0)
+        connections["pg"].close()
+        return "pg"
+
+    yield add_database
+    if "pg" in settings.DATABASES:
+        connections["pg"].close()
+        connections["pg"].close_pool()
+        del connections["pg"], settings.DATABASES["pg"]
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def alias(request, shop, add_database):
+    if request.param == "sqlite":
+        return "default"
+    return add_database(request.getfixturevalue("database_url"))

@@ -145,6 +145,7 @@ def test_a_return_value_that_is_not_json_fails_without_a_retry(shop, configure, 
     configure(retries=3, backoff=0)
     drain(result := shop.return_a_set.enqueue())
     assert (result.status, result.attempts) == ("FAILED", 1)
+    assert result.errors[0].exception_class is TypeError
     assert "its return value is not JSON" in result.errors[0].traceback
 
 

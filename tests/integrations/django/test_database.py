@@ -1,9 +1,9 @@
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.conf import settings
 from django.db import connection, transaction
 
-from echomq import App, InvalidInput, Worker
+from echomq import App, InvalidInput, NotWritten, Worker
 from echomq.django import enqueue_on_commit, get_app, manage_connections
 from echomq.testing import Kit
 from tools.waiting import wait_until
@@ -97,3 +97,40 @@ def test_a_native_call_is_enqueued_only_by_a_commit(shop, rollback, jobs):
     assert pending(app) == jobs
     with pytest.raises(InvalidInput, match="prepare"):
         enqueue_on_commit(task)
+
+
+def test_a_held_call_has_a_handle(shop):
+    app = App("memory://")
+    add = app.task(lambda a, b: a + b, name="add")
+    first = add.using(unique="key").enqueue(0, 0)
+    with transaction.atomic():
+        call = add.prepare(1, 2)
+        early, late = enqueue_on_commit(call), enqueue_on_commit(call)
+        flow = enqueue_on_commit(add.prepare(add.prepare(1, 1).output, 2))
+        duplicate = enqueue_on_commit(add.using(unique="key").prepare(9, 9))
+        id = early.id
+        with pytest.raises(NotWritten, match="has not committed"):
+            early.result()
+        with pytest.raises(InvalidInput, match="only at the commit"):
+            flow.id  # noqa: B018
+    Worker(app).run(burst=True)
+    assert (early.id, duplicate.id) == (id, first.id)
+    assert late.id != id
+    assert [handle.result(0) for handle in (early, late, flow)] == [3, 3, 4]
+
+
+def test_async_middleware_can_use_the_orm_around_any_task(shop):
+    app = App("memory://")
+
+    @app.around_run
+    async def record(job):
+        await sync_to_async(shop.use_database)()
+        yield
+        await shop.NewJob.objects.acreate(item=job.task.name)
+
+    manage_connections(app)
+    app.task(shop.count.func, name="def").enqueue("default")
+    app.task(shop.count_later.func, name="async").enqueue("default")
+    Worker(app).run(burst=True)
+    assert {row.item for row in shop.NewJob.objects.all()} == {"def", "async"}
+    wait_until(lambda: not any(c.connection for c in shop.used_connections), "both to be closed")

@@ -4,7 +4,7 @@ import os
 import threading
 
 from asgiref.sync import sync_to_async
-from django.db import connections
+from django.db import connections, transaction
 
 from echomq import Snooze, current
 from echomq.django import get_app
@@ -120,3 +120,38 @@ async def archive_later(region, order_id):
 @task(priority=100)
 def follow_up():
     return echo.enqueue("next").id
+
+
+@task
+def count(alias):
+    return NewJob.objects.using(alias).count()
+
+
+@task
+async def count_later(alias):
+    return await NewJob.objects.using(alias).acount()
+
+
+@task
+def count_in_process(alias):
+    return count.func(alias)
+
+
+@task
+def restock(alias):
+    for keeps in (False, True):
+        with transaction.atomic(alias):
+            NewJob.objects.using(alias).create(item="restocked")
+            id = count.enqueue(alias).id
+            transaction.set_rollback(not keeps, alias)
+    return id
+
+
+@task
+def restock_and_crash(alias):
+    with transaction.atomic(alias):
+        transaction.on_commit(lambda: os._exit(1), alias)
+        if not NewJob.objects.using(alias).exists():
+            NewJob.objects.using(alias).create(item=count.enqueue(alias).id)
+        else:
+            transaction.set_rollback(True, alias)
