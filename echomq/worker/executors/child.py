@@ -35,7 +35,7 @@ from echomq.worker.run import Executor, Run, ServedQueue
 
 def serve(
     pipe: Connection[Any, Any],
-    proxy: socket.socket,
+    proxy: tuple[socket.socket, str, bool],
     source: App | Callable[[], App],
     queues: list[str],
     log_settings: tuple[str | None, bool] | None,
@@ -55,7 +55,7 @@ def serve(
             if log_settings:
                 logs.configure(*log_settings)
             watch_records()
-            app.use(Bus(ProxyBackend(proxy)))
+            app.use(Bus(ProxyBackend(*proxy)))
             with logs.left_to_the_app():
                 runner.run(run_hooks(hooks.for_queues(app.startup_hooks, queues)))
         except Exception as error:

@@ -155,7 +155,9 @@ class Launcher:
             context: Any = multiprocessing.get_context("spawn" if load else "fork")
             pipe, far_end = context.Pipe()
             keep_from_children(pipe, pipe.fileno())
-            given = far_end, self._proxy.address, load or self._app, self._queues
+            backend = self._app.bus.backend
+            proxy = self._proxy.address, backend.address, backend.is_private
+            given = far_end, proxy, load or self._app, self._queues
             settings = logs.configured, environment
             process = context.Process(target=child.serve, args=(*given, *settings))
             with far_end, environment.starting_child():

@@ -73,8 +73,9 @@ class Proxy:
 class ProxyBackend(Backend):
     """The backend of a job process, and of whatever that forks."""
 
-    def __init__(self, address: socket.socket) -> None:
+    def __init__(self, address: socket.socket, server: str, is_private: bool) -> None:
         self._address = address
+        self.address, self.is_private = server, is_private  # The worker's, for an outbox's rows.
         address.setblocking(True)
         address.set_inheritable(False)
         self._idle: ProcessLocal[list[Connection[Any, Any]]] = ProcessLocal(list)
