@@ -98,7 +98,7 @@ def _task_of(app: App, name: str, queue: str | None) -> Task[Any, Any, Any]:
         return remote
     if len(found := tasks_named(app.tasks, name, queue)) == 1:
         return found[0]
-    names = dict.fromkeys([*app.tasks, *app.remotes.names()])
+    names = dict.fromkeys([*app.tasks, *sorted(app.remotes.names)])
     near = [known for known in names if known.endswith(f".{name}")]
     hint = suggest(near or difflib.get_close_matches(name, names))
     raise InvalidInput(f"the app has no task {validation.shown(name)}{hint}")

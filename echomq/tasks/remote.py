@@ -138,6 +138,7 @@ class Remotes:
         self._app = app
         # By queue, name and stub, so that declaring one again and again takes no more room.
         self.by_queue: dict[str, dict[str, dict[str, RemoteTask[Any, Any]]]] = {}
+        self.names: set[str] = set()
         self.fakes: dict[str, AnyTask] = {}  # What the testing kit runs in their place, by name.
         self._codecs: dict[str, Codec] = {}
 
@@ -147,6 +148,7 @@ class Remotes:
         stub = f"{task.function.__module__}.{getattr(task.function, '__qualname__', '')}"
         stubs = self.by_queue.setdefault(queue, {}).setdefault(task.name, {})
         if stubs.get(stub) is not task:
+            self.names.add(task.name)
             stubs[stub] = task
             self._codecs.pop(queue, None)
 
@@ -156,19 +158,16 @@ class Remotes:
             raise _clash(task)
         self._codecs.clear()
 
-    def names(self) -> list[str]:
-        return [name for names in [*self.by_queue.values()] for name in [*names]]
-
     def find(self, name: str, queue: str | None) -> RemoteTask[Any, Any] | None:
         """The remote task that a job's name means. On other queues, the app's own come first."""
         stubs = self.by_queue.get(queue or "", {}).get(name)
-        if not stubs and name in self.names() and not tasks_named(self._app.tasks, name, queue):
+        if not stubs and name in self.names and not tasks_named(self._app.tasks, name, queue):
             stubs = next(names[name] for names in [*self.by_queue.values()] if name in names)
         return max([*stubs.values()], key=_is_typed) if stubs else None
 
     def to_run(self, name: str, queue: str) -> list[AnyTask]:
         """The tasks that a worker may run for a job with this name."""
-        if self.by_queue and self.find(name, queue):
+        if name in self.names and self.find(name, queue):
             return [self.fakes[name]] if name in self.fakes else []
         return tasks_named(self._app.tasks, name, queue)
 
