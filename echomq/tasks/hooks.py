@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -41,6 +40,8 @@ def unknown_queues(hooks: Iterable[Hook], known: Collection[str]) -> Iterator[st
     """A warning for each queue that a hook may have misspelt."""
     for function, queues in hooks:
         for queue in sorted(queues.difference(known)):
+            import difflib  # Slow to import, and seldom needed.
+
             name = getattr(function, "__qualname__", function)
             yield (
                 f"the hook {name} is for the queue {queue!r}, which no task declares and this "

@@ -108,6 +108,16 @@ def test_it_is_no_part_of_what_the_app_is_or_serves(app, echo, drain):
     assert app.bus.backend.run("gpu", model.Apps()).apps[0].is_live is False
 
 
+def test_the_other_services_handlers_hear_of_its_jobs(app, gpu, double):
+    heard = []
+    gpu.on_outcome("cancelled", name="theirs")(lambda outcome: heard.append(outcome.id))
+    app.on_outcome("cancelled", name="mine")(lambda outcome: None)
+    gpu.tasks["gpu.double"].enqueue()  # Which offers its handlers, ahead of any worker.
+    (handle := double.enqueue()).cancel()
+    Worker(gpu).run(burst=True)
+    assert heard == [handle.id]
+
+
 def test_on_a_shared_queue_the_job_is_left_however_long_it_takes(url, clock, caplog):
     with App(url, clock=clock) as app, App(url, clock=clock, name="gpu") as gpu:
         # The name is also one by which the app's own task may be called.

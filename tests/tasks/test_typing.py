@@ -72,7 +72,7 @@ TAIL = """
     assert_type(untyped.using(delay=1).enqueue(1, any="thing"), Handle[Any])
     assert_type(hook(), int)
     app.remote("gpu.infer", retries=1)  # call-arg
-    App(task_defaults={"timeout": "long"})  # typeddict-item
+    App(task_defaults={"timeout": "long"})  # arg-type
 """
 
 

@@ -234,22 +234,20 @@ class Processes(Threads):
                 while not (idle := self._idle[is_local].pop()).process.is_alive():
                     idle.reap()
                 return idle
-            try:
-                replaced = self._replacing[is_local].pop(0)
-            except IndexError:
-                if not self._idle[is_local]:  # Else one has just been replaced.
-                    return self._launcher.start(is_local)
-            else:
-                replaced.wait()
+            with contextlib.suppress(IndexError):
+                self._replacing[is_local].pop(0).wait()
+                continue
+            if not self._idle[is_local]:  # Else one has just been replaced.
+                return self._launcher.start(is_local)
 
     def _recycle(self, spent: _Child, is_local: bool) -> None:
         """On another thread, so that the outcome of its last job does not wait."""
         self._spent.add(spent)
         self._replacing[is_local].append(replaced := threading.Event())
-        try:
+        with contextlib.suppress(*CANNOT_START):
             self.lifecycle.start_thread("recycle", self._replace, spent, is_local, replaced)
-        except CANNOT_START:
-            self._replace(spent, is_local, replaced)
+            return
+        self._replace(spent, is_local, replaced)  # Not in an `except`, which a fork would inherit.
 
     def _replace(self, spent: _Child, is_local: bool, replaced: threading.Event) -> None:
         """The new child starts once the old one has gone, as it may need its memory or its port."""
