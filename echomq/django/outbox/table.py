@@ -22,6 +22,13 @@ T = TypeVar("T")
 
 APP, LABEL = "echomq.django.outbox", "echomq_outbox"
 _MISSING = ("no such table", 'relation "echomq_outbox" does not exist', "doesn't exist")
+_LOOKUPS = {  # For fields of `Where`.
+    "destination": "destination",
+    "numbers": "number__in",
+    "due_by": "due__lte",
+    "created_by": "created__lte",
+    "sent": "sent",
+}
 _BODY = Stored._fields.index("body")
 
 
@@ -44,15 +51,11 @@ class ModelTable(Table):
         return not (is_in_memory or self._app.bus.backend.is_private)
 
     def _rows(self, where: Where) -> Any:
-        conditions = {
-            "destination": where.destination,
-            "number__in": where.numbers,
-            "due__lte": where.due_by,
-            "sent": where.sent,
-            "failures__gt": 0 if where.failing else None,
-        }
-        given = {name: value for name, value in conditions.items() if value is not None}
-        rows = apps.get_model(LABEL, "Row").objects.using(self._alias).filter(**given)
+        rows = apps.get_model(LABEL, "Row").objects.using(self._alias)
+        given = {name: value for name, value in where._asdict().items() if value is not None}
+        rows = rows.filter(**{_LOOKUPS[name]: given[name] for name in _LOOKUPS if name in given})
+        if where.failing:
+            rows = rows.filter(failures__gt=0)
         if where.except_queues:
             rows = rows.exclude(queue__in=where.except_queues)
         if (other := where.except_destination) is not None:  # An index cannot serve `!=`.

@@ -261,3 +261,12 @@ def test_an_outcome_handler_hears_of_djangos_tasks(shop, drain):
         ("shop.tasks.greet", "completed", "hello Åsa"),
         ("shop.tasks.return_a_set", "dead", None),
     ]
+
+
+def test_a_queues_name_may_have_a_slash(shop, url):
+    entry = {"BACKEND": "echomq.django.Backend", "QUEUES": [], "OPTIONS": {"url": url}}
+    with override_settings(TASKS={"default": entry}), load() as app:
+        result = shop.echo.using(queue_name="mail/eu").enqueue()
+        echomq.Worker(app, ["mail/eu"]).run(burst=True)
+        found = shop.echo.get_result(result.id)
+    assert (found.status, found.task.queue_name) == ("SUCCESSFUL", "mail/eu")
