@@ -147,7 +147,7 @@ class _Transaction:
             self._is_sound = True
         self._writes.append((outbox, written))
         if isinstance(owner, Session):
-            self._commit = _Commit.of(owner)
+            self._commit = _commits.setdefault(owner, _Commit())
 
     def _on_statement(self, connection: sa.Connection, _: Any, sql: str, *__: Any) -> None:
         if self._writes and self._is_sound:
@@ -173,36 +173,37 @@ class _Transaction:
 class _Commit:
     """Follows one session's commits. One that joined an outer transaction commits no rows."""
 
-    _all: ClassVar[WeakKeyDictionary[Session, _Commit]] = WeakKeyDictionary()
-
-    @classmethod
-    def of(cls, session: Session) -> _Commit:
-        if session not in cls._all:
-            new = cls._all[session] = cls()
-            event.listen(session, "before_commit", new._before)
-            event.listen(session, "after_commit", new._after)
-            event.listen(session, "after_transaction_end", new._on_end)
-        return cls._all[session]
-
     def __init__(self) -> None:
         self.is_under_way = False
         self.writes: list[tuple[Outbox, Written, bool]] = []
 
-    def _before(self, _: Session) -> None:
-        self._hand_over(succeeded=False)
-        self.is_under_way = True
-
-    def _after(self, _: Session) -> None:
-        self._hand_over(succeeded=True)
-
-    def _on_end(self, _: Session, transaction: Any) -> None:
-        if transaction.parent is None:  # A COMMIT that raised may still have taken effect.
-            self._hand_over(succeeded=False)
-
-    def _hand_over(self, succeeded: bool) -> None:
+    def hand_over(self, succeeded: bool) -> None:
         writes, self.writes, self.is_under_way = self.writes, [], False
         for outbox, written, certain in writes:
             outbox.committed(written, certain=certain and succeeded)
+
+
+_commits: WeakKeyDictionary[Session, _Commit] = WeakKeyDictionary()
+
+
+# These listen on the class, as an enqueue may come from inside one of a session's own listeners.
+@event.listens_for(Session, "before_commit")
+def _before_commit(session: Session) -> None:
+    if commit := _commits.get(session):
+        commit.hand_over(succeeded=False)
+        commit.is_under_way = True
+
+
+@event.listens_for(Session, "after_commit")
+def _after_commit(session: Session) -> None:
+    if commit := _commits.get(session):
+        commit.hand_over(succeeded=True)
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _after_end(session: Session, transaction: Any) -> None:
+    if transaction.parent is None and (commit := _commits.get(session)):
+        commit.hand_over(succeeded=False)  # A COMMIT that raised may still have taken effect.
 
 
 def _is_open(connection: sa.Connection) -> bool | None:

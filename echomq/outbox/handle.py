@@ -23,6 +23,7 @@ from echomq.tasks.handle import Client, Handle
 
 R = TypeVar("R")
 
+_SENDERS_TURN = 1.0  # After so many seconds, a handle sends its row itself.
 _MOST_WRAPS = 500  # An id has only the low bits of its row's number.
 
 
@@ -57,7 +58,7 @@ class OutboxHandle(Handle[R]):
 
     async def _arrive(self, style: Style, deadline: float) -> None:
         written, pause = self._written, 0.0002
-        patience = min(deadline, time.monotonic() + self.app.bus.backend.timeout)
+        patience = min(deadline, time.monotonic() + _SENDERS_TURN)
         while written and written.is_queued and time.monotonic() < patience:
             await style.sleep(pause := min(pause * 1.5, 0.02))
         if written and self._row.key in written.results:

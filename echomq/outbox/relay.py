@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from echomq.errors import OUTAGES, EchoMQError, StoreError, StoreFull, TooManyQueues
@@ -18,6 +18,7 @@ from echomq.outbox.delivery import STALE, Delivery, Marks, Result, Sent
 from echomq.outbox.rows import Row
 from echomq.outbox.table import Stored, Table, Where
 from echomq.queue import Bus, validation
+from echomq.queue.watching import by_queue
 from echomq.styles import BLOCKING, block
 from echomq.tasks.app import App
 
@@ -50,6 +51,15 @@ class Pass(NamedTuple):
 def holds_up_queue(result: Result) -> bool:
     """Whether the queue's later rows would fare no better, and so must keep their places."""
     return isinstance(result, (*OUTAGES, StoreFull)) and not isinstance(result, TooManyQueues)
+
+
+def _of(rows: Sequence[Row]) -> Iterator[Where]:
+    """Just these rows, even if the table has been made anew and has given their numbers again."""
+    for start in range(0, len(rows), BATCH):
+        part = rows[start : start + BATCH]
+        yield Where(
+            numbers=[row.number for row in part], created_by=max(row.created for row in part)
+        )
 
 
 class Relay:
@@ -91,15 +101,24 @@ class Relay:
         return [*found.values()]
 
     def finish(self, rows: Sequence[Row], marked: Sequence[Row] = ()) -> int:
-        """Clean up after rows that were sent. Gives how many of them nobody had marked yet."""
-        count = 0
-        for start in range(0, len(rows), BATCH):
-            numbers = [row.number for row in rows[start : start + BATCH]]
-            count += self.table.update(Where(numbers=numbers, sent=False), {"sent": True})
-        done = [*marked, *rows]
-        for start in range(0, len(done), BATCH):
-            self.delivery.forget(batch := done[start : start + BATCH])
-            self.table.delete(Where(numbers=[row.number for row in batch]))
+        """Clean up after rows that were sent. Gives how many of them nobody had marked yet.
+
+        A queue that cannot forget its rows is paused, and they stay in the table for later.
+        """
+        count = sum(
+            self.table.update(part._replace(sent=False), {"sent": True}) for part in _of(rows)
+        )
+        forgotten: list[Row] = []
+        for queue, own in by_queue((row.queue, row) for row in (*marked, *rows)).items():
+            try:
+                self.delivery.forget(own)
+                forgotten += own
+            except StoreError as error:
+                self._paused[queue] = time.monotonic() + _QUEUE_PAUSE, error
+                if isinstance(error, OUTAGES):  # Each other queue might take as long to fail.
+                    break
+        for part in _of(forgotten):
+            self.table.delete(part)
         return count
 
     def discard(self, rows: Sequence[Row]) -> None:
@@ -136,23 +155,21 @@ class Relay:
         results = self.send([each.row for each in unsent], marks)
         sent = [s.row for s, r in zip(unsent, results, strict=True) if type(r) is Sent]
         failed = [(s, r) for s, r in zip(unsent, results, strict=True) if type(r) is not Sent]
-        for queue in self._paused.keys() & {row.queue for row in sent}:
+        for queue in {row.queue for row in sent}:
             self._paused.pop(queue, None)
         error = self._note_failures(failed, is_leased) or error
         marked = [each.row for each in batch if each.sent]
-        try:
-            first = self.finish(sent, marked)
-        except StoreError as failure:
-            for row in (*sent, *marked):  # Or they would stay at the head of every batch.
-                self._paused[row.queue] = time.monotonic() + _QUEUE_PAUSE, failure
-            return Pass(len(sent), is_full, failure)
+        first = self.finish(sent, marked)
+        error = error or next(
+            (why for until, why in self._paused.copy().values() if until > clock), None
+        )
         has_more = is_full or any(result is STALE for _, result in failed)
         return Pass(len(sent), has_more, error, is_full and first < len(sent) // 2)
 
     def _can_lease(self, batch: list[Stored], marks: Marks) -> bool:
         """A lease sends other relays on to the next rows, which may then overtake these."""
         queues = {each.queue for each in batch}
-        may_fail = queues & self._paused.keys() or not queues <= marks.keys()
+        may_fail = queues & {*self._paused} or not queues <= marks.keys()
         return not (may_fail or any(each.ordered for each in batch))
 
     def _note_failures(

@@ -53,6 +53,9 @@ class _Loop:
 
     def wake(self) -> None:
         self._event.set()
+        self.start()
+
+    def start(self) -> None:
         if self._running.acquire(blocking=False) and not start_background_thread(self._serve):
             self._running.release()
 
@@ -97,6 +100,7 @@ class Sender:
                 self._bytes += written.size
         _busy.add(self)
         self._sending.wake()
+        self._finishing.start()  # Now, as an interpreter that is exiting may start no thread.
 
     def flush(self, timeout: float) -> None:
         """Wait until all is sent and cleaned up, unless a server is known to be away."""

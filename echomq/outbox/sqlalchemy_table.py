@@ -6,6 +6,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -76,6 +77,15 @@ def database_of(engine: sa.Engine) -> str:
     return f"{kind}://{'localhost' if host in _LOOPBACK else host}{port}/{url.database or ''}"
 
 
+class _Inline(ThreadPoolExecutor):
+    """Looks up host names on the loop's own thread. Python shuts real pools before `atexit`."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        done: Future[T] = Future()
+        done.set_result(function(*args, **kwargs))
+        return done
+
+
 class _Connections:
     """One process's pool, apart from the app's, which may be full or belong to another loop."""
 
@@ -97,6 +107,7 @@ class _Connections:
         with self._lock:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
+                loop.set_default_executor(_Inline())
                 threading.Thread(target=loop.run_forever, name="echomq-sql", daemon=True).start()
                 self._loop = loop
         return asyncio.run_coroutine_threadsafe(self._arun(work), self._loop).result()
@@ -199,6 +210,8 @@ class EngineTable(Table):
             found.append(c.number.in_(where.numbers))
         if where.due_by is not None:
             found.append(c.due <= _inline(where.due_by, sa.BigInteger))
+        if where.created_by is not None:
+            found.append(c.created <= where.created_by)
         if where.sent is not None:
             found.append(c.sent if where.sent else ~c.sent)
         if where.failing:  # A parameter would keep the partial index from being used.

@@ -59,6 +59,7 @@ class Where(NamedTuple):
     failing: bool = False  # `failures` is above 0.
     except_queues: Sequence[str] = ()
     except_destination: str | None = None
+    created_by: int | None = None  # `created` is at most this.
 
 
 class Table(ABC):

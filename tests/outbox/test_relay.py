@@ -1,5 +1,6 @@
 """What a producer left becomes exactly one job, whoever dies, stalls or is away."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -8,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from echomq import App, Misconfigured, NotWritten, StoreFull, Worker, gather
 from echomq.outbox import relay, sender
+from echomq.outbox.table import Where
 from echomq.sqlalchemy import Outbox
 from echomq.testing import Kit
 from echomq.worker import outbox as in_worker
@@ -78,6 +81,32 @@ def test_a_producer_that_stalls_after_its_commit_makes_no_second_job(app, url, o
     outbox.committed(written)
     outbox.flush()
     assert taken(app) == [0, 1]
+
+
+def test_cleaning_up_spares_the_rows_of_a_table_that_was_made_anew(app, outbox, echo):
+    leave(outbox, [echo.prepare(0)])
+    [old] = outbox.storage.select(Where(), (), 1)
+    outbox.table.drop(outbox.engine)
+    outbox.create_table()
+    leave(outbox, [echo.prepare(1)])
+    outbox.current_relay.finish([old.row])
+    assert (outbox.relay(), taken(app)) == (1, [1])
+
+
+@pytest.mark.parametrize(**ONLY_SQLITE)
+def test_a_queue_that_cannot_forget_blocks_no_other(app, outbox, echo, monkeypatch):
+    forget = outbox.current_relay.delivery.forget
+
+    def refuse(rows):
+        if any(row.queue == "bad" for row in rows):
+            raise Misconfigured("no")
+        forget(rows)
+
+    monkeypatch.setattr(outbox.current_relay.delivery, "forget", refuse)
+    leave(outbox, [echo.using(queue="bad").prepare(0), *map(echo.prepare, range(200))])
+    with pytest.raises(Misconfigured):
+        outbox.relay()
+    assert (taken(app), rows_in(outbox)) == ([*range(200)], 1)
 
 
 @pytest.mark.parametrize("group", [None, "g"])
@@ -235,6 +264,21 @@ def test_the_kit_sees_committed_rows(tmp_path, place):
         kit.advance(60)
         assert (kit.drain(), gather(handles)) == (1, [2, 4])
     outbox.engine.dispose()
+
+
+def test_the_kit_on_an_asyncio_database_in_memory():
+    app, engine = App("memory://"), create_async_engine("sqlite+aiosqlite://")
+    outbox, double = Outbox(app, engine), app.task(lambda n: 2 * n, name="double")
+
+    async def use():
+        await outbox.acreate_table()
+        with Kit(app) as kit:
+            async with AsyncSession(engine) as session, session.begin():
+                handle = await outbox.aenqueue(session, double.prepare(2))
+            assert (await kit.adrain(), await handle.aresult()) == (1, 4)
+        await engine.dispose()
+
+    asyncio.run(use())
 
 
 @pytest.mark.parametrize(**ONLY_SQLITE)

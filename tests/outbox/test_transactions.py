@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import (
 )
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from echomq import Admission, InvalidInput, Misconfigured, ResultExpired
+from echomq import Admission, InvalidInput, Misconfigured, ResultExpired, ids
 from echomq.sqlalchemy import Outbox
 from tests.outbox.support import ONLY_POSTGRES, ONLY_SQLITE, rows_in, taken
 
@@ -125,6 +125,20 @@ def test_a_rollback_behind_the_sessions_back_makes_no_job(warm, echo):
         session.connection().connection.rollback()
         warm.enqueue(session, echo.prepare("kept"))
     assert sent(warm) == ["kept"]
+
+
+def test_an_enqueue_from_the_sessions_own_listener(warm, echo):
+    with Session(warm.engine) as session, session.begin():
+        sa.event.listen(session, "before_commit", lambda s: warm.enqueue(s, echo.prepare(1)))
+    assert sent(warm) == [1]
+
+
+@pytest.mark.parametrize(**ONLY_SQLITE)
+def test_an_id_of_the_callers_own(warm, echo):
+    id = ids.mint()
+    with Session(warm.engine) as session, session.begin():
+        handle = warm.enqueue(session, echo.using(id=id).prepare(1))
+    assert (handle.id, handle.status().id, handle.id) == (id, id, id)
 
 
 def test_autocommit_sends_at_once(warm, echo):
