@@ -229,7 +229,11 @@ class EngineTable(Table):
             return []
         c, empty = self._table.c, sa.literal(b"", sa.LargeBinary)
         columns = [c[name] if bodies or name != "body" else empty for name in Stored._fields]
-        query = sa.select(*columns).where(*self._conditions(where)).limit(limit)
+        most: Any = limit
+        if order and self._engine.dialect.name == "postgresql":
+            # With a limit that it cannot see, it follows the index even on stale statistics.
+            most = sa.select(_inline(limit, sa.Integer)).scalar_subquery()
+        query = sa.select(*columns).where(*self._conditions(where)).limit(most)
         query = query.order_by(*(c[n[1:]].desc() if n[0] == "-" else c[n] for n in order))
         query = query.offset(offset or None)
         return self._run(lambda connection: [*map(Stored._make, connection.execute(query).all())])

@@ -15,7 +15,7 @@ the `executors` runs it through `execution`, `retries` says what becomes of it i
 | declare          | 1, for remote tasks  | Declaring their schedules. It then ends             |
 | scheduler, relay | 1 each for a server  | Their lists of queues with work. Started when used  |
 | budget           | 1 for each server    | The same, for sharing out the budget for outcomes   |
-| outbox           | 1 for each outbox    | Relaying its table's rows, and measuring the backlog |
+| outbox           | 1 for each outbox    | Relaying its rows, and measuring its backlog        |
 | appends          | 1 for a queue in use | Sending jobs' chunks and logs. It ends when idle    |
 | timeouts         | 1                    | Every deadline. It does no I/O                      |
 | job              | as the jobs need     | One thread job, or one child process, at a time     |
