@@ -77,7 +77,7 @@ test-django-suite: .venv/dev-installed
 
 # The tests that lean on a dependency. The others use the same calls.
 USES_DEPENDENCIES = tests/cli tests/web tests/inspection tests/integrations tests/tasks \
-	tests/topologies tests/wire tests/scheduling/test_calendar.py tests/worker/test_recycling.py \
+	tests/outbox tests/topologies tests/wire tests/scheduling/test_calendar.py tests/worker/test_recycling.py \
 	--ignore tests/tasks/test_typing.py --ignore tests/wire/test_processes.py
 
 test-lowest: .cache/lowest/installed
