@@ -10,12 +10,15 @@ from pathlib import Path
 CACHE = Path(__file__).resolve().parent.parent / ".cache"
 
 _LIBRARIES = ("libjemalloc2", "liblzf1", "libatomic1")
+# What PostgreSQL's package asks for and the tests can do without: a JIT compiler, Perl, other
+# programs, and the C library, which the machine has.
+_NOT_FOR_POSTGRESQL = re.compile(r"lib(llvm|z3|perl|c6|c-)|(?!lib|postgresql-(client-)?\d)")
 
 # The launcher finds the unpacked libraries, so callers need no special environment.
 _LAUNCHER = """\
 #!/bin/sh
 root=$(dirname "$0")/..
-LD_LIBRARY_PATH="$root/{libraries}" exec {loader}"$root/usr/bin/{program}" "$@"
+LD_LIBRARY_PATH="$root/{libraries}:$root/lib/{libraries.name}" exec {loader}"$root/{program}" "$@"
 """
 
 
@@ -24,7 +27,7 @@ class UnpackFailed(RuntimeError):
 
 
 def bin_folder(flavor: str, newest: bool = False) -> Path:
-    """Tell where `unpack` puts the programs of "valkey" or "redis"."""
+    """Tell where `unpack` puts the programs of "valkey", "redis" or "postgresql"."""
     return CACHE / f"{'newest-' if newest else ''}{flavor}-{platform.machine()}" / "bin"
 
 
@@ -44,7 +47,7 @@ def unpack(flavor: str, newest: bool = False) -> None:
             root = work / "root"
             for package in _download(work, flavor, newest):
                 _run("dpkg", "-x", str(package), str(root))
-            _write_launchers(root, f"{flavor}-server", f"{flavor}-cli")
+            _write_launchers(root, flavor)
             root.rename(target)  # In one step, so an interrupted run leaves no half of a server.
 
 
@@ -66,12 +69,17 @@ def _download(work: Path, flavor: str, newest: bool) -> list[Path]:
         # A mirror may lack one of the suites and still have the packages.
         if not any((work / "lists").glob("*Packages*")):
             raise
-    if newest:  # Told that nothing is installed, apt fetches all that the server depends on.
-        (work / "archives" / "partial").mkdir(parents=True)
-        (work / "status").touch()
-        only_fetch = "--download-only", "--no-install-recommends", "--yes"
-        nothing_installed = f"-oDir::State::status={work / 'status'}"
-        _run(*apt_get, nothing_installed, "install", *only_fetch, f"{flavor}-server")
+    # Told that nothing is installed, apt finds all that the server depends on.
+    (work / "archives" / "partial").mkdir(parents=True)
+    (work / "status").touch()
+    install = f"-oDir::State::status={work / 'status'}", "install", "--no-install-recommends"
+    if flavor == "postgresql":
+        needed = _run(*apt_get, *install, "--simulate", "postgresql")
+        names = re.findall(r"^Inst (\S+)", needed, re.MULTILINE)
+        wanted = [name for name in names if not _NOT_FOR_POSTGRESQL.match(name)]
+        _run(*apt_get, install[0], "download", *wanted, cwd=work)
+    elif newest:
+        _run(*apt_get, *install, "--download-only", "--yes", f"{flavor}-server")
     else:
         _run(*apt_get, "download", f"{flavor}-server", f"{flavor}-tools", *_LIBRARIES, cwd=work)
     return list(work.rglob("*.deb"))
@@ -93,14 +101,17 @@ def _sources(newest: bool) -> str:
     raise UnpackFailed(f"apt has no mirror configured for the release {codename!r}")
 
 
-def _write_launchers(root: Path, *programs: str) -> None:
-    libraries = next(root.rglob("libjemalloc.so*")).parent.relative_to(root)
+def _write_launchers(root: Path, flavor: str) -> None:
+    is_postgresql = flavor == "postgresql"
+    programs = "usr/lib/postgresql/*/bin/*" if is_postgresql else f"usr/bin/{flavor}-*"
+    library = "libpq.so*" if is_postgresql else "libjemalloc.so*"
+    libraries = next(root.rglob(library)).parent.relative_to(root)
     # A C library works only with its own loader.
     own_loader = next((root / libraries).glob("ld-linux*"), None)
     loader = f'"$root/{own_loader.relative_to(root)}" ' if own_loader else ""
     (root / "bin").mkdir(exist_ok=True)
-    for program in programs:
-        launcher = root / "bin" / program
+    for path in root.glob(programs):
+        launcher, program = root / "bin" / path.name, path.relative_to(root)
         launcher.write_text(_LAUNCHER.format(libraries=libraries, loader=loader, program=program))
         launcher.chmod(0o755)
 

@@ -24,6 +24,7 @@ _SETTINGS = {
     "listen_addresses": HOST,
     "unix_socket_directories": "",
     "fsync": "off",  # What it wrote outlasts a kill all the same.
+    "jit": "off",  # An unpacked server has no compiler.
     "restart_after_crash": "off",
 }
 

@@ -54,6 +54,10 @@ class Child:
         self._stop_guard()
         return False
 
+    def send_signal(self, number: int) -> None:
+        """Do nothing if it has ended."""
+        self._process.send_signal(number)
+
     def kill(self) -> None:
         """Send `kill_with` and wait for the end."""
         self._process.send_signal(self._kill_with)
