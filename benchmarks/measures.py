@@ -12,7 +12,7 @@ from benchmarks.processes import Processes, Reply, Run, Verb
 _MOST_JOBS = 1_000_000
 _MOST_BYTES = 200_000_000
 _FEWEST_SAMPLES, _MOST_SAMPLES = 20, 10_000
-_WARM_UP_SAMPLES = 10
+WARM_UP_SAMPLES = 10
 
 
 class Drained(NamedTuple):
@@ -61,21 +61,21 @@ def pickup(run: Run) -> list[float]:
     with run.processes(latency=True, report_from=untimed + 1) as processes:
         _start_warm_worker(run, processes)
         samples = []
-        for number in _idle_moments(run):
+        for number in idle_moments(run):
             # The producer lingers so that the harness does not wake and take a core meanwhile.
             began = processes.ask("enqueue", linger=0.001).began
             samples.append(processes.next_report(untimed + number).time - began)
         processes.wait_until_settled()
         processes.expect_no_more_reports()
-    return samples[_WARM_UP_SAMPLES:]
+    return samples[WARM_UP_SAMPLES:]
 
 
 def round_trip(run: Run) -> list[float]:
     """Time single jobs on an idle worker, from before the enqueue until the result is back."""
     with run.processes(latency=True, results=True) as processes:
         _start_warm_worker(run, processes)
-        samples = [_results(run, processes, "call", 1).seconds for _ in _idle_moments(run)]
-    return samples[_WARM_UP_SAMPLES:]
+        samples = [_results(run, processes, "call", 1).seconds for _ in idle_moments(run)]
+    return samples[WARM_UP_SAMPLES:]
 
 
 def fan_in(run: Run) -> float:
@@ -118,13 +118,13 @@ def _warm_up(run: Run, send: Callable[[int], Reply]) -> tuple[int, int]:
         jobs *= 2
 
 
-def _idle_moments(run: Run) -> Iterator[int]:
+def idle_moments(run: Run) -> Iterator[int]:
     """Count from 1, pausing so that the worker is idle again, until the run's time is up."""
     deadline = float("inf")
     for number in range(1, _MOST_SAMPLES):
-        if number == _WARM_UP_SAMPLES:
+        if number == WARM_UP_SAMPLES:
             deadline = time.monotonic() + run.seconds
-        if number > _WARM_UP_SAMPLES + _FEWEST_SAMPLES and time.monotonic() > deadline:
+        if number > WARM_UP_SAMPLES + _FEWEST_SAMPLES and time.monotonic() > deadline:
             return
         # Uneven, so as not to fall into step with a worker that polls.
         time.sleep(random.uniform(0.001, 0.003))

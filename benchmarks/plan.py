@@ -75,4 +75,5 @@ def _needed(workload: Workload, system: System, metrics: Sequence[Metric]) -> bo
         wanted = {metric.name for metric in metrics}
     else:
         wanted = {name for metric in metrics for name in metric.compared_with}
-    return workload.suits(system) and not wanted.isdisjoint(workload.gives)
+    takes_part = workload.kind in system.kinds and workload.suits(system)
+    return takes_part and not wanted.isdisjoint(workload.gives)

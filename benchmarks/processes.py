@@ -19,7 +19,9 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.systems import System
 from tools.servers import Server
 
-Verb = Literal["enqueue", "enqueue_many", "call", "fan_in", "unfinished"]
+Verb = Literal[
+    "enqueue", "enqueue_many", "call", "fan_in", "unfinished", "commit", "commit_without_job"
+]
 
 _NEVER = 2**53 - 1
 
@@ -27,7 +29,7 @@ _NEVER = 2**53 - 1
 class Reply(NamedTuple):
     began: float
     ended: float
-    value: int | None
+    value: float | None
 
     @property
     def seconds(self) -> float:
@@ -101,7 +103,7 @@ class Processes:
             time.sleep(0.001)
         return reply.ended
 
-    def expect(self, what: str, found: int | None, wanted: int) -> None:
+    def expect(self, what: str, found: float | None, wanted: int) -> None:
         if found != wanted:
             raise self._failure(f"{what} is {found}, not {wanted}")
 
@@ -153,6 +155,7 @@ class Run:
     server: Server
     seconds: float
     payload_size: int
+    database_url: str = ""
 
     @contextmanager
     def processes(
@@ -177,5 +180,6 @@ class Run:
                 report_path=str(Path(folder, "reports")),
                 report_from=report_from,
                 payload_size=self.payload_size,
+                database_url=self.database_url,
             )
             yield Processes(self.system, settings, timeout=30 + 30 * self.seconds, stack=stack)

@@ -6,6 +6,8 @@ from typing import Literal
 
 from benchmarks.child.settings import Caller, Handler
 
+Kind = Literal["plain", "transactional"]
+
 _REDIS = ("redis==8.2.1", "hiredis==3.5.0")
 _UVLOOP = "uvloop==0.24.0"
 
@@ -28,6 +30,8 @@ class System:
     jit_jobs: int = 0
     """The jobs to put through a process, untimed, before its JIT compiler has it up to speed."""
     fans_in: bool = False
+    kinds: tuple[Kind, ...] = ("plain",)
+    """The workloads that it takes part in: on Valkey alone, or in a PostgreSQL transaction."""
     runtime: Literal["python", "node"] = "python"
     commit: str = ""
     """The full hash, if this is EchoMQ as installed from git."""
@@ -54,6 +58,7 @@ ECHOMQ = System(
     callers=("blocking", "asyncio"),
     pace=100_000,
     fans_in=True,
+    kinds=("plain", "transactional"),
 )
 
 _HUEY = System(
@@ -163,6 +168,16 @@ _PEERS = (
         handlers=("def",),
         callers=("blocking",),
         pace=500,
+    ),
+    System(
+        name="procrastinate",
+        title="Procrastinate",
+        adapter="procrastinate",
+        packages=("procrastinate==3.10.0", "psycopg[binary,pool]==3.3.11", _UVLOOP),
+        handlers=("async",),
+        callers=("blocking", "asyncio"),
+        pace=1_500,
+        kinds=("transactional",),
     ),
 )
 

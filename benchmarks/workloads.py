@@ -4,14 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import measures
+from benchmarks import measures, transactions
 from benchmarks.child.settings import SLEEP, SLEEP_CONCURRENCY, Caller, Handler
 from benchmarks.figures import Metric
 from benchmarks.processes import Run
-from benchmarks.systems import System
+from benchmarks.systems import Kind, System
 
 _DRAINS = ("drain-async", "drain-def")
 _IN_TURN = ("in-turn-blocking", "in-turn-asyncio")
+_WAYS = {"blocking": "blocking", "asyncio": "asyncio", "django": "Django"}
+
+
+def _for_each_way(name: str, title: str) -> list[Metric]:
+    """Each is set against the peer's best way."""
+    names = tuple(f"transaction-{name}-{way}" for way in _WAYS)
+    return [
+        Metric(own, f"{title}, {way}", "ms", lower_is_better=True, rivals=names)
+        for own, way in zip(names, _WAYS.values(), strict=True)
+    ]
+
 
 METRICS = (
     Metric("drain-async", "drain, async handler", "jobs/s"),
@@ -28,6 +39,10 @@ METRICS = (
     Metric("server-cpu", "server CPU per drained job", "µs", lower_is_better=True),
     Metric("server-memory", "server memory per waiting job", "bytes", lower_is_better=True),
     Metric("fan-in", "fan-in", "parts/s"),
+    *_for_each_way("start-p50", "commit to start p50"),
+    *_for_each_way("start-p99", "commit to start p99"),
+    *_for_each_way("cost", "added to a transaction"),
+    Metric("transaction-backlog", "backlog in PostgreSQL, drained", "jobs/s"),
 )
 
 
@@ -37,6 +52,7 @@ class Workload:
     gives: tuple[str, ...]
     measure: Callable[[Run], dict[str, float]]
     suits: Callable[[System], bool] = lambda system: True
+    kind: Kind = "plain"
 
 
 def _drain(handler: Handler, run: Run) -> dict[str, float]:
@@ -84,6 +100,34 @@ def _fan_in(run: Run) -> dict[str, float]:
     return {"fan-in": measures.fan_in(run)}
 
 
+def _commit_to_start(way: str, run: Run) -> dict[str, float]:
+    samples = transactions.commit_to_start(run, way)
+    return {
+        f"transaction-start-p{rank}-{way}": measures.percentile(samples, rank) * 1e3
+        for rank in (50, 99)
+    }
+
+
+def _transaction_cost(way: str, run: Run) -> dict[str, float]:
+    return {f"transaction-cost-{way}": transactions.added_by_enqueue(run, way) * 1e3}
+
+
+def _backlog(run: Run) -> dict[str, float]:
+    return {"transaction-backlog": transactions.backlog(run)}
+
+
+def _transactional(way: str) -> list[Workload]:
+    def suits(system: System) -> bool:
+        return way in system.callers or not system.is_peer
+
+    starts = tuple(f"transaction-start-p{rank}-{way}" for rank in (50, 99))
+    costs = (f"transaction-cost-{way}",)
+    return [
+        Workload(f"commit-{way}", starts, partial(_commit_to_start, way), suits, "transactional"),
+        Workload(f"cost-{way}", costs, partial(_transaction_cost, way), suits, "transactional"),
+    ]
+
+
 def _handles(handler: Handler) -> Callable[[System], bool]:
     return lambda system: handler in system.handlers
 
@@ -110,4 +154,6 @@ WORKLOADS = (
     Workload("pickup", ("pickup-p50", "pickup-p99"), _pickup),
     Workload("result", ("result",), _result),
     Workload("fan-in", ("fan-in",), _fan_in, lambda system: system.fans_in),
+    *(workload for way in _WAYS for workload in _transactional(way)),
+    Workload("backlog", ("transaction-backlog",), _backlog, kind="transactional"),
 )

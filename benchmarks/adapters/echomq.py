@@ -17,9 +17,9 @@ task = app.task(handlers.job, name="job", **({} if settings.results else {"keep"
 total = app.task(handlers.total)
 
 
-def work() -> None:
+def work(target: str = f"{__name__}:app") -> None:
     program = Path(sysconfig.get_path("scripts"), "echomq")
-    command = [str(program), "worker", f"{__name__}:app"]
+    command = [str(program), "worker", target]
     if settings.tuned:
         concurrency = SLEEP_CONCURRENCY if settings.handler == "sleep" else 100
         command += ["--concurrency", str(concurrency), "--log-level", "warning"]

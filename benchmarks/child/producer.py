@@ -21,7 +21,7 @@ def _requests() -> Iterator[tuple[dict[str, Any], list[str]]]:
         yield request, [settings.payload] * request["jobs"]
 
 
-def _reply(request: dict[str, Any], began: float, value: int | None) -> None:
+def _reply(request: dict[str, Any], began: float, value: float | None) -> None:
     ended = time.monotonic()
     if request["linger"]:
         time.sleep(request["linger"])
@@ -44,6 +44,9 @@ def _serve_blocking(adapter: ModuleType) -> None:
                 value = client.fan_in(payloads)
             case "unfinished":
                 value = client.unfinished()
+            case "commit" | "commit_without_job" as verb:
+                for payload in payloads:
+                    value = client.commit(payload, with_job=verb == "commit")
         _reply(request, began, value)
 
 
@@ -64,6 +67,9 @@ async def _serve_asyncio(adapter: ModuleType) -> None:
                     value = await client.call(payloads[0])
                 case "unfinished":
                     value = await client.unfinished()
+                case "commit" | "commit_without_job" as verb:
+                    for payload in payloads:
+                        value = await client.commit(payload, with_job=verb == "commit")
             _reply(request, began, value)
 
 

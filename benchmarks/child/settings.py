@@ -31,6 +31,8 @@ class Settings:
     report_path: str
     report_from: int
     payload_size: int
+    database_url: str
+    """Of an empty PostgreSQL database, for the workloads that enqueue in a transaction."""
 
     @cached_property
     def payload(self) -> str:

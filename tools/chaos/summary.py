@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tools.chaos.checker import Violation
 from tools.chaos.history import Injected, Joined
+from tools.chaos.outbox.records import Findings
 from tools.chaos.rules import STALE
 from tools.chaos.timeline import History
 
@@ -22,6 +23,22 @@ def summarise(history: History, violations: list[Violation]) -> Iterator[str]:
     yield _row("workers' leases that ended badly", nacks)
     yield f"flows joined: {len({joined.id for joined in history.of[Joined]}):,}"
     yield f"ticks: {sum(job.serial is None for job in jobs):,}"
+    yield from _violations(violations)
+
+
+def summarise_outbox(
+    found: Findings, faults: Counter[str], violations: list[Violation]
+) -> Iterator[str]:
+    yield _row("faults", faults)
+    yield _row("rows committed", Counter(c.producer for c in found.committed if c.part == 0))
+    yield f"flows among them: {sum(call.part == 1 for call in found.committed):,}"
+    yield _row("calls in them", Counter(call.queue for call in found.committed))
+    yield _row("jobs completed", Counter(found.completed))
+    yield f"jobs delivered again: {len({s.job_id for s in found.started if s.token > 1}):,}"
+    yield from _violations(violations)
+
+
+def _violations(violations: list[Violation]) -> Iterator[str]:
     yield _row("violations", Counter(violation.promise for violation in violations))
     shown: Counter[str] = Counter()
     for promise, detail in violations:

@@ -1,0 +1,70 @@
+"""The transactions that a producer makes, whatever it makes them with."""
+
+import random
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from echomq import Call
+from tools.chaos.outbox.records import Committed, folder
+from tools.chaos.outbox.tasks import Tasks
+
+INSERT = "INSERT INTO calls VALUES (:producer, :row, :part, :name, :queue, :job_id)"
+NEXT_ROW = "SELECT coalesce(max(row) + 1, 0) FROM calls WHERE producer = :producer"
+
+
+class RollBack(Exception):
+    """Raised to undo a transaction or a savepoint."""
+
+
+class Step(NamedTuple):
+    """The calls of one row, and what to store about each once its id is known."""
+
+    calls: list[Call[Any]]
+    records: list[Committed]
+    in_savepoint: bool
+    is_undone: bool  # Its savepoint is rolled back.
+
+    def stored(self, handles: Sequence[Any]) -> list[dict[str, Any]]:
+        pairs = zip(self.records, handles, strict=True)
+        return [record._replace(job_id=handle.id)._asdict() for record, handle in pairs]
+
+
+class Transaction(NamedTuple):
+    steps: list[Step]
+    is_undone: bool
+
+
+class Workload:
+    """A producer commits its rows in order, as far as the runner allows."""
+
+    def __init__(self, tasks: Tasks, producer: str, seed: str) -> None:
+        self._tasks, self._producer, self._rng = tasks, producer, random.Random(seed)
+
+    def transaction(self, row: int) -> Transaction | None:
+        allowed = int((folder() / f"allowed-{self._producer}").read_text())
+        rng, steps = self._rng, []
+        end = min(row + rng.choice([1, 1, 3, 10, 30]), allowed)
+        while row < end:
+            is_undone = rng.random() < 0.05
+            steps.append(Step(*self._row(row), is_undone or rng.random() < 0.05, is_undone))
+            row += not is_undone
+        return Transaction(steps, rng.random() < 0.1) if steps else None
+
+    def _row(self, row: int) -> tuple[list[Call[Any]], list[Committed]]:
+        confirm, mail, join = self._tasks
+        name, draw = f"{self._producer}-{row}-{secrets.token_hex(4)}", self._rng.random()
+        if draw < 0.02:
+            parts = {f"{name}.1": confirm, f"{name}.2": mail}
+            calls = {part: task.prepare(part) for part, task in parts.items()}
+            calls[name] = join.prepare(name, [call.output for call in calls.values()])
+        elif draw < 0.04:  # Slow enough to be running when its worker is killed.
+            calls = {name: confirm.prepare(name, 0.5)}
+        elif draw < 0.07:
+            calls = {name: confirm.using(delay=0.2, group="late").prepare(name)}
+        else:
+            calls = {name: (mail if draw < 0.25 else confirm).prepare(name)}
+        return [*calls.values()], [
+            Committed(self._producer, row, part, name, call.queue, "")
+            for part, (name, call) in enumerate(calls.items())
+        ]
