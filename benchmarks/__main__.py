@@ -20,7 +20,7 @@ from tools.servers import Server
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _NAMES = f"""
 Workloads: {", ".join(metric.name for metric in METRICS)}. The first words of a name select all
-that share them (drain, in-turn, pickup). Scenarios run only when named, or all as "scenarios".
+that share them (drain, in-turn, transaction). Scenarios run only when named, or all as "scenarios".
 
 Systems: {", ".join(SYSTEMS)}.
 """

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -157,6 +158,18 @@ class Postgres:
             return "ready to accept connections" in self.log()[seen:]
 
         wait_until(ready, f"PostgreSQL in {self.folder} to start")
+
+
+def django_database(url: str) -> dict[str, Any]:
+    """Give the entry of Django's `DATABASES` for a URL that `Postgres` gave."""
+    parts = urlsplit(url)
+    return {
+        "ENGINE": "django.db.backends.postgresql",
+        "HOST": parts.hostname,
+        "PORT": parts.port,
+        "USER": parts.username,
+        "NAME": parts.path[1:],
+    }
 
 
 def find_programs() -> Path:

@@ -22,7 +22,7 @@ from echomq.model.tuning import MAX_FORGOTTEN
 from tools.chaos.history import FOLDER_VARIABLE
 from tools.chaos.outbox import records
 from tools.chaos.outbox.records import QUEUES, Committed, Findings
-from tools.chaos.outbox.workload import NEXT_ROW
+from tools.chaos.outbox.workload import NEXT_ROW, for_psycopg
 from tools.chaos.rules import PATIENCE
 from tools.chaos.runner import UnknownFault
 from tools.postgres import Postgres
@@ -34,19 +34,22 @@ from tools.waiting import wait_until
 _ROOT = Path(__file__).parents[3]
 _SQLALCHEMY = "tools.chaos.outbox.with_sqlalchemy"
 _ASYNCIO = "ECHOMQ_CHAOS_ASYNCIO=1"
-_WORKER = "-m", "echomq", "worker", "--lease=2", "--concurrency=64"
-_ROWS_OF = NEXT_ROW.replace(":producer", "%s")
-_TABLES = ["echomq_outbox"]
+_DJANGO = "DJANGO_SETTINGS_MODULE=tools.chaos.outbox.django_settings"
+_OPTIONS = "--lease=2", "--concurrency=32"
+_WORKER = "-m", "echomq", "worker", *_OPTIONS
+_TABLES = "echomq_outbox", "sqlalchemy_outbox"
 
 # The variables and Python's arguments for each. A producer is also given its name and a seed.
 _PRODUCERS = {
     "session": ([], ["-m", _SQLALCHEMY]),
     "connection": ([], ["-m", _SQLALCHEMY]),
     "asyncio": ([_ASYNCIO], ["-m", _SQLALCHEMY]),
+    "django": ([_DJANGO], ["-m", "tools.chaos.outbox.with_django"]),
 }
 _WORKERS = {
     "worker": ([], [*_WORKER, f"{_SQLALCHEMY}:app"]),
     "asyncio-worker": ([_ASYNCIO], [*_WORKER, f"{_SQLALCHEMY}:app"]),
+    "django-worker": ([_DJANGO], ["-m", "django", "echomq_worker", *_OPTIONS]),
 }
 
 
@@ -158,7 +161,8 @@ class Run:
 
     def _create_outboxes(self) -> None:
         create = f"from {_SQLALCHEMY} import outbox; outbox.create_table()"
-        subprocess.run(self._command([], ["-c", create]), cwd=_ROOT, check=True)
+        for arguments in (["-c", create], ["-m", "django", "migrate", "--verbosity=0"]):
+            subprocess.run(self._command([_DJANGO], arguments), cwd=_ROOT, check=True)
         self._sql("""
             CREATE TABLE refusing ();
             CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -191,7 +195,7 @@ class Run:
 
             def are_committed() -> bool:
                 ahead = [
-                    database.execute(_ROWS_OF, [name]).fetchone()[0] - rows
+                    database.execute(for_psycopg(NEXT_ROW), {"producer": name}).fetchone()[0] - rows
                     for name, rows in self._shares(fraction).items()
                 ]
                 return among(ahead) >= 0

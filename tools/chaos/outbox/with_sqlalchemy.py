@@ -17,9 +17,7 @@ from echomq import App
 from echomq.sqlalchemy import Outbox
 from tools.chaos.outbox.records import DATABASE_VARIABLE
 from tools.chaos.outbox.tasks import declare
-from tools.chaos.outbox.workload import INSERT, NEXT_ROW, RollBack, Workload
-
-_PAUSE = 0.02
+from tools.chaos.outbox.workload import INSERT, NEXT_ROW, PAUSE, RollBack, Workload
 
 url = make_url(os.environ[DATABASE_VARIABLE])
 app = App()
@@ -37,7 +35,7 @@ def produce(name: str, workload: Workload, connect: Callable[[], Session | Conne
             with connect() as session, contextlib.suppress(RollBack), session.begin():
                 row = session.scalar(text(NEXT_ROW), {"producer": name})
                 if not (transaction := workload.transaction(row)):
-                    time.sleep(_PAUSE)
+                    time.sleep(PAUSE)
                     continue
                 for step in transaction.steps:
                     scope = session.begin_nested if step.in_savepoint else contextlib.nullcontext
@@ -49,7 +47,7 @@ def produce(name: str, workload: Workload, connect: Callable[[], Session | Conne
                 if transaction.is_undone:
                     raise RollBack
         except DBAPIError:
-            time.sleep(_PAUSE)
+            time.sleep(PAUSE)
 
 
 async def aproduce(name: str, workload: Workload) -> None:
@@ -58,7 +56,7 @@ async def aproduce(name: str, workload: Workload) -> None:
             async with AsyncSession(engine) as session, session.begin():
                 row = await session.scalar(text(NEXT_ROW), {"producer": name})
                 if not (transaction := workload.transaction(row)):
-                    await asyncio.sleep(_PAUSE)
+                    await asyncio.sleep(PAUSE)
                     continue
                 for step in transaction.steps:
                     scope = session.begin_nested if step.in_savepoint else contextlib.nullcontext
@@ -74,7 +72,7 @@ async def aproduce(name: str, workload: Workload) -> None:
             pass
         # SQLAlchemy does not wrap what asyncpg raises as it connects.
         except (DBAPIError, OSError, asyncpg.PostgresError):
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(PAUSE)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The transactions that a producer makes, whatever it makes them with."""
 
 import random
+import re
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,11 @@ from tools.chaos.outbox.tasks import Tasks
 
 INSERT = "INSERT INTO calls VALUES (:producer, :row, :part, :name, :queue, :job_id)"
 NEXT_ROW = "SELECT coalesce(max(row) + 1, 0) FROM calls WHERE producer = :producer"
+PAUSE = 0.02  # Seconds, for a producer that has nothing to do or has lost its database.
+
+
+def for_psycopg(statement: str) -> str:
+    return re.sub(r":(\w+)", r"%(\1)s", statement)
 
 
 class RollBack(Exception):
