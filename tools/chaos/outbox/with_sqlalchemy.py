@@ -26,7 +26,7 @@ if os.environ.get("ECHOMQ_CHAOS_ASYNCIO"):
     engine = create_async_engine(url.set(drivername="postgresql+asyncpg"))
 else:
     engine = create_engine(url.set(drivername="postgresql+psycopg"))
-outbox = Outbox(app, engine)
+outbox = Outbox(app, engine, name="sqlalchemy_outbox")
 
 
 def produce(name: str, workload: Workload, connect: Callable[[], Session | Connection]) -> None:

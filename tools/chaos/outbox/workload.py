@@ -24,7 +24,7 @@ class RollBack(Exception):
 
 
 class Step(NamedTuple):
-    """The calls of one row, and what to store about each once its id is known."""
+    """The calls of one `enqueue_many`, and what to store about each once its id is known."""
 
     calls: list[Call[Any]]
     records: list[Committed]
@@ -53,24 +53,35 @@ class Workload:
         end = min(row + rng.choice([1, 1, 3, 10, 30]), allowed)
         while row < end:
             is_undone = rng.random() < 0.05
-            steps.append(Step(*self._row(row), is_undone or rng.random() < 0.05, is_undone))
-            row += not is_undone
+            if rng.random() < 0.08:
+                rows = [self._flow(self._name(row))]
+            else:
+                count = min(rng.choice([1, 1, 4, 20]), end - row)
+                rows = [self._plain(self._name(row + place)) for place in range(count)]
+            records = [
+                Committed(self._producer, row + place, part, name, call.queue, "")
+                for place, named in enumerate(rows)
+                for part, (name, call) in enumerate(named.items())
+            ]
+            calls = [call for named in rows for call in named.values()]
+            steps.append(Step(calls, records, is_undone or rng.random() < 0.05, is_undone))
+            row += 0 if is_undone else len(rows)
         return Transaction(steps, rng.random() < 0.1) if steps else None
 
-    def _row(self, row: int) -> tuple[list[Call[Any]], list[Committed]]:
+    def _name(self, row: int) -> str:
+        return f"{self._producer}-{row}-{secrets.token_hex(4)}"
+
+    def _flow(self, name: str) -> dict[str, Call[Any]]:
         confirm, mail, join = self._tasks
-        name, draw = f"{self._producer}-{row}-{secrets.token_hex(4)}", self._rng.random()
-        if draw < 0.02:
-            parts = {f"{name}.1": confirm, f"{name}.2": mail}
-            calls = {part: task.prepare(part) for part, task in parts.items()}
-            calls[name] = join.prepare(name, [call.output for call in calls.values()])
-        elif draw < 0.04:  # Slow enough to be running when its worker is killed.
-            calls = {name: confirm.prepare(name, 0.5)}
-        elif draw < 0.07:
-            calls = {name: confirm.using(delay=0.2, group="late").prepare(name)}
-        else:
-            calls = {name: (mail if draw < 0.25 else confirm).prepare(name)}
-        return [*calls.values()], [
-            Committed(self._producer, row, part, name, call.queue, "")
-            for part, (name, call) in enumerate(calls.items())
-        ]
+        parts = {f"{name}.1": confirm, f"{name}.2": mail}
+        calls = {part: task.prepare(part) for part, task in parts.items()}
+        return {**calls, name: join.prepare(name, [call.output for call in calls.values()])}
+
+    def _plain(self, name: str) -> dict[str, Call[Any]]:
+        confirm, mail, _ = self._tasks
+        draw = self._rng.random()
+        if draw < 0.02:  # Slow enough to be running when its worker is killed.
+            return {name: confirm.prepare(name, 0.5)}
+        if draw < 0.05:
+            return {name: confirm.using(delay=0.2, group="late").prepare(name)}
+        return {name: (mail if draw < 0.25 else confirm).prepare(name)}
