@@ -27,7 +27,7 @@ Systems: {", ".join(SYSTEMS)}.
 
 
 @click.command(epilog=_NAMES)
-@click.option("--quick", is_flag=True, help="One round with the fastest peers: about a minute.")
+@click.option("--quick", is_flag=True, help="One round with the fastest peers: about two minutes.")
 @click.option("--only", metavar="WORKLOAD,...", default="", help="Run just these workloads.")
 @click.option("--systems", metavar="SYSTEM,...", default="", help="Run just these systems.")
 @click.option(

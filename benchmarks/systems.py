@@ -182,4 +182,4 @@ _PEERS = (
 )
 
 SYSTEMS = {system.name: system for system in (ECHOMQ, *_PEERS)}
-QUICK = ("echomq", "taskiq", "bullmq", "bullmq-node", "huey", "dramatiq")
+QUICK = ("echomq", "taskiq", "bullmq", "bullmq-node", "huey", "dramatiq", "procrastinate")

@@ -161,7 +161,7 @@ class Run:
 
     def _create_outboxes(self) -> None:
         create = f"from {_SQLALCHEMY} import outbox; outbox.create_table()"
-        for arguments in (["-c", create], ["-m", "django", "migrate", "--verbosity=0"]):
+        for arguments in (["-c", create], ["-m", "django", "migrate", "-v0", "--skip-checks"]):
             subprocess.run(self._command([_DJANGO], arguments), cwd=_ROOT, check=True)
         self._sql("""
             CREATE TABLE refusing ();
