@@ -27,7 +27,8 @@ logger = logging.getLogger("echomq.outbox")
 BATCH = 1000
 HEAD_START = SECOND  # For so long, a row is left to its producer.
 IN_ORDER = ("due", "number")
-_FIRST_BATCH = 50  # Until the size of the bodies is known.
+_FIRST_BATCH = 50  # It is read twice, as the first try only gets the marks.
+_LARGE, _MOST_LARGE = 64 << 10, 8
 _BATCH_BYTES = 16 << 20
 _LEASE = 3 * SECOND
 _LONGEST_BACKOFF = 300
@@ -138,13 +139,12 @@ class Relay:
         paused = {q: why for q, (until, why) in self._paused.copy().items() if until > clock}
         due_by = now() + (HEAD_START if early else 0)
         where = Where(self.destination, due_by=due_by, except_queues=[*paused])
-        batch = self.table.select(where, IN_ORDER, limit)
+        batch, is_full = self._read(where, limit)
         error = next(iter(paused.values()), None)
         if not batch:
-            return Pass(error=error)
+            return Pass(has_more=is_full, error=error)
         size = sum(len(each.body) for each in batch) // len(batch)
         self._limit = min(max(_BATCH_BYTES // (size + 1), 1), BATCH)
-        is_full = len(batch) == limit
         is_leased = is_full and self._can_lease(batch, marks)
         if is_leased:
             mine = Where(numbers=[each.number for each in batch], due_by=due_by)
@@ -165,6 +165,18 @@ class Relay:
         )
         has_more = is_full or any(result is STALE for _, result in failed)
         return Pass(len(sent), has_more, error, is_full and first < len(sent) // 2)
+
+    def _read(self, where: Where, limit: int) -> tuple[list[Stored], bool]:
+        """A batch that has only a few large bodies, and whether more rows may follow it."""
+        batch = self.table.select(where, IN_ORDER, limit, largest=_LARGE)
+        is_full = len(batch) == limit
+        large = [place for place, each in enumerate(batch) if not each.body]
+        if len(large) > _MOST_LARGE:
+            batch, is_full = batch[: large[_MOST_LARGE]], True
+        if numbers := [batch[place].number for place in large[:_MOST_LARGE]]:
+            whole = {s.key: s for s in self.table.select(Where(numbers=numbers), (), _MOST_LARGE)}
+            batch = [whole.get(s.key, s) for s in batch if s.body or s.key in whole]
+        return batch, is_full
 
     def _can_lease(self, batch: list[Stored], marks: Marks) -> bool:
         """A lease sends other relays on to the next rows, which may then overtake these."""

@@ -223,12 +223,21 @@ class EngineTable(Table):
         return found
 
     def select(
-        self, where: Where, order: Sequence[str], limit: int, offset: int = 0, bodies: bool = True
+        self,
+        where: Where,
+        order: Sequence[str],
+        limit: int,
+        offset: int = 0,
+        bodies: bool = True,
+        largest: int | None = None,
     ) -> list[Stored]:
         if self._writer and self._writer.in_transaction:  # Its rows are not committed.
             return []
         c, empty = self._table.c, sa.literal(b"", sa.LargeBinary)
-        columns = [c[name] if bodies or name != "body" else empty for name in Stored._fields]
+        body: Any = c.body if bodies else empty
+        if largest is not None:
+            body = sa.case((sa.func.length(c.body) <= largest, body), else_=empty)
+        columns = [body if name == "body" else c[name] for name in Stored._fields]
         most: Any = limit
         if order and self._engine.dialect.name == "postgresql":
             # With a limit that it cannot see, it follows the index even on stale statistics.

@@ -82,8 +82,12 @@ class Table(ABC):
         limit: int,
         offset: int = 0,
         bodies: bool = True,
+        largest: int | None = None,
     ) -> list[Stored]:
-        """`order` has columns, as in ("due", "-number"). Without `bodies`, each `body` is b""."""
+        """`order` has columns, as in ("due", "-number"). Without `bodies`, each `body` is b"".
+
+        So is each that has more than `largest` bytes.
+        """
 
     @abstractmethod
     def update(self, where: Where, values: Mapping[str, Any]) -> int:

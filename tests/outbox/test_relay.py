@@ -109,6 +109,19 @@ def test_a_queue_that_cannot_forget_blocks_no_other(app, outbox, echo, monkeypat
     assert (taken(app), rows_in(outbox)) == ([*range(200)], 1)
 
 
+def test_large_rows_are_read_a_few_at_a_time_and_in_order(app, outbox, echo, monkeypatch):
+    sizes, send = [], outbox.current_relay.send
+
+    def measured(rows, marks):
+        sizes.append(sum(len(row.body) for row in rows))
+        return send(rows, marks)
+
+    monkeypatch.setattr(outbox.current_relay, "send", measured)
+    leave(outbox, [echo.prepare(n, "x" * (n % 2) * 100_000) for n in range(40)])
+    assert (outbox.relay(), taken(app)) == (40, [*range(40)])
+    assert max(sizes) < 900_000
+
+
 @pytest.mark.parametrize("group", [None, "g"])
 def test_relays_share_a_backlog_and_keep_a_groups_order(app, url, outbox, echo, monkeypatch, group):
     monkeypatch.setattr(relay, "BATCH", 50)

@@ -10,7 +10,9 @@ from django import db
 from django.apps import apps
 from django.conf import settings
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
-from django.db.models import Q
+from django.db.models import BinaryField, Case, Q, Value, When
+from django.db.models.functions import Length
+from django.db.models.lookups import LessThanOrEqual
 
 from echomq.django import testcase
 from echomq.errors import EchoMQError, Misconfigured, Unavailable
@@ -122,12 +124,30 @@ class ModelTable(Table):
                 connection.close()
 
     def select(
-        self, where: Where, order: Sequence[str], limit: int, offset: int = 0, bodies: bool = True
+        self,
+        where: Where,
+        order: Sequence[str],
+        limit: int,
+        offset: int = 0,
+        bodies: bool = True,
+        largest: int | None = None,
     ) -> list[Stored]:
-        names = [name for name in Stored._fields if bodies or name != "body"]
+        names: list[Any] = [name for name in Stored._fields if bodies or name != "body"]
+        if bodies and largest is not None:
+            is_small = When(LessThanOrEqual(Length("body"), largest), then="body")
+            names[_BODY] = Case(is_small, default=Value(b""), output_field=BinaryField())
 
         def read() -> list[Stored]:
-            rows = self._rows(where).order_by(*order).values_list(*names)[offset : offset + limit]
+            rows = self._rows(where).order_by(*order).values_list(*names)
+            connection = db.connections[self._alias]
+            if order and connection.vendor == "postgresql":
+                # With a limit that it cannot see, it follows the index even on stale statistics.
+                sql, values = rows.query.get_compiler(self._alias).as_sql()
+                with connection.cursor() as cursor:
+                    cursor.execute(f"{sql} LIMIT (SELECT {limit:d}) OFFSET {offset:d}", values)
+                    rows = cursor.fetchall()
+            else:
+                rows = rows[offset : offset + limit]
             if bodies:
                 return [*map(Stored._make, rows)]
             return [Stored._make((*row[:_BODY], b"", *row[_BODY:])) for row in rows]
