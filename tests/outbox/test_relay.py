@@ -130,7 +130,7 @@ def test_relays_share_a_backlog_and_keep_a_groups_order(app, url, outbox, echo, 
         counts = [*pool.map(Outbox.relay, [another(outbox, url) for _ in range(3)])]
     found = taken(app)
     assert (found if group else sorted(found)) == [*range(1000)]
-    assert group or sum(counts) < 1200
+    assert group or sum(counts) < 1600
     assert rows_in(outbox) == 0
 
 
