@@ -1,9 +1,21 @@
 #!lua flags=allow-oom
 -- Let some receipts go, and delete those that went a while ago.
--- Fields: their keys. Reply: the mark.
+-- Fields: their keys; the sender's label, or ''. Reply: the mark.
 -- Uses: request, store, tuning
 
-return unregistered() or writing(function(keys)
+local function note_sender(sender)
+  local packed = call('HGET', K.meta, 'senders')
+  local senders = packed and cmsgpack.unpack(packed) or {}
+  for _, known in ipairs(senders) do
+    if known == sender then return end
+  end
+  if #senders >= MAX_SENDERS then table.remove(senders, 1) end
+  senders[#senders + 1] = sender
+  call('HSET', K.meta, 'senders', cmsgpack.pack(senders))
+end
+
+return unregistered() or writing(function(keys, sender)
+  if sender ~= '' then note_sender(sender) end
   if keys[1] then
     Q.mark, Q.forgotten = math.max((Q.mark or 0) + 1, now), plus(Q.forgotten, #keys)
     call('RPUSH', K.forgotten, cmsgpack.pack(Q.mark, keys))

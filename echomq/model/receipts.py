@@ -16,9 +16,9 @@ from echomq.model.admission import admit, unused_id
 from echomq.model.flows import Member, add_links, stage
 from echomq.model.job import OWN_FLOW, Admission, LinkEvent
 from echomq.model.state import Draft
-from echomq.model.tuning import BATCH, FORGOTTEN_FOR, MAX_FORGOTTEN
+from echomq.model.tuning import BATCH, FORGOTTEN_FOR, MAX_FORGOTTEN, MAX_SENDERS
 
-__all__ = ["Forget", "Write", "WriteOnce", "Written"]
+__all__ = ["Forget", "Senders", "Write", "WriteOnce", "Written"]
 
 
 class Write(NamedTuple):
@@ -77,8 +77,11 @@ class Forget(NamedTuple):
     """Let some receipts go, and delete those that went a while ago. Replies with the mark."""
 
     keys: Sequence[str]
+    sender: str = ""  # The label of its rows, for `Senders`.
 
     def apply(self, q: Draft) -> int:
+        if self.sender and self.sender not in q.senders:
+            q.senders = (*q.senders, self.sender)[-MAX_SENDERS:]
         if self.keys:
             # Following the clock keeps the marks rising across a wiped server.
             q.mark = max(q.mark + 1, q.now)
@@ -95,3 +98,10 @@ class Forget(NamedTuple):
                 q.receipts = q.receipts.delete(key) if key in q.receipts else q.receipts
             deleted += len(keys)
         return q.mark
+
+
+class Senders(NamedTuple):
+    """The labels of the outboxes that have sent rows here. Each may know it by another address."""
+
+    def apply(self, q: Draft) -> list[str]:
+        return [*q.senders]

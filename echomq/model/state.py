@@ -296,6 +296,7 @@ class _Fields:
     receipts: Champ[str, tuple[str, Admission] | None] = Champ()  # None if it went as asked.
     forgotten: SortedSet[tuple[int, tuple[str, ...]]] = SortedSet()  # A mark, and receipts' keys.
     forgotten_count: int = 0
+    senders: tuple[str, ...] = ()  # The labels of outboxes, oldest first.
     mark: int = 0  # That of the last `Forget`.
     deleted_mark: int = 0  # That of the last whose receipts were deleted.
 

@@ -68,3 +68,4 @@ OLDEST_READS = 256  # About how many rows each part of the search for the oldest
 
 FORGOTTEN_FOR = 10 * SECOND  # Forgotten receipts stay this long, unless there are too many.
 MAX_FORGOTTEN = 8192
+MAX_SENDERS = 32

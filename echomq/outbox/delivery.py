@@ -98,10 +98,13 @@ _Step = tuple[_Sending, int, Write | None]  # A row, a place in it, and a write 
 
 
 class Delivery:
-    """Any thread may use it. `clock` gives Unix seconds, as for a row's `created`."""
+    """Any thread may use it. `clock` gives Unix seconds, as for a row's `created`.
 
-    def __init__(self, bus: Bus, clock: Callable[[], float] = time.time) -> None:
-        self._bus, self._clock = bus, clock
+    Each queue remembers the `label`, so that its workers know such rows to be meant for it.
+    """
+
+    def __init__(self, bus: Bus, clock: Callable[[], float] = time.time, label: str = "") -> None:
+        self._bus, self._clock, self._label = bus, clock, label
         self._marks: Marks = {}  # Replaced and never changed, so that a snapshot is free.
 
     def marks(self) -> Marks:
@@ -167,7 +170,7 @@ class Delivery:
                 keys[sending.jobs[place].queue].append(write.key)
         for queue, own in keys.items():
             for chunk in chunks(own):
-                self._note(queue, self._bus.backend.run(queue, Forget(chunk)))
+                self._note(queue, self._bus.backend.run(queue, Forget(chunk, self._label)))
 
 
 def _size_of(step: _Step) -> int:

@@ -569,7 +569,8 @@ class ModelAgainstServer(RuleBasedStateMachine):
         forget=st.lists(picks, max_size=2),
     )
     def write_once(self, queue, jobs, mark, forget):
-        latest = self.both(queue, model.Forget([f"r{n}" for n in forget]))
+        latest = self.both(queue, model.Forget([f"r{n}" for n in forget], "sé"[: len(jobs)]))
+        self.both(queue, model.Senders())
         writes = [model.Write(f"r{n}", model.Member(id, each, b"o")) for n, id, each in jobs]
         reply = self.both(queue, model.WriteOnce(latest if mark is None else mark, writes))
         self.ids[queue] += [id for _, id, _ in jobs] + [id for id, _ in reply.unusual.values()]

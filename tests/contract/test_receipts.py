@@ -6,7 +6,7 @@ import pytest
 import echomq
 from echomq import ids, model
 from echomq.model import Admission
-from echomq.model.tuning import MAX_FORGOTTEN
+from echomq.model.tuning import MAX_FORGOTTEN, MAX_SENDERS
 from echomq.outbox.delivery import STALE, Delivery, Sent
 from echomq.outbox.rows import Batch, Row
 
@@ -203,6 +203,13 @@ def test_a_call_that_is_given_twice_makes_two_jobs_unless_it_is_in_a_flow(task):
     batch = Batch([plain, leaf, task.prepare(leaf.output), plain, leaf], {}, 1_800_000_000_000_000)
     given = batch.ids_given(*batch.numbered([1, 2, 3]))
     assert (len(set(given)), given[1]) == (4, given[4])
+
+
+def test_a_queue_remembers_the_latest_labels_of_its_senders(app):
+    labels = [f"host-{n}" for n in range(MAX_SENDERS + 1)]
+    for label in [*labels, "", labels[5]]:
+        app.bus.backend.run("default", model.Forget(["-a"], label))
+    assert app.bus.backend.run("default", model.Senders()) == labels[1:]
 
 
 def test_rows_in_the_stored_format_are_read(app, task, ran, delivery):

@@ -474,6 +474,7 @@ COMMANDS: dict[type, Entry] = {
     model.Scan: Entry("scan", _scanned, _with_state, reads_only=True),
     model.ScheduleLogs: Entry("schedule_logs", status.schedule_logs, reads_only=True),
     model.Schedules: Entry("schedules", _schedules, reads_only=True),
+    model.Senders: Entry("senders", lambda v, *_: [*map(bytes.decode, v)], reads_only=True),
     model.Signal: Entry("signal", _verdict, _with_body),
     model.Sizes: Entry("sizes", _sizes, reads_only=True),
     model.Stage: Entry("stage", _verdict, _stage, creates_queue=True),
