@@ -14,6 +14,7 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext
 from django import db
 from django.core.exceptions import ImproperlyConfigured
+from django.db.backends.signals import connection_created
 
 from echomq.backends.base import running
 from echomq.django import testcase
@@ -37,6 +38,7 @@ def manage_connections(app: App) -> None:
     if _around_job not in app.run_wrappers:
         app.run_wrappers.insert(0, _around_job)  # Outermost, as other middleware may query.
         app.framework = testcase.KitSupport()
+        connection_created.connect(_note_opened)
 
 
 @contextlib.contextmanager
@@ -81,14 +83,20 @@ def _close(shared: list[Any]) -> None:
             connection.close()
 
 
+def _note_opened(connection: Any, **_: Any) -> None:
+    """Asking Django for a thread's connections would cost more than a short job."""
+    if hasattr(_thread, "connections"):
+        _thread.connections[connection.alias] = connection
+
+
 def _own_connections() -> list[Any]:
-    return [c for c in db.connections.all(initialized_only=True) if c not in testcase.shared]
+    return [c for c in _thread.connections.values() if c not in testcase.shared]
 
 
 def _prepare_connections() -> None:
     """It sends nothing: a connection is opened or checked when the job first uses it."""
-    if not hasattr(_thread, "is_prepared"):
-        _thread.is_prepared = True
+    if not hasattr(_thread, "connections"):
+        _thread.connections = {c.alias: c for c in db.connections.all(initialized_only=True)}
         for alias in db.connections:
             with contextlib.suppress(ImproperlyConfigured):  # Only a job that uses it should fail.
                 if (own := db.connections[alias]).vendor != "sqlite":
