@@ -122,6 +122,8 @@ class Sender:
             new, self._inbox = self._inbox, []
             self._is_behind = self._is_behind or self._has_dropped
             self._has_dropped = False
+        if new and new[-1].look_until > 0:  # A look now would find nothing, and slow the commit.
+            time.sleep(_FIRST_LOOK)
         taken, self._unseen = self._unseen + new, []
         self._look_after = _FIRST_LOOK if new else self._look_after * 1.5
         try:

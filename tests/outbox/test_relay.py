@@ -123,15 +123,33 @@ def test_large_rows_are_read_a_few_at_a_time_and_in_order(app, outbox, echo, mon
 
 
 @pytest.mark.parametrize("group", [None, "g"])
-def test_relays_share_a_backlog_and_keep_a_groups_order(app, url, outbox, echo, monkeypatch, group):
+def test_a_relay_skips_a_stalled_ones_batch_unless_it_has_a_group(
+    app, url, outbox, echo, monkeypatch, group
+):
     monkeypatch.setattr(relay, "BATCH", 50)
-    leave(outbox, [echo.using(group=group).prepare(n) for n in range(1000)])
-    with ThreadPoolExecutor() as pool:
-        counts = [*pool.map(Outbox.relay, [another(outbox, url) for _ in range(3)])]
+    monkeypatch.setattr(relay, "_LEASE", 1000 * relay.HEAD_START)
+    leave(outbox, [echo.prepare(0)])
+    outbox.relay()
+    leave(outbox, [echo.using(group=group).prepare(n) for n in range(1, 201)])
+    send, counts = outbox.current_relay.send, []
+
+    def stall(*args):
+        counts.append(another(outbox, url).relay())
+        return send(*args)
+
+    monkeypatch.setattr(outbox.current_relay, "send", stall)
+    outbox.relay()
     found = taken(app)
-    assert (found if group else sorted(found)) == [*range(1000)]
-    assert group or sum(counts) < 1600
-    assert rows_in(outbox) == 0
+    assert counts == [200 if group else 150]
+    assert (found if group else sorted(found)) == [*range(201)]
+
+
+def test_several_relays_at_once_make_each_job_once(app, url, outbox, echo, monkeypatch):
+    monkeypatch.setattr(relay, "BATCH", 50)
+    leave(outbox, [echo.prepare(n) for n in range(1000)])
+    with ThreadPoolExecutor() as pool:
+        [*pool.map(Outbox.relay, [another(outbox, url) for _ in range(3)])]
+    assert (sorted(taken(app)), rows_in(outbox)) == ([*range(1000)], 0)
 
 
 @pytest.mark.parametrize(**ONLY_SQLITE)
