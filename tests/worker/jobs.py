@@ -21,8 +21,10 @@ app = App(timeout=3)
 hoard = []
 
 if os.environ.get("IMPATIENT"):
-    timeouts.ALL_STUCK_FOR = processes.Isolation.idle_for = 0.3
+    timeouts.ALL_STUCK_FOR = 0.3
     processes.START_LIMIT = 1.5
+if os.environ.get("IDLE_FOR"):
+    processes.Isolation.idle_for = float(os.environ["IDLE_FOR"])
 
 
 def note(what, id=None):

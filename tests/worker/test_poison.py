@@ -57,7 +57,7 @@ def test_a_supervised_worker_gets_past_a_poison_job_unaided(site):
 def test_suspects_run_in_a_few_children_which_end_when_idle(site):
     handles = jobs.app.enqueue_many(jobs.pid.prepare() for _ in range(40))
     make_suspects(site)
-    worker = site.start("-c", 40, IMPATIENT="1")
+    worker = site.start("-c", 40, IDLE_FOR="2")
     pids = set(gather(handles, PATIENCE))
     assert worker.pid not in pids
     assert len(pids) <= MOST_ISOLATED
