@@ -16,9 +16,9 @@ import psutil
 
 from tools import debian
 from tools.binaries import NoServer
-from tools.endpoint import HOST, free_port
+from tools.endpoint import HOST
 from tools.process import Child
-from tools.servers import StartFailed
+from tools.servers import ServerProcess, StartFailed
 from tools.waiting import wait_until
 
 _SETTINGS = {
@@ -30,7 +30,7 @@ _SETTINGS = {
 }
 
 
-class Postgres:
+class Postgres(ServerProcess):
     """A context manager for a local PostgreSQL, with a port and a folder of its own.
 
     `settings` are those of postgresql.conf, such as ``fsync="on"``. The user ``postgres`` needs no
@@ -40,8 +40,7 @@ class Postgres:
     def __init__(self, **settings: str) -> None:
         self._programs = find_programs()
         self._settings = _SETTINGS | settings
-        self._child: Child | None = None
-        self.port = free_port()
+        self._choose_ports()
         self.folder = Path(tempfile.mkdtemp(prefix="echomq-"))
         self._data = self.folder / "data"
         self._log = self.folder / "server.log"
@@ -54,20 +53,6 @@ class Postgres:
     def url(self) -> str:
         return self._url_of("postgres")
 
-    @property
-    def running(self) -> bool:
-        return self._child is not None and self._child.alive()
-
-    @property
-    def pid(self) -> int:
-        if self._child is None or not self._child.alive():
-            raise RuntimeError("PostgreSQL is not running")
-        return self._child.pid
-
-    def log(self) -> str:
-        """Read what the server has logged, over all its runs."""
-        return self._log.read_text(errors="replace")
-
     def create_database(self) -> str:
         """Create an empty database, and return its URL."""
         name = f"t{secrets.token_hex(6)}"
@@ -79,17 +64,7 @@ class Postgres:
         if not self._data.exists():
             options = "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"
             self._run("initdb", *options, "--no-sync", str(self._data))
-        first_run = self._child is None
-        while not self.running:
-            try:
-                self._launch()
-            except StartFailed as error:
-                # Until its first run, nobody depends on the port that another process just took.
-                if not (first_run and "Address already in use" in str(error)):
-                    raise
-                first_run = False
-                self.port = free_port()
-        return self
+        return super().start()
 
     def stop(self) -> None:
         """Shut the server down cleanly, closing its connections. Its folder stays, for `start`."""
@@ -106,26 +81,6 @@ class Postgres:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             self._child.kill()
-
-    def restart(self) -> None:
-        """Stop the server if it runs, then start it on the same port and folder."""
-        self.stop()
-        self.start()
-
-    def close(self) -> None:
-        """End the server and delete its folder."""
-        self.kill()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self) -> Self:
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _url_of(self, database: str) -> str:
         return f"postgresql://postgres@{HOST}:{self.port}/{database}"

@@ -17,44 +17,13 @@ class StartFailed(RuntimeError):
     """A server exited before it was ready. The message holds its log."""
 
 
-class Server(Endpoint):
-    """A context manager for a local server process, with a port and a folder of its own.
+class ServerProcess:
+    """Starting and ending a server that has a port, a folder and a log."""
 
-    `args` are options as on the command line, such as ``"--maxmemory", "4mb"``. `config` is the
-    first text of its configuration file, which the server may rewrite. Nothing is saved to disk
-    unless an option asks for it.
-
-    With a `clock_offset`, which may be 0, its real-time clock is that many seconds ahead of the
-    machine's, and `step_clock` can move it.
-    """
-
-    _READY = re.compile("ready to accept connections", re.IGNORECASE)
-
-    def __init__(
-        self,
-        *args: str,
-        password: str | None = None,
-        config: str = "",
-        clock_offset: float | None = None,
-    ) -> None:
-        self.binaries = binaries.find()
-        self.password = password
-        self.folder = Path(tempfile.mkdtemp(prefix="echomq-"))
-        self._args = args
-        self._child: Child | None = None
-        self._config = self.folder / "server.conf"
-        self._config.write_text(config)
-        self._log = self.folder / "server.log"
-        self._log.touch()
-        self._clock = (
-            None if clock_offset is None else ShiftedClock(self.folder / "clock", clock_offset)
-        )
-        self._choose_ports()
-
-    @property
-    def cli(self) -> Path:
-        """The command-line client that matches this server."""
-        return self.binaries.cli
+    port: int
+    folder: Path
+    _log: Path
+    _child: Child | None = None
 
     @property
     def running(self) -> bool:
@@ -65,17 +34,6 @@ class Server(Endpoint):
         if self._child is None or not self._child.alive():
             raise RuntimeError("the server is not running")
         return self._child.pid
-
-    @property
-    def clock_offset(self) -> float:
-        """How many seconds its real-time clock is ahead of the machine's."""
-        return self._clock.offset if self._clock else 0
-
-    def step_clock(self, seconds: float) -> None:
-        """Move its real-time clock forward, or back if negative. The step outlasts a restart."""
-        if self._clock is None:
-            raise RuntimeError("only a server that was given a clock_offset can step its clock")
-        self._clock.step(seconds)
 
     def log(self) -> str:
         """Read what the server has logged, over all its runs."""
@@ -127,6 +85,60 @@ class Server(Endpoint):
 
     def _choose_ports(self) -> None:
         self.port = free_port()
+
+    def _launch(self) -> None:
+        """Set `_child` and wait until it is ready, or raise `StartFailed`."""
+        raise NotImplementedError
+
+
+class Server(ServerProcess, Endpoint):
+    """A context manager for a local server process, with a port and a folder of its own.
+
+    `args` are options as on the command line, such as ``"--maxmemory", "4mb"``. `config` is the
+    first text of its configuration file, which the server may rewrite. Nothing is saved to disk
+    unless an option asks for it.
+
+    With a `clock_offset`, which may be 0, its real-time clock is that many seconds ahead of the
+    machine's, and `step_clock` can move it.
+    """
+
+    _READY = re.compile("ready to accept connections", re.IGNORECASE)
+
+    def __init__(
+        self,
+        *args: str,
+        password: str | None = None,
+        config: str = "",
+        clock_offset: float | None = None,
+    ) -> None:
+        self.binaries = binaries.find()
+        self.password = password
+        self.folder = Path(tempfile.mkdtemp(prefix="echomq-"))
+        self._args = args
+        self._config = self.folder / "server.conf"
+        self._config.write_text(config)
+        self._log = self.folder / "server.log"
+        self._log.touch()
+        self._clock = (
+            None if clock_offset is None else ShiftedClock(self.folder / "clock", clock_offset)
+        )
+        self._choose_ports()
+
+    @property
+    def cli(self) -> Path:
+        """The command-line client that matches this server."""
+        return self.binaries.cli
+
+    @property
+    def clock_offset(self) -> float:
+        """How many seconds its real-time clock is ahead of the machine's."""
+        return self._clock.offset if self._clock else 0
+
+    def step_clock(self, seconds: float) -> None:
+        """Move its real-time clock forward, or back if negative. The step outlasts a restart."""
+        if self._clock is None:
+            raise RuntimeError("only a server that was given a clock_offset can step its clock")
+        self._clock.step(seconds)
 
     def _listen_args(self) -> list[str]:
         return ["--port", str(self.port)]
