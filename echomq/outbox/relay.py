@@ -6,13 +6,15 @@ relays may be at any of those steps with one row, so nothing here needs a lock t
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from echomq.errors import OUTAGES, EchoMQError, StoreError, StoreFull, TooManyQueues
+from echomq.errors import OUTAGES, EchoMQError, InvalidInput, StoreError, StoreFull, TooManyQueues
+from echomq.model import Senders
 from echomq.model.job import SECOND
 from echomq.outbox.delivery import STALE, Delivery, Marks, Result, Sent
 from echomq.outbox.rows import Row
@@ -68,7 +70,7 @@ class Relay:
 
     def __init__(self, app: App, bus: Bus, table: Table, destination: str) -> None:
         self._app, self.bus, self.table, self.destination = app, bus, table, destination
-        self.delivery = Delivery(bus, bus.backend.clock)
+        self.delivery = Delivery(bus, bus.backend.clock, destination)
         self._paused: dict[str, tuple[float, EchoMQError]] = {}  # Queues, until when, and why.
         self._limit = _FIRST_BATCH
 
@@ -215,6 +217,19 @@ class Relay:
                 "rows of %s cannot be sent, and will be retried: %s", self.table.name, new[0]
             )
         return error
+
+    def adopt_left_rows(self) -> int:
+        """Take the overdue rows of producers that reach this same server by another address."""
+        others = Where(due_by=now(), except_destination=self.destination)
+        sample = self.table.select(others, (), _FIRST_BATCH, bodies=False)
+        known: set[str] = set()
+        for queue in {stored.queue for stored in sample}:
+            with contextlib.suppress(InvalidInput):  # A damaged row.
+                known.update(self.bus.backend.run(self.bus.queue(queue).name, Senders()))
+        return sum(
+            self.table.update(Where(label, due_by=now()), {"destination": self.destination})
+            for label in known & {stored.destination for stored in sample}
+        )
 
     def run_all(self) -> int:
         """Relay every row that can be sent now, and give how many there were."""

@@ -36,7 +36,7 @@ class OutboxRelay:
         self.delivered_at = 0.0
         self._empty_at = 0.0  # When the last pass that left nothing behind began.
         self.drained_at = 0.0  # When that pass ended. Others may have sent rows until then.
-        self._failing_since = self._measure_at = self._stranded_at = 0.0
+        self._failing_since = self._measure_at = self._stranded_at = self._adopt_at = 0.0
         self._stranded, self._wanted_after = "", 0.0
         table = outbox.storage
         id = hashlib.sha256(f"{table.identity} {self._relay.destination}".encode()).hexdigest()
@@ -82,6 +82,9 @@ class OutboxRelay:
     def _run_once(self, began: float) -> Pass:
         try:
             done = self._relay.run_once(early=self._burst)
+            if not (done.has_more or done.error) and began >= self._adopt_at:
+                self._adopt_at = began + MEASURE_EVERY
+                done = done._replace(has_more=self._relay.adopt_left_rows() > 0)
             has_caught_up = done.sent and not done.has_more and (self._figures or {}).get("waiting")
             if not self._burst and (began >= self._measure_at or has_caught_up):
                 self._measure(began)

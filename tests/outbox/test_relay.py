@@ -239,6 +239,21 @@ def test_an_app_takes_only_its_own_rows(app, url, outbox, echo):
     )
 
 
+def test_workers_take_what_a_producer_left_that_knows_their_server_by_another_address(
+    app, url, outbox, echo, drain
+):
+    same_server, other_server = another(outbox, url), another(outbox, url + "x")
+    same_server = Outbox(same_server.app, outbox.engine, destination="a-proxy:6379/0/echomq")
+    left = []
+    for producer in (same_server, other_server):
+        commit(producer, echo.prepare(0))
+        producer.flush()
+        left += leave(producer, [echo.prepare(1)])
+    drain()
+    assert app.handle(left[0]).result(0) == (1,)
+    assert [row.id for row in other_server.waiting()] == left[1:]
+
+
 def test_a_handle_elsewhere_finds_a_job_that_is_on_its_way(app, url, outbox, echo):
     first = echo.using(queue="other").prepare(1)
     grouped = [echo.using(group="g", queue="g").prepare(n) for n in range(3)]
