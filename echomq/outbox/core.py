@@ -128,6 +128,7 @@ class BaseOutbox:
         the commit is still under way, and they are looked for until they appear.
         """
         written.handles = []  # They refer to it.
+        written.has_commit = True
         if not self.storage.is_shared:
             try:
                 if not early:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from echomq import ids, model
-from echomq.errors import EchoMQError, InvalidInput, NotWritten, ResultTimeout
+from echomq.errors import EchoMQError, InvalidInput, NotWritten, ResultExpired, ResultTimeout
 from echomq.forks import start_background_thread
 from echomq.outbox.delivery import Sent
 from echomq.outbox.relay import Relay, holds_up_queue
@@ -69,6 +69,12 @@ class OutboxHandle(Handle[R]):
             # A row is deleted only after its job is stored, so the caller's next read is sound.
             for relay in self._relays:
                 await self._on_a_thread(style, relay, self._send_row, deadline)
+            is_pending = written and not (written.has_commit or self._has_arrived)
+            if is_pending and not await self._is_stored(style, deadline):
+                raise ResultExpired(
+                    f"{self.id} is not stored: its transaction has not committed or was rolled "
+                    "back, or its outcome is no longer kept"
+                )
 
     def _take(self, sent: Sent) -> None:
         self._has_arrived, self.admission = True, sent.admission

@@ -39,6 +39,7 @@ class Written:
         self.size = sum(len(row.body) + _ROW_BYTES for row in rows)
         self.handles: list[Handle[Any]] = []
         self.results: dict[str, Sent] = {}  # By key.
+        self.has_commit = False  # This process saw one, which may yet have failed.
         self.is_certain = False
         self.look_until = 0.0
         self.is_queued = False

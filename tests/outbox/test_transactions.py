@@ -258,3 +258,12 @@ def test_middleware_options_and_flows(app, outbox, echo, drain):
     drain()
     assert (flow.result(0), later.status().state) == (("acme",), "scheduled")
     assert (seen, told) == ([2, 1, 2], [1])
+
+
+def test_a_handle_does_not_say_too_late_before_the_commit(outbox, echo):
+    with Session(outbox.engine) as session, session.begin():
+        handle = outbox.enqueue(session, echo.prepare(1))
+        for use in (handle.cancel, handle.why, handle.status, lambda: handle.signal("go")):
+            with pytest.raises(ResultExpired, match="transaction has not committed"):
+                use()
+    assert handle.cancel()
