@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from echomq import inspection
-from echomq.errors import InvalidInput, PartialEnqueue, ResultTimeout
+from echomq import ids, inspection
+from echomq.errors import InvalidInput, PartialEnqueue, ResultExpired, ResultTimeout
 from echomq.inspection import previews
 from echomq.model import Admission, Receipt, State
 from echomq.queue import Bus, Queue, validation
@@ -102,6 +102,9 @@ class JobsAPI(SecuredApp):
     def _queue_of(self, request: Request) -> Queue:
         """That of the job in the path."""
         id, named = request.path_params["id"], request.query_params.get("queue")
+        if self._source.outboxes and ids.is_from_outbox(ids.validate(id)):
+            with contextlib.suppress(ResultExpired):  # A handle sends a row that is still waiting.
+                block(self._source.handle(id, named).locate(BLOCKING))
         if not (queue := inspection.find_job(self._source.bus, id, named)):
             raise _no_job(id)
         return queue
