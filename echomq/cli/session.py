@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from echomq import inspection
+from echomq import ids, inspection
 from echomq.backends.memory import Broker
 from echomq.cli import Exit, Failure
 from echomq.errors import InvalidInput, StoreError
@@ -130,7 +130,10 @@ class Session:
 
 
 def no_such_job(id: str) -> Failure:
-    return Failure(f"there is no job {id}: it was removed, or its outcome is no longer kept")
+    text = f"there is no job {id}: it was removed, or its outcome is no longer kept"
+    if ids.is_from_outbox(id):
+        text += ". Or its row was rolled back, or is still waiting: see `echomq outbox list`"
+    return Failure(text)
 
 
 def operation(**settings: Any) -> Decorator:

@@ -82,3 +82,8 @@ def test_the_command_lists_retries_and_discards(app, damaged, cli, monkeypatch):
     assert [row["number"] for row in json.loads(cli("outbox list shop:app --json"))] == [2]
     assert "Moved 0 rows" in cli("outbox adopt shop:app elsewhere")
     assert "'shop.db/echomq_outbox'" in cli("outbox list shop:app --table other", 2)
+
+
+@pytest.mark.parametrize(**ONLY_SQLITE)
+def test_a_job_that_is_not_found_may_be_in_the_outbox(outbox, damaged, cli):
+    assert "echomq outbox list" in cli(f"job {outbox.waiting()[0].id}", 1)
