@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
@@ -80,7 +80,9 @@ class Outbox(BaseOutbox):
         written = self.write(calls, lambda values: self._rows.insert(connection, values))
         handles = written.handles
         if written.rows:
-            _Transaction.of(connection).add(self, written, connection, session)
+            _transactions.setdefault(connection, _Transaction()).add(
+                self, written, connection, session
+            )
         return handles
 
     async def aenqueue(
@@ -120,19 +122,6 @@ class Outbox(BaseOutbox):
 class _Transaction:
     """Follows one connection, to learn when its rows commit and whether that is certain."""
 
-    _all: ClassVar[WeakKeyDictionary[sa.Connection, _Transaction]] = WeakKeyDictionary()
-
-    @classmethod
-    def of(cls, connection: sa.Connection) -> _Transaction:
-        if connection not in cls._all:
-            new = cls._all[connection] = cls()
-            event.listen(connection, "before_cursor_execute", new._on_statement)
-            for name in ("commit", "commit_twophase"):
-                event.listen(connection, name, new._on_commit)
-            for name in ("rollback", "rollback_twophase"):
-                event.listen(connection, name, new._on_rollback)
-        return cls._all[connection]
-
     def __init__(self) -> None:
         self._writes: list[tuple[Outbox, Written]] = []
         self._is_sound = True  # Nothing has happened that could have undone a row.
@@ -149,19 +138,19 @@ class _Transaction:
         if isinstance(owner, Session):
             self._commit = _commits.setdefault(owner, _Commit())
 
-    def _on_statement(self, connection: sa.Connection, _: Any, sql: str, *__: Any) -> None:
+    def on_statement(self, connection: sa.Connection, sql: str) -> None:
         if self._writes and self._is_sound:
             text = sql.lower()
             may_undo = any(word in text for word in ("rollback", "abort", "prepare transaction"))
             self._is_sound = bool(_is_open(connection)) and not may_undo
 
-    def _on_rollback(self, *_: Any) -> None:
+    def on_rollback(self) -> None:
         self._writes, self._commit = [], None
 
-    def _on_commit(self, connection: sa.Connection, *two_phase: Any) -> None:
+    def on_commit(self, connection: sa.Connection, *two_phase: Any) -> None:
         """SQLAlchemy calls it before the COMMIT. Only a session tells when that has succeeded."""
         writes, commit = self._writes, self._commit
-        self._on_rollback()
+        self.on_rollback()
         if commit and commit.is_under_way:
             certain = self._is_sound and not two_phase and bool(_is_open(connection))
             commit.writes += ((outbox, written, certain) for outbox, written in writes)
@@ -183,7 +172,29 @@ class _Commit:
             outbox.committed(written, certain=certain and succeeded)
 
 
+_transactions: WeakKeyDictionary[sa.Connection, _Transaction] = WeakKeyDictionary()
 _commits: WeakKeyDictionary[Session, _Commit] = WeakKeyDictionary()
+
+
+# Listening to each connection instead would cost more than the insert.
+@event.listens_for(sa.Engine, "before_cursor_execute")
+def _on_statement(connection: sa.Connection, _: Any, sql: str, *__: Any) -> None:
+    if transaction := _transactions.get(connection):
+        transaction.on_statement(connection, sql)
+
+
+@event.listens_for(sa.Engine, "commit")
+@event.listens_for(sa.Engine, "commit_twophase")
+def _on_commit(connection: sa.Connection, *two_phase: Any) -> None:
+    if transaction := _transactions.get(connection):
+        transaction.on_commit(connection, *two_phase)
+
+
+@event.listens_for(sa.Engine, "rollback")
+@event.listens_for(sa.Engine, "rollback_twophase")
+def _on_rollback(connection: sa.Connection, *_: Any) -> None:
+    if transaction := _transactions.get(connection):
+        transaction.on_rollback()
 
 
 # These listen on the class, as an enqueue may come from inside one of a session's own listeners.
