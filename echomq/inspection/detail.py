@@ -9,7 +9,8 @@ from operator import itemgetter
 from typing import Any
 
 from echomq import ids, model
-from echomq.errors import InvalidInput, ResultExpired
+from echomq.backends.base import REGISTRY, Queues
+from echomq.errors import ResultExpired
 from echomq.inspection import previews
 from echomq.inspection.actions import is_asleep
 from echomq.inspection.flows import Dependants, dependants_of
@@ -104,18 +105,9 @@ class JobDetail:
 
 def find_job(bus: Bus, id: str, queue: str | None = None) -> Queue | None:
     """The queue that holds a job: the one named, the one that minted the id, or else any."""
-
-    def holds(name: str) -> bool:
-        command = model.Get([ids.validate(id)], payloads=False, results=False)
-        return bus.backend.run(bus.queue(name).name, command)[0] is not None
-
-    likely = bus.queue_of(id) if queue is None else bus.queue(queue)
-    if likely and holds(likely.name):
-        return likely
-    names = [*filter(holds, bus.queue_names())] if queue is None else []
-    if len(names) > 1:
-        raise InvalidInput(f"{id} is on several queues; name one of {', '.join(names)}")
-    return bus.queue(names[0]) if names else None
+    ids.validate(id)
+    numbers = bus.backend.run(REGISTRY, Queues()) if queue is None else {bus.queue(queue).name: -1}
+    return block(bus.search_queues(BLOCKING, id, numbers))
 
 
 def job_detail(

@@ -56,15 +56,26 @@ class Bus(Closing):
 
     async def find_queue(self, style: Style, id: str, deadline: float = math.inf) -> Queue | None:
         """Where an id's job is, or None. It gives up at `deadline`."""
-        node = ids.node_of(ids.validate(id))
+        ids.validate(id)
         numbers = await self.watcher.read(style, REGISTRY, Queues(), deadline)
         if not ids.is_from_outbox(id):
             return self._minter(id, numbers)
-        for name in sorted(numbers, key=lambda name: numbers[name] != node):
+        return await self.search_queues(style, id, numbers, deadline)
+
+    async def search_queues(
+        self, style: Style, id: str, numbers: Mapping[str, int], deadline: float = math.inf
+    ) -> Queue | None:
+        """The one of these queues that has the job, trying first the one that the id names."""
+        minter, found = self._minter(id, numbers), []
+        for name in sorted(numbers, key=lambda name: (not minter or name != minter.name, name)):
             command = Get([id], payloads=False, results=False)
             if (await self.watcher.read(style, name, command, deadline))[0]:
-                return self.queue(name)
-        return None
+                if minter and name == minter.name:
+                    return minter
+                found.append(name)
+        if len(found) > 1:
+            raise InvalidInput(f"{id} is on several queues; name one of {', '.join(found)}")
+        return self.queue(found[0]) if found else None
 
     queue_of, aqueue_of = twins(_queue_of)
 

@@ -164,4 +164,6 @@ class ModelTable(Table):
         return int(self._run(lambda: self._rows(where)[:limit].count(), 0))
 
     def release(self) -> None:
-        db.connections[self._alias].close()
+        for connection in db.connections.all(initialized_only=True):
+            if connection.alias == self._alias:
+                connection.close()
