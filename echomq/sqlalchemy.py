@@ -24,8 +24,6 @@ __all__ = ["Outbox"]
 
 R = TypeVar("R")
 
-_IN_TRANSACTION = 2  # libpq's PQTRANS_INTRANS: open, and with no error so far.
-
 
 class Outbox(BaseOutbox):
     """Jobs that commit or roll back with your data. The app's workers relay what is left unsent.
@@ -120,40 +118,29 @@ class Outbox(BaseOutbox):
 
 
 class _Transaction:
-    """Follows one connection, to learn when its rows commit and whether that is certain."""
+    """Follows one connection, to learn when to look for its rows."""
 
     def __init__(self) -> None:
         self._writes: list[tuple[Outbox, Written]] = []
-        self._is_sound = True  # Nothing has happened that could have undone a row.
         self._commit: _Commit | None = None
 
     def add(self, outbox: Outbox, written: Written, connection: sa.Connection, owner: Any) -> None:
-        state = _is_open(connection)
-        if state is False:  # Autocommit.
-            outbox.committed(written, certain=False)
+        if _has_autocommitted(connection):
+            outbox.committed(written)
             return
-        if not self._writes:
-            self._is_sound = True
         self._writes.append((outbox, written))
         if isinstance(owner, Session):
             self._commit = _commits.setdefault(owner, _Commit())
 
-    def on_statement(self, connection: sa.Connection, sql: str) -> None:
-        if self._writes and self._is_sound:
-            text = sql.lower()
-            may_undo = any(word in text for word in ("rollback", "abort", "prepare transaction"))
-            self._is_sound = bool(_is_open(connection)) and not may_undo
-
     def on_rollback(self) -> None:
         self._writes, self._commit = [], None
 
-    def on_commit(self, connection: sa.Connection, *two_phase: Any) -> None:
-        """SQLAlchemy calls it before the COMMIT. Only a session tells when that has succeeded."""
+    def on_commit(self) -> None:
+        """SQLAlchemy calls it before the COMMIT. Only a session tells when that is over."""
         writes, commit = self._writes, self._commit
         self.on_rollback()
         if commit and commit.is_under_way:
-            certain = self._is_sound and not two_phase and bool(_is_open(connection))
-            commit.writes += ((outbox, written, certain) for outbox, written in writes)
+            commit.writes += writes
         else:
             for outbox, written in writes:
                 outbox.committed(written, early=True)
@@ -164,12 +151,12 @@ class _Commit:
 
     def __init__(self) -> None:
         self.is_under_way = False
-        self.writes: list[tuple[Outbox, Written, bool]] = []
+        self.writes: list[tuple[Outbox, Written]] = []
 
-    def hand_over(self, succeeded: bool) -> None:
+    def hand_over(self) -> None:
         writes, self.writes, self.is_under_way = self.writes, [], False
-        for outbox, written, certain in writes:
-            outbox.committed(written, certain=certain and succeeded)
+        for outbox, written in writes:
+            outbox.committed(written)
 
 
 _transactions: WeakKeyDictionary[sa.Connection, _Transaction] = WeakKeyDictionary()
@@ -177,17 +164,11 @@ _commits: WeakKeyDictionary[Session, _Commit] = WeakKeyDictionary()
 
 
 # Listening to each connection instead would cost more than the insert.
-@event.listens_for(sa.Engine, "before_cursor_execute")
-def _on_statement(connection: sa.Connection, _: Any, sql: str, *__: Any) -> None:
-    if transaction := _transactions.get(connection):
-        transaction.on_statement(connection, sql)
-
-
 @event.listens_for(sa.Engine, "commit")
 @event.listens_for(sa.Engine, "commit_twophase")
-def _on_commit(connection: sa.Connection, *two_phase: Any) -> None:
+def _on_commit(connection: sa.Connection, *_: Any) -> None:
     if transaction := _transactions.get(connection):
-        transaction.on_commit(connection, *two_phase)
+        transaction.on_commit()
 
 
 @event.listens_for(sa.Engine, "rollback")
@@ -201,32 +182,28 @@ def _on_rollback(connection: sa.Connection, *_: Any) -> None:
 @event.listens_for(Session, "before_commit")
 def _before_commit(session: Session) -> None:
     if commit := _commits.get(session):
-        commit.hand_over(succeeded=False)
+        commit.hand_over()
         commit.is_under_way = True
 
 
 @event.listens_for(Session, "after_commit")
 def _after_commit(session: Session) -> None:
     if commit := _commits.get(session):
-        commit.hand_over(succeeded=True)
+        commit.hand_over()
 
 
 @event.listens_for(Session, "after_transaction_end")
 def _after_end(session: Session, transaction: Any) -> None:
     if transaction.parent is None and (commit := _commits.get(session)):
-        commit.hand_over(succeeded=False)  # A COMMIT that raised may still have taken effect.
+        commit.hand_over()  # A COMMIT that raised may still have taken effect.
 
 
-def _is_open(connection: sa.Connection) -> bool | None:
-    """Whether the driver is in a transaction that can commit. None if it does not tell."""
-    if connection.invalidated:
-        return None
+def _has_autocommitted(connection: sa.Connection) -> bool:
+    """If the driver does not tell, the rows wait for SQLAlchemy's commit or for a worker."""
     driver: Any = connection.connection.driver_connection
     name = connection.dialect.driver
     if connection.dialect.name == "sqlite":
-        return bool(driver.in_transaction)
+        return not driver.in_transaction
     if name in ("psycopg", "psycopg2"):
-        return bool(driver.info.transaction_status == _IN_TRANSACTION)
-    if name == "asyncpg" and not driver.is_in_transaction():  # It counts a failed one too.
-        return False
-    return None
+        return bool(driver.autocommit)
+    return name == "asyncpg" and not driver.is_in_transaction()

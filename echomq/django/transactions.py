@@ -45,9 +45,7 @@ class Outbox(BaseOutbox):
         written, connection = self.write(calls, self._table.insert), db.connections[self.alias]
         handles = written.handles
         if connection.in_atomic_block:  # Django does not tell of other commits: workers relay.
-            # Django also calls back after `savepoint_rollback`, and after a COMMIT that PostgreSQL
-            # turned into a rollback.
-            OnCommit(connection, lambda: self.committed(written, certain=False))
+            OnCommit(connection, lambda: self.committed(written))
         return handles
 
 

@@ -91,7 +91,7 @@ class BaseOutbox:
         given, relay = [*calls], self.current_relay
         if not all(type(call) is Call for call in given):
             raise InvalidInput("an outbox takes calls made by task.prepare")
-        marks, self._written_to = relay.delivery.marks(), relay.bus
+        self._written_to = relay.bus
         with wrapped(self.app, given) as outgoing:
             batch = Batch(given, outgoing.headers, round(relay.bus.backend.clock() * SECOND))
             shared = {
@@ -107,7 +107,7 @@ class BaseOutbox:
                 for _, key, at, queue, task, body in batch.rows
             ]
             rows, found = batch.numbered(insert(values) if values else ())
-            written = Written(relay, rows, marks, {call.queue for call in found})
+            written = Written(relay, rows)
             others = outgoing.calls[len(given) :]
             job_ids = [*batch.ids_given(rows, found), *(found[call] for call in others)]
             handles: list[Handle[Any]] = []
@@ -121,11 +121,12 @@ class BaseOutbox:
             outgoing.handles, written.handles = handles, handles[: len(given)]
         return written
 
-    def committed(self, written: Written, *, certain: bool = True, early: bool = False) -> None:
+    def committed(self, written: Written, *, early: bool = False) -> None:
         """Have rows sent, without waiting. It never raises.
 
-        Unless it is `certain` that they were committed, they are read back first. With `early`,
-        the commit is still under way, and they are looked for until they appear.
+        They are read back first: only the database knows what was committed, as the app can roll
+        back behind its ORM's back. With `early`, the commit is still under way, and they are looked
+        for until they appear.
         """
         written.handles = []  # They refer to it.
         written.has_commit = True
@@ -136,7 +137,6 @@ class BaseOutbox:
             except Exception as error:
                 logger.warning("jobs are waiting in %s: %s", self.storage.name, error)
         elif written.rows:
-            written.is_certain = certain and not early
             written.look_until = time.monotonic() + _LOOK_FOR if early else -math.inf
             self._parts(written.relay.bus)[1].add(written)
 

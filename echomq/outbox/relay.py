@@ -10,14 +10,14 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from echomq.errors import OUTAGES, EchoMQError, InvalidInput, StoreError, StoreFull, TooManyQueues
 from echomq.model import Senders
 from echomq.model.job import SECOND
 from echomq.outbox.delivery import STALE, Delivery, Marks, Result, Sent
-from echomq.outbox.rows import Row
+from echomq.outbox.rows import Row, jobs_of
 from echomq.outbox.table import Stored, Table, Where
 from echomq.queue import Bus, validation
 from echomq.queue.watching import by_queue
@@ -65,6 +65,15 @@ def _of(rows: Sequence[Row]) -> Iterator[Where]:
         )
 
 
+def _queues_of(rows: Sequence[Row]) -> set[str]:
+    queues: set[str] = set()
+    for row in rows:
+        with contextlib.suppress(InvalidInput):  # Sending it will report the damage.
+            names = {job.queue for job in jobs_of(row)} if row.is_flow else (row.queue,)
+            queues.update(map(validation.queue_name, names))
+    return queues
+
+
 class Relay:
     """For the rows of one destination. Any thread may use it."""
 
@@ -74,9 +83,9 @@ class Relay:
         self._paused: dict[str, tuple[float, EchoMQError]] = {}  # Queues, until when, and why.
         self._limit = _FIRST_BATCH
 
-    def send(self, rows: Sequence[Row], marks: Marks, queues: Iterable[str] = ()) -> list[Result]:
+    def send(self, rows: Sequence[Row], marks: Marks) -> list[Result]:
         if self._app.outcome_handlers and self._app.bus is self.bus:
-            block(self._app.offer_handlers(BLOCKING, {*queues, *(row.queue for row in rows)}))
+            block(self._app.offer_handlers(BLOCKING, _queues_of(rows)))
         return self.delivery.send(rows, marks)
 
     def read_and_send(self, keys: dict[int, str]) -> list[tuple[Stored, Result | None]]:

@@ -11,12 +11,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Any
 
 from echomq.errors import EchoMQError
 from echomq.forks import start_background_thread
-from echomq.outbox.delivery import STALE, Marks, Result, Sent
+from echomq.outbox.delivery import Result, Sent
 from echomq.outbox.relay import Relay, holds_up_queue, logger
 from echomq.outbox.rows import Row
 from echomq.styles import ThreadEvent
@@ -34,13 +33,12 @@ _AT_EXIT = 2.0
 class Written:
     """The rows of one enqueue, from their insert until they are sent."""
 
-    def __init__(self, relay: Relay, rows: list[Row], marks: Marks, queues: set[str]) -> None:
-        self.relay, self.rows, self.marks, self.queues = relay, rows, marks, queues
+    def __init__(self, relay: Relay, rows: list[Row]) -> None:
+        self.relay, self.rows = relay, rows
         self.size = sum(len(row.body) + _ROW_BYTES for row in rows)
         self.handles: list[Handle[Any]] = []
         self.results: dict[str, Sent] = {}  # By key.
         self.has_commit = False  # This process saw one, which may yet have failed.
-        self.is_certain = False
         self.look_until = 0.0
         self.is_queued = False
 
@@ -133,7 +131,7 @@ class Sender:
             elif time.monotonic() >= self._retry_at:
                 self._catch_up()
                 if not self._is_behind:
-                    self._send(taken, trusts=False)
+                    self._send(taken)
         except Exception as error:
             if not self._pause:
                 logger.warning("jobs are waiting in %s: %s", self._relay.table.name, error)
@@ -156,21 +154,14 @@ class Sender:
         self._is_behind, self._pause = done.has_more or bool(done.error), 0
         self._retry_at = time.monotonic() + (_LONGEST_PAUSE if done.was_beaten else 0)
 
-    def _send(self, taken: list[Written], trusts: bool = True) -> None:
-        for marks, run in groupby(taken, lambda w: w.marks if w.is_certain and trusts else None):
-            items = [*run]
-            owners = {row.key: written for written in items for row in written.rows}
-            rows = [row for written in items for row in written.rows]
-            results: list[tuple[Row, Result | None]] = []
-            if marks is not None:
-                queues = {queue for written in items for queue in written.queues}
-                results += zip(rows, self._relay.send(rows, marks, queues), strict=True)
-                rows = [row for row, result in results if result is STALE]
-            for keys in _keys_by_number(rows):
-                results += ((s.row, result) for s, result in self._relay.read_and_send(keys))
-            seen, clock = {owners[row.key] for row, _ in results}, time.monotonic()
-            self._unseen += (w for w in items if w not in seen and clock < w.look_until)
-            self._note(results, owners)
+    def _send(self, taken: list[Written]) -> None:
+        owners = {row.key: written for written in taken for row in written.rows}
+        results: list[tuple[Row, Result | None]] = []
+        for keys in _keys_by_number([row for written in taken for row in written.rows]):
+            results += ((s.row, result) for s, result in self._relay.read_and_send(keys))
+        seen, clock = {owners[row.key] for row, _ in results}, time.monotonic()
+        self._unseen += (w for w in taken if w not in seen and clock < w.look_until)
+        self._note(results, owners)
 
     def _note(self, results: list[tuple[Row, Result | None]], owners: dict[str, Written]) -> None:
         """A row that was refused is left to the workers, which record why."""

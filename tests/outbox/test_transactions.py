@@ -56,11 +56,15 @@ def test_a_commit_sends_its_jobs_in_order_and_leaves_no_row(outbox, engine, echo
     assert rows_in(outbox) == 0
 
 
-def test_the_usual_commit_reads_nothing_back(warm, echo, monkeypatch):
-    monkeypatch.setattr(warm.storage, "select", None)
+def test_a_rollback_on_the_drivers_own_connection_makes_no_job(warm, echo):
     with Session(warm.engine) as session, session.begin():
-        handle = warm.enqueue(session, echo.prepare(1))
-    assert handle.status().state == "pending"
+        warm.enqueue(session, echo.prepare("undone"))
+        driver = session.connection().connection.driver_connection
+        driver.rollback()
+        driver.execute("DELETE FROM echomq_outbox WHERE number < 0")
+        handle = warm.enqueue(session, echo.prepare("kept"))
+    assert sent(warm) == ["kept"]
+    assert handle.status().state == "active"
     assert handle.admission is Admission.ENQUEUED
 
 
