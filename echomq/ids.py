@@ -134,7 +134,10 @@ def outbox_id(unix_ms: int, number: int) -> str:
     reaches. So the node says nothing of the job's queue.
     """
     node, rest = divmod(number % OUTBOX_NUMBERS, _OUTBOX_SEQUENCE)
-    return "JOB" + _digits(compose(max(unix_ms, EPOCH_MS), node, _OUTBOX_SEQUENCE + rest))
+    elapsed = min(max(unix_ms, EPOCH_MS), _LAST_MS) - EPOCH_MS
+    return "JOB" + _digits(
+        elapsed << _TIME_SHIFT | node << _SEQUENCE_BITS | _OUTBOX_SEQUENCE + rest
+    )
 
 
 def is_from_outbox(id: str) -> bool:

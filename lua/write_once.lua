@@ -2,7 +2,7 @@
 -- Apply the writes that have no receipt. echomq/model/receipts.py has the rules.
 -- Fields: the sender's mark; a list of options; a list of key, id, the number of its options,
 --   payload, staged, tolerant, pages of parents, pages of dependants; the joined ids to open;
---   for each node in the ids, their latest millisecond.
+--   the latest millisecond in the ids.
 -- Reply: the mark, whether the sender's is stale, and a flat list of position and receipt for the
 --   writes that were not enqueued as asked. Such a receipt is an id and an admission.
 -- Uses: admission, links, request, rows, store
@@ -25,7 +25,7 @@ return unregistered() or writing(function(mark, all_options, writes, opens, late
   if mark < (Q.deleted_mark or 0) or mark > (Q.mark or 0) then return {Q.mark or 0, true, {}} end
   local keys, ids, made, unusual = {}, {}, {}, {}
   for n, write in ipairs(writes) do keys[n], ids[n] = write[1], write[2] end
-  given_ms = math.max(given_ms, latest[queue_number] or -1)
+  given_ms = math.max(given_ms, latest)
   load_rows(ids)
   for n, stored in ipairs(keys[1] and call('HMGET', K.receipts, unpack(keys)) or keys) do
     local receipt = stored or made[keys[n]]

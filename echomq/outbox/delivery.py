@@ -17,7 +17,7 @@ from echomq.model import Admission, Forget, Member, Options, Page, Write, WriteO
 from echomq.model.job import SECOND
 from echomq.outbox.rows import Row, StoredJob, jobs_of
 from echomq.queue import Bus, headroom
-from echomq.queue.batching import chunks
+from echomq.queue.batching import PLAIN_BATCH, chunks
 from echomq.styles import BLOCKING, block
 from echomq.tasks.flows import member_size, pages_of
 
@@ -44,6 +44,8 @@ Result = Sent | Stale | EchoMQError
 
 class _Sending:
     """One row, on its way."""
+
+    __slots__ = ("_late", "admission", "failure", "ids", "jobs", "row")
 
     def __init__(self, row: Row, now: int) -> None:
         self.row, self._late = row, max(now - row.created, 0)
@@ -169,9 +171,12 @@ class Delivery:
             ):
                 keys[sending.jobs[place].queue].append(write.key)
         for queue, own in keys.items():
-            for chunk in chunks(own):
+            for start in range(0, len(own), PLAIN_BATCH):
+                chunk = own[start : start + PLAIN_BATCH]
                 self._note(queue, self._bus.backend.run(queue, Forget(chunk, self._label)))
 
 
 def _size_of(step: _Step) -> int:
-    return member_size(step[2].member) if step[2] else 0
+    if not (write := step[2]):
+        return 0
+    return len(write.member.payload or b"") or member_size(write.member)

@@ -35,6 +35,7 @@ _BATCH_BYTES = 16 << 20
 _LEASE = 3 * SECOND
 _LONGEST_BACKOFF = 300
 _QUEUE_PAUSE = 0.5
+_SHARED_FOR = 60.0
 _STALE_TRIES = 4
 
 
@@ -82,6 +83,7 @@ class Relay:
         self.delivery = Delivery(bus, bus.backend.clock, destination)
         self._paused: dict[str, tuple[float, EchoMQError]] = {}  # Queues, until when, and why.
         self._limit = _FIRST_BATCH
+        self._shared_until = 0.0  # A relay that works alone needs no leases.
 
     def send(self, rows: Sequence[Row], marks: Marks) -> list[Result]:
         if self._app.outcome_handlers and self._app.bus is self.bus:
@@ -156,7 +158,7 @@ class Relay:
             return Pass(has_more=is_full, error=error)
         size = sum(len(each.body) for each in batch) // len(batch)
         self._limit = min(max(_BATCH_BYTES // (size + 1), 1), BATCH)
-        is_leased = is_full and self._can_lease(batch, marks)
+        is_leased = is_full and clock < self._shared_until and self._can_lease(batch, marks)
         if is_leased:
             mine = Where(numbers=[each.number for each in batch], due_by=due_by)
             if not self.table.update(mine, {"due": now() + _LEASE}):
@@ -175,7 +177,9 @@ class Relay:
             (why for until, why in self._paused.copy().values() if until > clock), None
         )
         has_more = is_full or any(result is STALE for _, result in failed)
-        return Pass(len(sent), has_more, error, is_full and first < len(sent) // 2)
+        if was_beaten := is_full and first < len(sent) // 2:
+            self._shared_until = clock + _SHARED_FOR
+        return Pass(len(sent), has_more, error, was_beaten)
 
     def _read(self, where: Where, limit: int) -> tuple[list[Stored], bool]:
         """A batch that has only a few large bodies, and whether more rows may follow it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -50,7 +51,10 @@ class StoredJob(NamedTuple):
     tolerant: bool = False
 
 
-_JOBS = list[StoredJob]
+_read_call = msgspec.msgpack.Decoder(tuple[msgspec.Raw, bytes]).decode
+_read_flow = msgspec.msgpack.Decoder(
+    list[tuple[str, msgspec.Raw, bytes, tuple[int, ...], bool]]
+).decode
 
 
 class Batch:
@@ -124,22 +128,26 @@ def _flow_body(flow: dict[Call[Any], list[Call[Any]]], headers: Mapping[str, str
     return _FLOW + body
 
 
+@functools.lru_cache(maxsize=256)
+def _read_options(packed: bytes) -> Options:
+    return msgspec.convert([*Options(**msgpack.unpackb(packed))], Options)
+
+
 def jobs_of(row: Row) -> list[StoredJob]:
     """Parents come first. A body that cannot be read raises `InvalidInput`."""
-    body = bytes(row.body)
+    kind, rest = row.body[:1], row.body[1:]
     try:
-        if body[:1] != (_FLOW if row.is_flow else _JOB):
+        if kind != (_FLOW if row.is_flow else _JOB):
             raise ValueError("its format is not known")
-        value = msgpack.unpackb(body[1:], use_list=False)
-        parts: Any = value if row.is_flow else [(row.queue, *value)]
-        fields = [(queue, (*Options(**options),), *rest) for queue, options, *rest in parts]
-        jobs = msgspec.convert(fields, _JOBS)
-        for place, job in enumerate(jobs):
-            if not all(0 <= parent < place for parent in job.parents):
-                raise ValueError("a job is before one that it depends on")
-        if not jobs:
-            raise ValueError("it has no job")
-    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        if kind == _JOB:
+            options, payload = _read_call(rest)
+            return [StoredJob(row.queue, _read_options(bytes(options)), payload)]
+        jobs = [
+            StoredJob(job[0], _read_options(bytes(job[1])), *job[2:]) for job in _read_flow(rest)
+        ]
+        if not jobs or any(not 0 <= p < n for n, job in enumerate(jobs) for p in job.parents):
+            raise ValueError("its jobs are not in order")
+    except (ValueError, TypeError, msgspec.DecodeError) as error:
         why = f"it is damaged, or from a later release ({error})"
         raise InvalidInput(f"row {row.number} of the outbox cannot be read: {why}") from None
     return jobs

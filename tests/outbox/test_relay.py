@@ -130,7 +130,6 @@ def test_a_relay_skips_a_stalled_ones_batch_unless_it_has_a_group(
     monkeypatch.setattr(relay, "_LEASE", 1000 * relay.HEAD_START)
     leave(outbox, [echo.prepare(0)])
     outbox.relay()
-    leave(outbox, [echo.using(group=group).prepare(n) for n in range(1, 201)])
     send, counts = outbox.current_relay.send, []
 
     def stall(*args):
@@ -138,10 +137,12 @@ def test_a_relay_skips_a_stalled_ones_batch_unless_it_has_a_group(
         return send(*args)
 
     monkeypatch.setattr(outbox.current_relay, "send", stall)
-    outbox.relay()
+    for first in (1, 201):  # It takes no lease until it has met another relay.
+        leave(outbox, [echo.using(group=group).prepare(n) for n in range(first, first + 200)])
+        outbox.relay()
     found = taken(app)
-    assert counts == [200 if group else 150]
-    assert (found if group else sorted(found)) == [*range(201)]
+    assert counts == [200, 200 if group else 150]
+    assert (found if group else sorted(found)) == [*range(401)]
 
 
 def test_several_relays_at_once_make_each_job_once(app, url, outbox, echo, monkeypatch):

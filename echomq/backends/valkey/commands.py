@@ -178,7 +178,6 @@ def _stage(command: model.Stage, bodies: Bodies) -> Any:
 
 def _write_once(command: model.WriteOnce, bodies: Bodies) -> Any:
     numbers: dict[model.Options, int] = {}
-    latest: dict[int, int] = {}
     writes = []
     for key, (id, options, payload, parents, dependants, tolerant), staged in command.writes:
         number = numbers.setdefault(options, len(numbers) + 1)
@@ -186,9 +185,7 @@ def _write_once(command: model.WriteOnce, bodies: Bodies) -> Any:
         writes.append(
             (key, id, number, payload and _body(payload, bodies), staged, tolerant, *links)
         )
-        snowflake = ids.snowflake_of(id)
-        node = snowflake >> 12 & ids.MAX_NODE
-        latest[node] = max(latest.get(node, 0), snowflake >> 22)
+    latest = ids.snowflake_of(max(w.member.id for w in command.writes)) >> 22 if writes else -1
     return command.mark, [*map(_options, numbers)], writes, " ".join(command.opens), latest
 
 
