@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from echomq.outbox.table import MAX_DESTINATION, Stored, Table, Where
 T = TypeVar("T")
 
 _LOOPBACK = (None, "", "127.0.0.1", "::1")
+_PLAN_FOR = 5.0
 _MISSING = ("no such table", "undefinedtable", "doesn't exist")
 
 
@@ -133,6 +135,7 @@ class EngineTable(Table):
         self.is_shared = not _is_in_memory(engine)
         self._connections = ProcessLocal(lambda: _Connections(engine, self.is_shared))
         self._writer: Any = None  # The one connection that a database in memory has.
+        self._by_number: tuple[int, Any] = -1, None
         self.insertion = table.insert()
         self._insert_many = self.insertion.returning(table.c.key, table.c.number)
         # A session that maps schemas for a tenant must not move the outbox too.
@@ -233,6 +236,8 @@ class EngineTable(Table):
     ) -> list[Stored]:
         if self._writer and self._writer.in_transaction:  # Its rows are not committed.
             return []
+        if bodies and where.numbers and where == Where(numbers=where.numbers[:1]):
+            return self._read_one(where.numbers[0])
         c, empty = self._table.c, sa.literal(b"", sa.LargeBinary)
         body: Any = c.body if bodies else empty
         if largest is not None:
@@ -246,6 +251,16 @@ class EngineTable(Table):
         query = query.order_by(*(c[n[1:]].desc() if n[0] == "-" else c[n] for n in order))
         query = query.offset(offset or None)
         return self._run(lambda connection: [*map(Stored._make, connection.execute(query).all())])
+
+    def _read_one(self, number: int) -> list[Stored]:
+        """What each commit waits for, so it is a prepared statement."""
+        period = int(time.monotonic() // _PLAN_FOR)
+        if self._by_number[0] != period:  # New text gets a new plan, as the table may have grown.
+            query = sa.select(*(self._table.c[name] for name in Stored._fields))
+            query = query.where(self._table.c.number == sa.bindparam("number"))
+            self._by_number = period, query.suffix_with(f"/* {period} */")
+        query, values = self._by_number[1], {"number": number}
+        return self._run(lambda connection: [*map(Stored._make, connection.execute(query, values))])
 
     def update(self, where: Where, values: Mapping[str, Any]) -> int:
         statement = self._table.update().where(*self._conditions(where)).values(**values)
