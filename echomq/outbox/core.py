@@ -22,7 +22,6 @@ from echomq.queue.validation import Duration
 from echomq.tasks.app import App
 from echomq.tasks.call import Call
 from echomq.tasks.enqueue import wrapped
-from echomq.tasks.flows import closure
 from echomq.tasks.handle import Handle
 
 # Given each row's columns but `number`, it inserts them in order and gives their numbers.
@@ -112,11 +111,10 @@ class BaseOutbox:
             job_ids = [*batch.ids_given(rows, found), *(found[call] for call in others)]
             handles: list[Handle[Any]] = []
             flow = next((row for row in rows if row.is_flow), None)
-            members = closure(call for call in given if call.parents) if flow else {}
             plain = (row for row in rows if not row.is_flow)
             for call, id in zip(outgoing.calls, job_ids, strict=True):
                 handle: OutboxHandle[Any] = OutboxHandle(self.app, call.queue, id)
-                handle.set_row(written, flow if flow and call in members else next(plain))
+                handle.set_row(written, flow if flow and call in batch.flow else next(plain))
                 handles.append(handle)
             outgoing.handles, written.handles = handles, handles[: len(given)]
         return written

@@ -18,6 +18,7 @@ from echomq.model.job import SECOND
 from echomq.outbox.rows import Row, StoredJob, jobs_of
 from echomq.queue import Bus, headroom
 from echomq.queue.batching import PLAIN_BATCH, chunks
+from echomq.queue.watching import by_queue
 from echomq.styles import BLOCKING, block
 from echomq.tasks.flows import member_size, pages_of
 
@@ -110,7 +111,7 @@ class Delivery:
         self._marks: Marks = {}  # Replaced and never changed, so that a snapshot is free.
 
     def marks(self) -> Marks:
-        """Take these before the commit or the read that shows the rows to be unsent."""
+        """Take these before the read that shows the rows to be unsent."""
         return self._marks
 
     def _note(self, queue: str, mark: int) -> None:
@@ -131,11 +132,8 @@ class Delivery:
         return [sending.result for sending in sendings]
 
     def _apply(self, marks: Marks, steps: list[_Step]) -> None:
-        by_queue: dict[str, list[_Step]] = defaultdict(list)
-        for step in steps:
-            if not isinstance(step[0].failure, InvalidInput):
-                by_queue[step[0].jobs[step[1]].queue].append(step)
-        for queue, own in by_queue.items():
+        readable = (step for step in steps if not isinstance(step[0].failure, InvalidInput))
+        for queue, own in by_queue((s[0].jobs[s[1]].queue, s) for s in readable).items():
             failure: Stale | EchoMQError | None = None
             for chunk in chunks(own, _size_of):
                 # The rest fail with it, so that a queue's jobs keep their order.

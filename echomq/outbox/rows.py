@@ -12,12 +12,11 @@ import msgspec
 
 from echomq import ids
 from echomq.errors import InvalidInput, TooLarge
-from echomq.ids import number_bits
 from echomq.model import Options
 from echomq.tasks.call import Call
 from echomq.tasks.flows import check_flow, closure, inherit_tags, payload_of
 
-__all__ = ["Batch", "Row", "StoredJob", "jobs_of", "number_bits"]
+__all__ = ["Batch", "Row", "StoredJob", "jobs_of"]
 
 MAX_BODY = 256 << 20  # Of a flow. It is well within what PostgreSQL and SQLite take.
 _JOB, _FLOW = b"\x01", b"\x02"  # A body's first byte.
@@ -62,9 +61,7 @@ class Batch:
 
     def __init__(self, calls: Iterable[Call[Any]], headers: Mapping[str, str], now: int) -> None:
         given = self._given = [*calls]
-        if not all(type(call) is Call for call in given):
-            raise InvalidInput("an outbox takes calls made by task.prepare")
-        flow = closure(call for call in given if call.parents)
+        flow = self.flow = closure(call for call in given if call.parents)
         self.rows: list[Row] = []
         self._calls: list[Sequence[Call[Any]]] = []
         has_flow = False
@@ -96,11 +93,8 @@ class Batch:
 
     def ids_given(self, rows: Sequence[Row], found: Mapping[Call[Any], str]) -> list[str]:
         """The id for each call that was given, from what `numbered` gave."""
-        in_flow = {
-            c for row, calls in zip(rows, self._calls, strict=True) if row.is_flow for c in calls
-        }
         plain = (row.id_at() for row in rows if not row.is_flow)
-        own = [None if call in in_flow else next(plain) for call in self._given]
+        own = [None if call in self.flow else next(plain) for call in self._given]
         return [c.options.id or id or found[c] for c, id in zip(self._given, own, strict=True)]
 
 

@@ -101,12 +101,12 @@ def by_password(password: str, clock: Callable[[], float] = time.monotonic) -> C
     return check
 
 
-def by_token(token: str, clock: Callable[[], float] = time.monotonic) -> Check:
+def by_token(token: str) -> Check:
     """Guesses at a long token are not limited, or a guesser could stop producers at its address."""
     wanted = _secret("token", token)
     if not (token.isascii() and token.isprintable()) or " " in token:
         raise InvalidInput("the token goes in a header, so it must be ASCII with no spaces")
-    guesses, is_long = Guesses(wanted, clock), len(token) >= LONG_TOKEN
+    guesses, is_long = Guesses(wanted), len(token) >= LONG_TOKEN
     challenge = {"WWW-Authenticate": 'Bearer realm="EchoMQ"'}
 
     async def check(request: Request) -> None:
