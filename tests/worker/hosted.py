@@ -174,14 +174,17 @@ def leave_a_child(path):
 def call_under_alarms():
     class Alarm(Exception): ...
 
-    def set(*_):
+    alarms = []
+
+    def ring(*_):
+        alarms.append(None)
         raise Alarm
 
-    signal.signal(signal.SIGALRM, set)
+    signal.signal(signal.SIGALRM, ring)
     for n in range(50):
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.00002 * (n + 1))
-            while True:
+            while len(alarms) <= n:  # Python swallows an error that is raised in a finalizer.
                 current().progress(n)
         except Alarm:
             pass
