@@ -52,6 +52,7 @@ class LimiterState(NamedTuple):
     concurrency: int | None = None
     rate: Rate | None = None
     ordered: bool | None = None
+    max_pending: int | None = None
     paused: bool = False
     held: int = 0  # Until when it may start no job.
     spent: tuple[tuple[int, int], ...] = ()  # When, and what cost.
