@@ -6,8 +6,8 @@
 return reading(function(names, offset, limit)
   if #names == 0 then names = range_of(K.backlog, offset, math.min(limit, BATCH)) end
   local records = #names > 0 and call('HMGET', K.groups, unpack(names)) or {}
-  for n, packed in ipairs(Q.stepped and records or {}) do
-    records[n] = packed and cmsgpack.pack(cache_limiter(names[n], packed).r)
+  for n, packed in ipairs((Q.stepped or Q.weighted) and records or {}) do
+    records[n] = cmsgpack.pack(cache_limiter(names[n], packed).r)
   end
   return {names, records}
 end)

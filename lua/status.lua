@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Count what an operator looks for. Reply: the fields of the model's `StatusCounts`.
--- Uses: indexes, lost_workers, request, store, tuning, workers
+-- Uses: indexes, limits, lost_workers, request, store, tuning, workers
 
 local function count_workers()
   local serving, late, lost = 0, 0, 0
@@ -26,8 +26,9 @@ local function count_groups()
     return paused, held, call('ZCARD', K.limited), Q.indexing and Q.indexing.done or false
   end
   local paused, held, limited = 0, 0, 0
-  for _, packed in ipairs(call('HVALS', K.groups)) do
-    local r = cmsgpack.unpack(packed)
+  local all = call('HGETALL', K.groups)
+  for n = 1, #all, 2 do
+    local r = unpack_limiter(all[n], all[n + 1])
     if r.paused then paused = paused + 1 elseif stopped_until(r) then held = held + 1 end
     if is_limited(r) then limited = limited + 1 end
   end

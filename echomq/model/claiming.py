@@ -1,6 +1,6 @@
 """Choosing the next jobs: the highest priority first, and groups in turn within it.
 
-The jobs that have no group take their turns as one more group.
+The jobs that have no group take their turns as one more group, of weight 1.
 """
 
 from itertools import islice

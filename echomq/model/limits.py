@@ -27,7 +27,7 @@ def rules_of(limiter: LimiterState, defaults: LimiterState) -> LimiterState:
     """The limits in force for a group: its own, else the defaults."""
     ordered = defaults.ordered if limiter.ordered is None else limiter.ordered
     concurrency = 1 if ordered else limiter.concurrency or defaults.concurrency
-    return LimiterState(concurrency, limiter.rate or defaults.rate, ordered)
+    return LimiterState(concurrency, limiter.rate or defaults.rate, ordered, weight=limiter.weight)
 
 
 def fits_at(limiter: LimiterState, rate: Rate | None, cost: int) -> int:
@@ -118,13 +118,22 @@ def opens_at(limiter: LimiterState, rate: Rate | None) -> int:
     return max(limiter.held, limiter.rest, fits_at(limiter, rate, 1))
 
 
+def count_turns(limiter: LimiterState, weight: int | None, served: bool) -> LimiterState:
+    """A group gives up its `turn` once it has been served as often as its weight."""
+    count = limiter.served + served
+    if count >= (weight or 1):
+        return limiter._replace(served=0, place=0, turn=0)
+    place = limiter.place or limiter.turn
+    return limiter._replace(served=count, place=place, turn=place) if count else limiter
+
+
 def review(q: Draft, group: str, *, served: bool = False) -> None:
-    """Give a group its place: in `turns`, on a timer, or neither. A served one goes to the back."""
+    """Give a group its place: in `turns`, on a timer, or neither."""
     q.touched.pop(group, None)
     limiter = q.groups.get(group, IDLE)
     rules = rules_of(limiter, q.defaults)
     q.turns = q.turns.discard((limiter.rank, limiter.turn, group))
-    limiter = limiter._replace(
+    limiter = count_turns(limiter, rules.weight, served)._replace(
         spent=unexpired(limiter, rules.rate, q.now),
         held=limiter.held if limiter.held > q.now else 0,
         rest=limiter.rest if limiter.rest > q.now else 0,
@@ -133,7 +142,7 @@ def review(q: Draft, group: str, *, served: bool = False) -> None:
     if has_slot(limiter, rules):
         timer = opens_at(limiter, rules.rate)
         if not timer:
-            turn = 0 if served else limiter.turn
+            turn = limiter.turn
             if not turn:
                 turn = q.turn = q.turn + 1
             rank = -next_of(q, group, limiter, rules.ordered).priority

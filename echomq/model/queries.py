@@ -225,7 +225,8 @@ class Groups(NamedTuple):
     def apply(self, q: Draft) -> list[tuple[str, LimiterState]]:
         page = islice(_from(q.backlog, self.offset), min(self.limit, BATCH))
         names = self.names or [name for _, name in page]
-        return [(name, q.groups.get(name, limits.IDLE)._replace(turn=0, rank=0)) for name in names]
+        found = ((name, q.groups.get(name, limits.IDLE)) for name in names)
+        return [(name, limiter._replace(turn=0, rank=0, place=0)) for name, limiter in found]
 
 
 class Schedules(NamedTuple):

@@ -63,10 +63,13 @@ class LimiterState(NamedTuple):
     rest: int = 0  # When its next job will fit its rate.
     turn: int = 0  # With `rank`, its place in `turns`; 0 when it has none.
     rank: int = 0
+    weight: int | None = None  # How many turns a group takes before it goes to the back.
+    served: int = 0  # How many of those it has taken,
+    place: int = 0  # and the `turn` that it keeps for the rest, even while it can start no job.
 
     @property
     def has_limits(self) -> bool:
-        return (self.concurrency, self.rate, self.ordered) != (None, None, None)
+        return {self.concurrency, self.rate, self.ordered, self.weight} != {None}
 
 
 NO_LIMITS = (LimiterState(), LimiterState())  # The queue's, and each group's by default.

@@ -58,9 +58,15 @@ class Group(Pausable):
         concurrency: int | EllipsisType | None = ...,
         rate: str | EllipsisType | None = ...,
         ordered: bool | EllipsisType | None = ...,
+        weight: int | EllipsisType | None = ...,
     ) -> None:
-        """Limit this group. An omitted limit stays, and None clears one."""
-        changes = validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        """Limit this group. An omitted limit stays, and None clears one.
+
+        `weight`, from 1 to 1,000, is how many turns it gets to one of a group with no weight.
+        """
+        changes = validation.limits(
+            concurrency=concurrency, rate=rate, ordered=ordered, weight=weight
+        )
         await self._change(style, changes)
 
     limit, alimit = twins(_limit)

@@ -21,6 +21,7 @@ from echomq.model.job import SECOND, Tags
 Duration = float | timedelta
 
 MAX_BODY = 16 << 20
+MAX_WEIGHT = 1000
 MAX_NAME = 256
 MAX_TAGS = 10
 MAX_TAG_NAME = 64
@@ -204,6 +205,8 @@ def limits(**given: Any) -> dict[str, Any]:
         changes["concurrency"] = whole("concurrency", changes["concurrency"], 1)
     if changes.get("rate") is not None:
         changes["rate"] = rate(changes["rate"])
+    if changes.get("weight") is not None:
+        changes["weight"] = whole("weight", changes["weight"], 1, MAX_WEIGHT)
     if not isinstance(changes.get("ordered"), bool | None):
         raise InvalidInput(f"ordered must be True, False or None, not {shown(changes['ordered'])}")
     return changes

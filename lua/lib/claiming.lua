@@ -126,8 +126,9 @@ function build_rotation(batch, turns, ungrouped)
   for n, packed in ipairs(records or groups) do
     if expected >= batch.room then break end
     local limiter = limiters[groups[n]] or cache_limiter(groups[n], packed)
-    local concurrency, _, ordered = rules_of(limiter.r)
-    local count = math.min(share, limiter.r.pending or 0, concurrency or share)
+    local concurrency, _, ordered, weight = rules_of(limiter.r)
+    local due = weight and math.max(share, math.min(weight * batch.quantum, batch.room)) or share
+    local count = math.min(due, limiter.r.pending or 0, concurrency or due)
     expected = expected + count
     if not ordered then
       fill_buffer(limiter, count + 1)

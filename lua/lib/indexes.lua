@@ -2,7 +2,7 @@
 --
 -- Release 0.1.0 changes groups and deletes schedules without their indexes, so heartbeats go
 -- through them all now and then. `Q.indexing` has the cursors of that check, and when it last ran.
--- Uses: request, schedule_logs, store, tuning
+-- Uses: limits, request, schedule_logs, store, tuning
 
 CHECK_INDEXES_EVERY = 60e6
 
@@ -16,7 +16,7 @@ function stopped_until(r)
 end
 
 function is_limited(r)
-  return r.concurrency or r.rate or r.ordered ~= nil
+  return r.concurrency or r.rate or r.weight or r.ordered ~= nil
 end
 
 function set_member(key, member, score)
@@ -24,8 +24,7 @@ function set_member(key, member, score)
 end
 
 function stored_group(group)
-  local packed = call('HGET', K.groups, group)
-  return packed and cmsgpack.unpack(packed) or {}
+  return (unpack_limiter(group, call('HGET', K.groups, group)))
 end
 
 -- `behind` is for a limiter state whose times have been moved back to the clock.
@@ -64,7 +63,7 @@ function check_indexes(is_first)
     if read('HEXISTS', K.schedules, name) == 0 then drop_log(name) end
   end)
   at.groups = scan_step('HSCAN', K.groups, at.groups, NAMES_AT_ONCE, function(group, packed)
-    local r = cmsgpack.unpack(packed)
+    local r = unpack_limiter(group, packed)
     if r.paused or r.held or is_limited(r) then index_group(group, r) end
   end)
   at.time, at.done, Q.indexing = now, at.done or not at.groups, at

@@ -25,11 +25,20 @@ function group_key(group)  -- Inline
   return struct.pack('>H', #group) .. group
 end
 
-function cache_limiter(group, packed)
+-- Release 0.1.0 cannot read a limiter state that has a field that it does not know. So those of
+-- a weight are stored in `data`, and `Q.weighted` counts the groups that have them.
+function unpack_limiter(group, packed)
   local r = packed and cmsgpack.unpack(packed) or {}
+  local weighted = Q.weighted and read('HGET', K.data, '*' .. group)
+  if weighted then r.weight, r.served, r.place = cmsgpack.unpack(weighted) end
+  return r, weighted
+end
+
+function cache_limiter(group, packed)
+  local r, weighted = unpack_limiter(group, packed)
   if Q.stepped then shift_limiter(r, -Q.stepped) end
   local limiter = {
-    group = group, key = group_key(group), r = r, packed = packed,
+    group = group, key = group_key(group), r = r, packed = packed, weighted = weighted,
     listed_turn = r.turn, listed_rank = r.rank, listed_timer = r.timer, listed_pending = r.pending,
     touched = false, buffer = false, cursor = 1, since = false, has_lost = false,
   }
@@ -45,11 +54,12 @@ function touch(limiter)
   if not limiter.touched then limiter.touched, touched[#touched + 1] = true, limiter end
 end
 
--- The concurrency, rate and order in force for a group: its own, else the defaults.
+-- The concurrency, rate, order and weight in force for a group: its own, else the defaults.
 function rules_of(r)
   local defaults, ordered = Q.defaults, r.ordered
   if ordered == nil then ordered = defaults.ordered end
-  return ordered and 1 or r.concurrency or defaults.concurrency, r.rate or defaults.rate, ordered
+  local concurrency = ordered and 1 or r.concurrency or defaults.concurrency
+  return concurrency, r.rate or defaults.rate, ordered, r.weight
 end
 
 -- `spent` is flat: a time, a cost, a time, a cost.
@@ -188,8 +198,15 @@ end
 
 function review(limiter, served)
   local r = limiter.r
-  local concurrency, rate, ordered = rules_of(r)
+  local concurrency, rate, ordered, weight = rules_of(r)
   local turn, rank, timer
+  -- A group gives up its `turn` once it has been served as often as its weight.
+  local count = (r.served or 0) + (served and 1 or 0)
+  if count >= (weight or 1) then
+    r.served, r.place, r.turn = nil, nil, nil
+  elseif count > 0 then
+    r.served, r.place, r.turn = count, r.place or r.turn, r.place or r.turn
+  end
   limiter.touched = false
   expire_spent(r, rate)
   if r.held and r.held <= now then r.held = nil end
@@ -197,7 +214,7 @@ function review(limiter, served)
   if has_slot(r, concurrency, ordered) then
     timer = nonzero(opens_at(r, rate))
     if not timer then
-      turn = not served and r.turn
+      turn = r.turn
       if not turn then
         turn = Q.turn + 1
         Q.turn = turn
@@ -304,7 +321,19 @@ function save_limiters()  -- Lazy
   for _, limiter in ipairs(limiter_list) do
     local r = limiter.r
     if Q.stepped then shift_limiter(r, Q.stepped) end
-    local packed = next(r) and cmsgpack.pack(r)
+    local weight = r.weight
+    if weight or limiter.weighted then
+      local weighted = weight and cmsgpack.pack(weight, r.served, r.place)
+      if not weighted then
+        Q.weighted = plus(Q.weighted, -1)
+        defer('HDEL', K.data, '*' .. limiter.group)
+      elseif weighted ~= limiter.weighted then
+        if not limiter.weighted then Q.weighted = plus(Q.weighted, 1) end
+        defer('HSET', K.data, '*' .. limiter.group, weighted)
+      end
+      limiter.weighted, r.weight, r.served, r.place = weighted, nil, nil, nil
+    end
+    local packed = (weight or next(r)) and cmsgpack.pack(r)
     if packed and packed ~= limiter.packed then defer('HSET', K.groups, limiter.group, packed) end
     if r.pending and r.pending ~= limiter.listed_pending then
       defer('ZADD', K.backlog, digits(-r.pending), limiter.group)
@@ -312,7 +341,9 @@ function save_limiters()  -- Lazy
   end
   for _, limiter in ipairs(limiter_list) do
     local r = limiter.r
-    if limiter.packed and not next(r) then defer('HDEL', K.groups, limiter.group) end
+    if limiter.packed and not (limiter.weighted or next(r)) then
+      defer('HDEL', K.groups, limiter.group)
+    end
     if limiter.listed_pending and not r.pending then defer('ZREM', K.backlog, limiter.group) end
   end
 end

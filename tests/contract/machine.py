@@ -503,6 +503,13 @@ class ModelAgainstServer(RuleBasedStateMachine):
             changes.pop("ordered", None)
         self.both(queue, model.Limit(scope, changes, group))
 
+    @rule(queue=queues, group=groups, weight=st.sampled_from([None, 1, 2, 3, 1000]), jobs=picks)
+    def weigh_and_start(self, queue, group, weight, jobs):
+        self.both(queue, model.Limit(Scope.GROUP, {"weight": weight}, group))
+        self.enqueue(queue, [(Options(group=each), [b"new"] * 4) for each in (group, "light")])
+        for _ in range(jobs % 6):
+            self.exchange(queue, model.Exchange(want=1, lease=SECOND))
+
     @rule(
         queue=queues,
         scope=st.sampled_from([Scope.QUEUE, Scope.GROUP, Scope.GROUP]),
@@ -826,7 +833,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
     def empty(self, queue):
         self.both(queue, model.SaveSchedules(drop=list("xyz")))
         for group in GROUPS:
-            self.both(queue, model.Limit(Scope.GROUP, NO_LIMITS, group))
+            self.both(queue, model.Limit(Scope.GROUP, NO_LIMITS | {"weight": None}, group))
         for state in State:
             self.both(queue, model.Purge(state))
         self.both(queue, model.Exchange(promote=True))

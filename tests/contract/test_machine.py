@@ -72,6 +72,8 @@ def test_the_server_agrees_with_the_model_on_many_groups(pair, seed):
         runs = [(each, [b"x" * draw.choice(sizes)] * draw.choice([1, 2, 9])) for each in options]
         pair.both("a", model.Enqueue(runs))
     pair.both("a", model.Limit(model.Scope.GROUP, {"concurrency": 1}, "g1"))
+    for n in range(1, 9):
+        pair.both("a", model.Limit(model.Scope.GROUP, {"weight": n * n}, f"g{n}"))
     assert len(pair.both("a", model.Sizes())["pending"][1]) == SAMPLED_JOBS
     jobs = []
     for turn in range(25):

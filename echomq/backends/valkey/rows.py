@@ -122,7 +122,7 @@ def _read_runs(flat: list[Any]) -> tuple[RunStart, ...]:
 
 def read_limiter(packed: bytes | None) -> LimiterState:
     record = dict(msgpack.unpackb(packed)) if packed else {}
-    for internal in ("top", "timer", "turn", "rank"):
+    for internal in ("top", "timer", "turn", "rank", "place"):
         record.pop(internal, None)
     log, rate = record.pop("spent", ()), record.pop("rate", None)
     spent = tuple(zip(log[::2], log[1::2], strict=True))
