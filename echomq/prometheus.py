@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
+from urllib.parse import parse_qs
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import REGISTRY, CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from echomq import inspection
-from echomq.errors import StoreError
+from echomq.errors import InvalidInput, StoreError
 from echomq.inspection import OutboxInfo, QueueMemory, QueueSummary, TaskSummary
 from echomq.inspection.memory import PARTS
 from echomq.queue import Bus
@@ -27,6 +30,8 @@ _ESTIMATE_FOR = timedelta(minutes=1)
 
 _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "oldest_pending_seconds": ("Age of the oldest pending job.", lambda q: q.oldest_age or 0),
+    "startable_jobs": ("Jobs that could start now.", lambda q: q.demand.startable),
+    "demand_slots": ("Worker slots that the queue could use now.", lambda q: q.demand.slots),
     "workers": ("Workers that serve the queue.", lambda q: q.workers),
     "late_workers": ("Workers that have missed a heartbeat.", lambda q: q.status.late_workers),
     "lost_workers": ("Workers lost in the last hour.", lambda q: q.status.lost_workers),
@@ -150,6 +155,36 @@ def _task_times(queues: dict[str, list[TaskSummary]]) -> Iterator[Metric]:
                 if (seconds := getattr(task.recent, f"{phase}_p{n}")) is not None:
                     family.add_metric([queue, task.name, str(n / 100)], seconds)
         yield family
+
+
+def with_demand(metrics: WSGIApplication, bus: Bus, queues: Sequence[str] = ()) -> WSGIApplication:
+    """Add `/demand?queue=NAME` to a WSGI app. It gives JSON, summed over the queues named."""
+
+    def read(query: str) -> dict[str, object]:
+        given = parse_qs(query, keep_blank_values=True)
+        if unknown := given.keys() - {"queue"}:
+            raise InvalidInput(f"the only parameter is queue, not {min(unknown)!r}")
+        names = dict.fromkeys(given.get("queue") or queues or bus.queue_names())
+        if queues and (others := names.keys() - queues):
+            raise InvalidInput(f"this exporter does not serve the queue {min(others)!r}")
+        found = {name: vars(inspection.demand(bus.queue(name))) for name in names}
+        fields = "slots", "startable", "running"
+        return {**{f: sum(each[f] for each in found.values()) for f in fields}, "queues": found}
+
+    def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] != "/demand":
+            return metrics(environ, start_response)
+        try:
+            status, body = "200 OK", read(environ.get("QUERY_STRING", ""))
+        except InvalidInput as error:
+            status, body = "400 Bad Request", {"error": str(error)}
+        except StoreError as error:  # A zero would have the workers taken away.
+            logger.warning("cannot read the demand: %s", error)
+            status, body = "503 Service Unavailable", {"error": "the server cannot be read"}
+        start_response(status, [("Content-Type", "application/json")])
+        return [json.dumps(body).encode()]
+
+    return serve
 
 
 def instrument(

@@ -65,14 +65,14 @@ def dashboard(url: str | None, app: str | None, **options: Any) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=9808, help="0 takes a free one.")
 @click.option("--once", is_flag=True, help="Print the metrics and exit.")
 def metrics(session: Session, queues: tuple[str, ...], host: str, port: int, once: bool) -> None:
-    """Serve the queues' metrics to Prometheus."""
+    """Serve the queues' metrics to Prometheus and autoscalers."""
     try:
         from prometheus_client import CollectorRegistry, generate_latest, start_http_server
     except ModuleNotFoundError:
         raise Failure('this needs an extra: pip install ".[prometheus]", from a clone') from None
     from prometheus_client.multiprocess import MultiProcessCollector
 
-    from echomq.prometheus import QueueCollector
+    from echomq.prometheus import QueueCollector, with_demand
 
     registry = CollectorRegistry()
     registry.register(QueueCollector(session.bus, queues))
@@ -90,6 +90,7 @@ def metrics(session: Session, queues: tuple[str, ...], host: str, port: int, onc
         server, thread = start_http_server(port, host, registry)
     except OSError as error:
         raise Failure(f"cannot listen on {host}:{port}: {error}", Exit.BAD_INPUT) from None
+    server.set_app(with_demand(server.get_app(), session.bus, queues))  # type: ignore[arg-type]
     url = f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
     with _until_stopped():
         session.say({"url": url}, f"Serving {url}")

@@ -9,6 +9,7 @@ escaping it is the job of whatever shows it.
 # ruff: noqa: F403
 from echomq.inspection.actions import *
 from echomq.inspection.dead import *
+from echomq.inspection.demand import *
 from echomq.inspection.detail import *
 from echomq.inspection.enqueue import *
 from echomq.inspection.flows import *

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from echomq import model
+from echomq.inspection.demand import Demand, demand
 from echomq.inspection.limits import DeadLimit, Limits
 from echomq.inspection.rates import Rates, last_minute, net_totals
 from echomq.model import State
@@ -33,6 +34,7 @@ class QueueSummary:
     started_waited_total: float  # Seconds that those had been pending.
     suspended_total: int  # Runs that neither completed nor failed, as with a snooze or a wait.
     oldest_age: float | None  # For how long the oldest pending job has been pending.
+    demand: Demand
     recent: Rates | None  # Over the last minute. None if no worker has ever served it.
     limits: Limits
     group_limits: Limits  # The default for each group.
@@ -63,6 +65,7 @@ def summary(queue: Queue) -> QueueSummary:
         started_waited_total=net.waited / 1000,
         suspended_total=stats.suspended,
         oldest_age=max(now - oldest, 0) / SECOND if oldest else None,
+        demand=demand(queue),
         recent=last_minute(queue, stats),
         limits=Limits.of(stats.own, stats.own, now),
         group_limits=Limits.of(stats.defaults, stats.defaults, now),

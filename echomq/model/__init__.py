@@ -57,12 +57,14 @@ Files
   streams        A job's chunks and log   persistent/   Immutable collections
   history        Samples of the totals    receipts      Writes that apply once
   schedule_logs  Schedules' latest runs   status        Lost workers, stopped groups
+  candidates     What could start, for autoscaling
   tags, search   Finding jobs             runs          Each run's start, worker, end
 """
 
 # Each module's `__all__` says what it adds.
 # ruff: noqa: F403
 from echomq.model.admission import *
+from echomq.model.candidates import *
 from echomq.model.exchange import *
 from echomq.model.flows import *
 from echomq.model.functions import *

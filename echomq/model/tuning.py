@@ -64,6 +64,9 @@ HANDLERS_FOR = 7 * 86_400 * SECOND  # How long an app's handlers outlast it on a
 MAX_VERSIONS = 32  # For each app.
 SAMPLE_EVERY = 10 * SECOND
 MAX_SAMPLES = 2200  # Six hours, and the longest step of a chart.
+SAMPLED = 128  # How many entries of each index are read to count the jobs that could start,
+COST_READS = 1024  # and about how many pending jobs, for their costs.
+SOON = 60 * SECOND  # A worker is needed this long before time brings work.
 OLDEST_READS = 256  # About how many rows each part of the search for the oldest job reads.
 
 FORGOTTEN_FOR = 10 * SECOND  # Forgotten receipts stay this long, unless there are too many.

@@ -1,3 +1,5 @@
+import contextlib
+import http.client
 import json
 import re
 import socket
@@ -113,6 +115,35 @@ def test_metrics_are_served_on_loopback_until_it_is_told_to_stop(cli, queue):
     assert process.wait(30) == 0
     assert sample in cli("metrics --once").stdout
     assert {"name": "echomq_up", "value": 1} in cli.json("metrics --once")
+
+
+def test_the_exporter_tells_an_autoscaler_the_demand_and_never_a_false_zero(cli, own_server):
+    def get(query):
+        with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+            connection.request("GET", f"/demand{query}")
+            reply = connection.getresponse()
+            return reply.status, json.load(reply)
+
+    url = f"{own_server.url}?timeout=1"
+    with connect(url) as bus:
+        bus.queue("a").limit(rate="1/h")
+        for name in "ab":
+            bus.queue(name).enqueue_many([b""] * 50)
+        bus.queue("b").claim()
+    line = "metrics --port 0 --json -q a -q b -q unused"
+    process = cli.start(line, {"ECHOMQ_URL": url}, stdout=subprocess.PIPE)
+    address = json.loads(process.stdout.readline())["url"].split("/")[2]
+    status, found = get("")
+    assert (status, found["slots"], found["startable"], found["running"]) == (200, 51, 50, 1)
+    assert get("?queue=a&queue=a&queue=unused")[1]["slots"] == 1
+    assert get("?queue=c") == (400, {"error": "this exporter does not serve the queue 'c'"})
+    assert get("?queues=a") == (400, {"error": "the only parameter is queue, not 'queues'"})
+    assert 'echomq_startable_jobs{queue="b"} 49.0' in cli("metrics --once --url", url).stdout
+    assert 'echomq_demand_slots{queue="b"} 50.0' in cli("metrics --once --url", url).stdout
+    assert "a: 1 job could start now" in cli("stats --url", url).stdout
+    assert cli.json("stats --url", url)[0]["demand"] == found["queues"]["a"]
+    own_server.kill()
+    assert get("")[0] == 503
 
 
 def test_metrics_include_the_histograms_of_a_workers_child_processes(cli, tmp_path):

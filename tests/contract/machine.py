@@ -781,6 +781,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
                 self.both(queue, model.List(name, 0, 256))
             self.both(queue, model.Groups(GROUPS))
             self.both(queue, model.Status())
+            self.both(queue, model.Candidates())
             if state.schedules:
                 self.both(queue, model.ScheduleLogs(list("xyz")))
             stored = sum(not job.has_lapsed(self.now) for job in state.rows.values())

@@ -80,6 +80,8 @@ def test_the_server_agrees_with_the_model_on_many_groups(pair, seed):
         pair.pass_time(SECOND // 4)
         if turn in (0, 3, 8, 12):
             pair.both("a", model.Limit(model.Scope.GROUPS, {"ordered": turn in (0, 8)}))
+        if turn % 4 == 0:
+            pair.both("a", model.Candidates())
         done = [(job.id, job.attempts, b"") for job in jobs]
         want, prefetch = draw.choice([1, 100, 256]), draw.choice([0, 60, 200])
         jobs = pair.both("a", model.Exchange(done, (), True, 0, want, prefetch, 99 * SECOND)).jobs

@@ -424,6 +424,7 @@ COMMANDS: dict[type, Entry] = {
     model.Append: Entry("append", lambda value, *_: [*map(_verdict, value)], _append),
     model.Apps: Entry("apps", _apps, reads_only=True),
     model.Cancel: Entry("cancel", _verdicts, _with_states),
+    model.Candidates: Entry("candidates", status.candidates, reads_only=True),
     model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
     model.Commit: Entry("commit", _verdicts, _commit),
     model.Counts: Entry("counts", request=_with_state, reads_only=True),

@@ -7,9 +7,10 @@ from typing import Any
 import msgpack
 
 from echomq import model
-from echomq.backends.valkey.rows import STATES
+from echomq.backends.valkey.rows import STATES, read_limiter
 from echomq.model.schedule_logs import MISSED, SKIPPED
 from echomq.model.status import live_and_lost
+from echomq.model.tuning import SAMPLED
 
 _OUTCOMES = {b"": "", b"k": SKIPPED, b"m": MISSED} | {k: s.value for k, s in STATES.items()}
 
@@ -51,3 +52,26 @@ def schedule_logs(value: Any, *_: Any) -> Any:
 
 def receipt(value: Any, *_: Any) -> model.Receipt | None:
     return model.Receipt(value[0].decode(), model.Admission(value[1].decode())) if value else None
+
+
+def candidates(value: Any, *_: Any) -> model.CandidateJobs:
+    def job(rank: int, id: bytes, cost: int) -> model.Candidate:
+        return model.Candidate(rank, id.decode(), cost)
+
+    now, own, defaults, running, listed, ready, *flags = value
+    groups = [
+        model.CandidateGroup(
+            name.decode(),
+            read_limiter(packed),
+            pending,
+            [job(*each) for each in first],
+            max(population / SAMPLED, 1),
+        )
+        for name, packed, pending, first, population in listed
+    ]
+    due = [
+        model.DueJob(job(*each), group.decode(), was_active, max(population / SAMPLED, 1))
+        for each, group, was_active, population in ready
+    ]
+    limiters = read_limiter(own), read_limiter(defaults)
+    return model.CandidateJobs._make((now, *limiters, running, groups, due, *flags))

@@ -25,7 +25,7 @@ from echomq.inspection import (
 from echomq.inspection.doctor import outbox_findings
 from echomq.inspection.memory import PARTS
 from echomq.model import State
-from echomq.wording import size
+from echomq.wording import many, size
 
 _LONG_WAIT = 60
 _QUEUES = (
@@ -42,9 +42,19 @@ def stats(
     limited = [text(f"{q.name}: {_limits(q)}", "dim") for q in queues if _limits(q)]
     rows = Table(_QUEUES, ([*_queue(queue, ()), None] for queue in queues))
     memory = _memory([queue.name for queue in queues], servers)
-    lines = limited + [text(f"outbox {each.name}: {each}") for each in outboxes]
+    lines = limited + [text(_startable(q), "dim") for q in queues if _is_startable_notable(q)]
+    lines += [text(f"outbox {each.name}: {each}") for each in outboxes]
     notes = problems(queues, ()) + [f for each in outboxes for f in outbox_findings(each)]
     return stack(rows, Group(*lines) if lines else None, memory, notes_of(notes))
+
+
+def _is_startable_notable(queue: QueueSummary) -> bool:
+    return queue.demand.startable != queue.counts[State.PENDING]
+
+
+def _startable(queue: QueueSummary) -> str:
+    about = "about " * queue.demand.is_estimate
+    return f"{queue.name}: {about}{many(queue.demand.startable, 'job')} could start now"
 
 
 def _memory(names: Sequence[str], servers: Sequence[ServerMemory]) -> RenderableType:
