@@ -118,7 +118,7 @@ def _group(q: Draft, name: str, weight: float, reads: int) -> CandidateGroup:
     else:
         jobs = [limits.next_of(q, name, state, ordered=True)]
     first = [*map(_candidate, jobs)]
-    return CandidateGroup(name, state._replace(turn=0, rank=0), pending, first, weight)
+    return CandidateGroup(name, state._replace(turn=0, rank=0, place=0), pending, first, weight)
 
 
 def _turn_of(q: Draft, name: str) -> int:
