@@ -9,6 +9,7 @@ from pathlib import Path
 
 CACHE = Path(__file__).resolve().parent.parent / ".cache"
 
+_PROGRAMS = ("prometheus", "tini")  # Each is one package, and needs only the C library.
 _LIBRARIES = ("libjemalloc2", "liblzf1", "libatomic1")
 # What PostgreSQL's package asks for and the tests can do without: a JIT compiler, Perl, other
 # programs, and the C library, which the machine has.
@@ -27,7 +28,7 @@ class UnpackFailed(RuntimeError):
 
 
 def bin_folder(flavor: str, newest: bool = False) -> Path:
-    """Tell where `unpack` puts the programs of "valkey", "redis" or "postgresql"."""
+    """Tell where `unpack` puts the programs of a server, or of one of `_PROGRAMS`."""
     return CACHE / f"{'newest-' if newest else ''}{flavor}-{platform.machine()}" / "bin"
 
 
@@ -47,7 +48,10 @@ def unpack(flavor: str, newest: bool = False) -> None:
             root = work / "root"
             for package in _download(work, flavor, newest):
                 _run("dpkg", "-x", str(package), str(root))
-            _write_launchers(root, flavor)
+            if flavor in _PROGRAMS:
+                (root / "bin").symlink_to("usr/bin")
+            else:
+                _write_launchers(root, flavor)
             root.rename(target)  # In one step, so an interrupted run leaves no half of a server.
 
 
@@ -78,6 +82,8 @@ def _download(work: Path, flavor: str, newest: bool) -> list[Path]:
         names = re.findall(r"^Inst (\S+)", needed, re.MULTILINE)
         wanted = [name for name in names if not _NOT_FOR_POSTGRESQL.match(name)]
         _run(*apt_get, install[0], "download", *wanted, cwd=work)
+    elif flavor in _PROGRAMS:
+        _run(*apt_get, "download", flavor, cwd=work)
     elif newest:
         _run(*apt_get, *install, "--download-only", "--yes", f"{flavor}-server")
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ import click
 from echomq.tasks.app import App, load_app
 
 _COUNT = click.IntRange(min=1)
+_FOLDER = click.Path(resolve_path=True, path_type=Path)
 _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False)
 
 
@@ -27,6 +29,7 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error", "critical"], case_s
 @click.option("--max-jobs", type=_COUNT, help="Start a fresh process after this many jobs.")
 @click.option("--max-memory", type=_COUNT, metavar="MIB", help="The same, past this much memory.")
 @click.option("--max-jobs-per-child", type=_COUNT, help="Replace a job process after this many.")
+@click.option("--health-dir", type=_FOLDER, help="Touch `live` and `ready` here, for probes.")
 @click.option("--log-level", type=_LEVELS, help="By default the app's own, else info.")
 @click.option("--log-json", "--json", is_flag=True, help="Log one JSON object a line.")
 @click.option("--url", help="Use this server, not the app's own.")
@@ -42,7 +45,6 @@ def launch(load: Callable[[], App], max_memory: int | None, **options: Any) -> N
     require_unix("a worker")
     from echomq.worker.launch import Launch
 
-    own = {
-        name: options.pop(name) for name in ("url", "processes", "burst", "log_level", "log_json")
-    }
+    names = "url", "processes", "burst", "log_level", "log_json", "health_dir"
+    own = {name: options.pop(name) for name in names}
     sys.exit(Launch(load, {**options, "max_memory": max_memory and max_memory << 20}, **own).run())

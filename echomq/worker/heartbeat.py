@@ -178,16 +178,20 @@ def longest_running(running: Iterable[Run], now: float) -> list[tuple[str, str, 
     ]
 
 
+def silence(queues: Sequence[ServedQueue], now: float, began: float) -> float:
+    """For how long no claim has got through, but for outages and an idle queue's wait to poll."""
+    heard_at = max(began, *(max(q.fetched_at, q.poll_at - 1, q.unreachable_at) for q in queues))
+    return max(now - heard_at, 0)
+
+
 def claim_health(queues: Sequence[ServedQueue], now: float, began: float) -> dict[str, object]:
-    """Whether claims get through. Time for which a server was out of reach does not count."""
+    """Whether claims get through."""
     errors = {}
     for queue in queues:
         # Between two fetches that failed, a heartbeat has got through.
         if error := queue.listing_error or next(iter(queue.fetch_errors[1:]), None):
             errors[queue.name] = validation.clipped(str(error), 200)
-    # Nor does the wait for an idle queue's next poll.
-    heard_at = max(began, *(max(q.fetched_at, q.poll_at - 1, q.unreachable_at) for q in queues))
     return {
-        "silent_for": max(now - heard_at, 0),
+        "silent_for": silence(queues, now, began),
         "unserved": dict([*errors.items()][:_MOST_REPORTED]),
     }

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -21,7 +22,7 @@ from echomq.backends.memory import Broker
 from echomq.errors import EchoMQError, InvalidInput
 from echomq.queue import headroom
 from echomq.tasks.app import App
-from echomq.worker import logs, signals, supervisor
+from echomq.worker import logs, probes, signals, supervisor
 from echomq.worker.environment import Environment
 from echomq.worker.lifecycle import CANNOT_START, Lifecycle, when_parent_dies
 from echomq.worker.logs import logger
@@ -43,6 +44,7 @@ class Launch:
     burst: bool = False
     log_level: str | None = None
     log_json: bool = False
+    health_dir: Path | None = None
     environment: Environment = field(default_factory=Environment.capture)
 
     def run(self) -> int:
@@ -89,7 +91,9 @@ class Launch:
                 lifecycle.start_thread("exit", self._exit_if_held_up, worker, lifecycle)
 
         host = Host(self.load, second_signal_hurries=not self.processes, on_stopped=exit_soon)
-        worker = Worker(app, **self.options, host=host)
+        if self.health_dir:
+            probes.prepare_folder(self.health_dir)
+        worker = Worker(app, **self.options, host=host._replace(health_dir=self.health_dir))
         return worker
 
     def _exit_if_held_up(self, worker: Worker, lifecycle: Lifecycle) -> None:

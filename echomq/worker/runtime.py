@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -23,13 +24,14 @@ from echomq.worker.executors.coroutines import Coroutines
 from echomq.worker.executors.processes import Isolation, Launcher, Processes
 from echomq.worker.executors.threads import Threads
 from echomq.worker.fetcher import Fetcher, Shared
-from echomq.worker.heartbeat import Heartbeat, claim_health, longest_running
+from echomq.worker.heartbeat import Heartbeat, claim_health, longest_running, silence
 from echomq.worker.job_logs import watch_records
 from echomq.worker.leases import renew_leases
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
 from echomq.worker.outbox import OutboxRelay
 from echomq.worker.prefetch import Prefetch
+from echomq.worker.probes import TOUCH_EVERY, touch_files
 from echomq.worker.run import Run, ServedQueue
 from echomq.worker.scheduler import Backlog, Relay
 from echomq.worker.slots import Slots
@@ -49,6 +51,7 @@ class Host(NamedTuple):
     second_signal_hurries: bool = True
     observer: Callable[[Run], None] | None = None  # It is shown each outcome.
     on_stopped: Callable[[Lifecycle], None] | None = None  # Before the shutdown hooks.
+    health_dir: Path | None = None  # For the files that probes read.
 
 
 class Settings(NamedTuple):
@@ -170,14 +173,25 @@ class Runtime:
                 if not has_warned:
                     logger.warning("waiting for the server: %s", errors[0])
                 has_warned = True
+            self._touch_health_files()
             self._lifecycle.changed.block(0.02)
 
     def _wait_for_a_stop(self) -> None:
         limit = self._settings.max_memory
+        every = 0.2 if limit else TOUCH_EVERY if self._host.health_dir else None
         while not self._lifecycle.is_stopping:
-            self._lifecycle.changed.block(0.2 if limit else None)
+            self._touch_health_files()
+            self._lifecycle.changed.block(every)
             if limit and self.slots.finished and (used := self._memory()) > limit:
                 self._lifecycle.retire(f"it uses {used >> 20:,} MiB of memory")
+
+    def _touch_health_files(self) -> None:
+        now, slots = time.monotonic(), self.slots
+        is_stuck = self.coroutines.is_blocked(now) or len(slots.stuck) >= slots.concurrency
+        if self._host.health_dir and not is_stuck:
+            touch_files(
+                self._host.health_dir, self._queues, silence(self._queues, now, self._began)
+            )
 
     def _stop_if_done(self) -> None:
         """On a fetcher's thread, after each turn."""

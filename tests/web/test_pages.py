@@ -16,6 +16,14 @@ def listed(page):
     return re.findall(r"JOB\w{11}", page.text)
 
 
+def test_a_queues_page_says_how_many_jobs_could_start(browser, queue):
+    queue.limit(concurrency=3)
+    queue.enqueue_many([b""] * 50)
+    queue.claim()
+    text = browser.open("/queue?queue=default").text
+    assert re.search(r"Could start now\s*2 jobs\s*Could use\s*3 worker slots", text)
+
+
 def test_an_empty_server_says_what_would_be_there_and_stays_empty(browser, app):
     titles = ["queues yet", "pending jobs", "dead jobs", "group has", "schedules", "workers"]
     for path, title in zip(SECTIONS, titles, strict=True):
