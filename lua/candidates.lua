@@ -9,7 +9,7 @@ local function sample(key, first, count)
   if count <= SAMPLED then return range_of(key, first, count), 0 end
   local members = {}
   for n = 0, SAMPLED - 1 do
-    local offset = math.floor((n * count + n * SCATTER % count) / SAMPLED)
+    local offset = math.floor((n * count + (math.floor(count / 2) + n * SCATTER) % count) / SAMPLED)
     members[n + 1] = range_of(key, first + offset, 1)[1]
   end
   return members, count

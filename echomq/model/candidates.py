@@ -57,7 +57,8 @@ def _sample(index: SortedSet[Any], first: int, count: int) -> tuple[list[str], f
     """The names of `count` entries from `first` on, or one from each equal part, and a weight."""
     offsets = [*range(min(count, SAMPLED))]
     if count > SAMPLED:
-        offsets = [(n * count + n * SCATTER % count) // SAMPLED for n in offsets]
+        # The first is from the middle of its part, as the longest backlogs differ the most.
+        offsets = [(n * count + (count // 2 + n * SCATTER) % count) // SAMPLED for n in offsets]
     return [index.at(first + offset)[-1] for offset in offsets], max(count / SAMPLED, 1)
 
 

@@ -20,7 +20,7 @@ def test_a_queues_page_says_how_many_jobs_could_start(browser, queue):
     queue.limit(concurrency=3)
     queue.enqueue_many([b""] * 50)
     queue.claim()
-    text = browser.open("/queue?queue=default").text
+    text = browser.open("/?queue=default").text
     assert re.search(r"Could start now\s*2 jobs\s*Could use\s*3 worker slots", text)
 
 
