@@ -11,6 +11,7 @@ from echomq.backends.memory import Broker
 from echomq.errors import *
 from echomq.model import Admission, Job, Receipt, State
 from echomq.queue import Bus, Counts, Group, Queue, Reason, connect
+from echomq.queue.limiters import Limiter, LimiterStatus, Permit
 from echomq.tasks.app import App
 from echomq.tasks.call import Call
 from echomq.tasks.context import Context, Stop, current
@@ -52,6 +53,9 @@ __all__ = [
     "JobFailed",
     "JobTimeout",
     "LeaseLost",
+    "Limiter",
+    "LimiterStatus",
+    "LimiterTimeout",
     "LogEntry",
     "Misconfigured",
     "NotWritten",
@@ -59,6 +63,7 @@ __all__ = [
     "OutcomeUnknown",
     "Outgoing",
     "PartialEnqueue",
+    "Permit",
     "Queue",
     "Reason",
     "Receipt",

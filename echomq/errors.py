@@ -117,5 +117,9 @@ class SignalTimeout(EchoMQError, TimeoutError):
     """The signal that a job waited for did not come in time."""
 
 
+class LimiterTimeout(EchoMQError, TimeoutError):
+    """A limiter had no room in time, and nothing was taken from it."""
+
+
 class JobTimeout(EchoMQError, TimeoutError):
     """An attempt ran past its task's timeout."""

@@ -2,16 +2,16 @@
 -- Settle, do the upkeep, and claim.
 -- Fields: the completions' ids, tokens and results; nacks; whether to promote; the time
 --   to reap by; want; prefetch; lease; lag; whether to give waits; the settled jobs' tasks; the
---   worker's key.
+--   worker's key; the limiters' answer.
 -- Reply: the status, which is most of the model's `Exchanged`, and the claimed jobs' joined ids
 --   and waits. Their rows are attached.
 -- Uses: claiming, clock, dead, faults, leases, lifecycle, limits, links, request, schedules
 -- Uses: store, tuning, upkeep
 
 -- Whether there is work now, and the next time that brings some.
-local function next_work(opens, tick)
+local function next_work(batch, tick)
   local more, soonest = false, tick > now and tick or FOREVER
-  local times = {earliest(K.scheduled), earliest(K.timers), is_open() and opens or nil}
+  local times = {earliest(K.scheduled), earliest(K.timers), is_open(batch) and batch.opens or nil}
   if Q.dead then times[#times + 1] = dead_trim_time() end
   for _, time in ipairs(times) do
     if time <= now then more = true elseif time < soonest then soonest = time end
@@ -21,7 +21,7 @@ end
 
 local function exchange()
   local ids, tokens, results, nacks, promoting, reap_by, want, prefetch, lease, lag, timed,
-    tasks, worker = fields()
+    tasks, worker, answer = fields()
   note_time()
   local refused = settle(ids, tokens, results, nacks, tasks, worker)
   probe(K.scheduled, K.turns, FAN_OUTS, K.outbox, K.ticks, K.cancelled)
@@ -47,14 +47,14 @@ local function exchange()
   -- Nothing starts while upkeep is behind: it may hide an expired job, or an urgent one.
   local is_behind = promoted == BATCH or reaped == BATCH
   local overdue = is_behind or earliest(K.timers) <= now
-  local batch = claim(overdue and 0 or want, overdue and 0 or prefetch, lease, lag, timed)
+  local batch = claim(overdue and 0 or want, overdue and 0 or prefetch, lease, lag, timed, answer)
 
   local tick = Q.shifting and FOREVER or earliest(K.ticks)
-  local more, soonest = next_work(batch.opens, tick)
+  local more, soonest = next_work(batch, tick)
   more = more or trim_due or is_behind or Q.sweep ~= nil or Q.shifting ~= nil
   local status = {
     now, refused, batch.costly, promoted, reaped, has_leases, reap_due, trim_due, more, soonest,
-    has_messages(), tick <= now, budget_due, missing,
+    has_messages(), tick <= now, budget_due, missing, batch.wanted or false,
   }
   save_all()
   -- A worker that got all it wanted may be too busy for the next deadline: tell another.

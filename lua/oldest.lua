@@ -53,10 +53,10 @@ end
 
 local function search_group(group)
   local key = group_key(group)
-  local from = '[' .. key
+  local from, to = '[' .. key, '(' .. key .. '\255\255'
   budget = budget - VISIT
   while budget > 0 do
-    local members = call('ZRANGEBYLEX', K.grouped, from, '(' .. key .. '\255', 'LIMIT', '0', '4')
+    local members = call('ZRANGEBYLEX', K.grouped, from, to, 'LIMIT', '0', '4')
     look_at(members)
     local last = members[4]
     if not last then return end
@@ -90,6 +90,8 @@ return reading(function()
     look_at(ids_in(PENDING, 0, OLDEST_READS))
   else
     search_ungrouped()
+    budget = OLDEST_READS
+    if Q.subqueues then search_group('') end
     search_groups()
   end
   return oldest % FOREVER

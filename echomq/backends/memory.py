@@ -63,7 +63,7 @@ class Broker(Backend):
     ) -> R:
         kind: type = type(command)
         if kind is Queues:
-            return cast(R, {name: state.number for name, state in dict(self._states).items()})
+            return cast(R, {name: s.number for name, s in dict(self._states).items() if s.number})
         if kind is Outcomes:
             return cast(R, cast(Outcomes, command).of(list(self._states.values())))
         entry = COMMANDS.get(kind, _WRITE)
@@ -73,7 +73,7 @@ class Broker(Backend):
         with threads.lock:
             state = self._states.get(queue) or self._blank(queue, entry.creates_queue)
             q, reply = transact(state, command, self._now())
-            if state.number:
+            if state.number or queue == model.LIMITERS:
                 self._states[queue] = q.freeze()
             for listener in [*threads.listeners]:
                 for id in q.changed:

@@ -41,6 +41,7 @@ Invariants, which tests/model/invariants.py checks
   8. Faults, records, tags and entries go with their job, and a shared text with its last user.
      `kept` weighs the outcomes that no dependant needs.
   9. Apps that own the same schedule or limit agree on its value.
+ 10. A subqueue is on one list, and something will wake it: a timer, or its group's next review.
 
 Files
   job, state     The data                 lifecycle     The steps of every transition
@@ -59,6 +60,8 @@ Files
   schedule_logs  Schedules' latest runs   status        Lost workers, stopped groups
   candidates     What could start, for autoscaling
   tags, search   Finding jobs             runs          Each run's start, worker, end
+  shared_limits  Named limiters           wait_lists    Jobs that need them
+  taking         Taking from those        permits       Claiming those jobs
 """
 
 # Each module's `__all__` says what it adds.
@@ -76,14 +79,18 @@ from echomq.model.leases import *
 from echomq.model.limits import *
 from echomq.model.notices import *
 from echomq.model.outcomes import *
+from echomq.model.permits import *
 from echomq.model.queries import *
 from echomq.model.receipts import *
 from echomq.model.runs import *
 from echomq.model.schedule_logs import *
 from echomq.model.schedules import *
 from echomq.model.search import *
+from echomq.model.shared_limits import *
 from echomq.model.state import *
 from echomq.model.status import *
 from echomq.model.streams import *
+from echomq.model.taking import *
 from echomq.model.task_counts import *
+from echomq.model.wait_lists import *
 from echomq.model.workers import *

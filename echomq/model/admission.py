@@ -27,6 +27,8 @@ class Options(NamedTuple):
     id: str | None = None
     depth: int = 0
     tags: Tags = ()
+    needs: str = ""
+    costs: str = ""
 
     @property
     def is_plain(self) -> bool:
@@ -116,6 +118,8 @@ def create(q: Draft, id: str, options: Options, payload: bytes) -> Job:
         cost=options.cost,
         expires=expires,
         depth=options.depth,
+        needs=options.needs,
+        costs=options.costs,
     )
     return set_tags(q, job, options.tags)
 
@@ -155,7 +159,8 @@ def admit(
         if not (options.debounce and job and job.latest):
             return owner, Admission.DUPLICATE
         job = set_tags(q, leave(q, job), options.tags)
-        ready(q, job._replace(payload=payload), min(due, job.latest))
+        job = job._replace(payload=payload, needs=options.needs, costs=options.costs)
+        ready(q, job, min(due, job.latest))
         return owner, Admission.REPLACED
     job = create(q, options.id or unused_id(q, wanted), options, payload)
     if key is not None and options.throttle:

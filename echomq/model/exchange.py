@@ -6,13 +6,15 @@ Upkeep is what time alone calls for. It needs no process of its own.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from echomq.model import claiming, clock, dead, leases, limits, links, outcomes, schedules
+from echomq.model import claiming, clock, dead, leases, limits, links, outcomes, permits, schedules
 from echomq.model.job import FOREVER, SECOND, Job, LinkEvent, State, Verdict
 from echomq.model.leases import Completion, Nack
 from echomq.model.lifecycle import enter, finish, leave, ready
+from echomq.model.permits import Answer, Permit
 from echomq.model.state import Draft
 from echomq.model.status import lose_worker
 from echomq.model.tuning import BATCH
+from echomq.model.wait_lists import reopen
 
 __all__ = ["Exchange", "Exchanged"]
 
@@ -33,6 +35,7 @@ class Exchanged(NamedTuple):
     schedule_due: bool  # A schedule is due.
     budget_due: bool  # Its outcomes have grown, so the queues' shares need working out again.
     missing: list[str]  # Ids whose rows someone deleted from the server by hand.
+    wanted: Sequence[Permit] = ()  # The next jobs need these, and room is kept for them.
 
 
 class Exchange(NamedTuple):
@@ -47,6 +50,7 @@ class Exchange(NamedTuple):
     timed: bool = False  # Fill in the jobs' `waited`.
     tasks: Sequence[str] = ()  # For each completion and nack, or for none: its task, or "".
     worker: int = 0  # The sender's `worker_key`.
+    answer: Answer | None = None  # Only a caller that can take permits gives one.
 
     def apply(self, q: Draft) -> Exchanged:
         clock.note_time(q)
@@ -71,9 +75,11 @@ class Exchange(NamedTuple):
         is_behind = BATCH in (promoted, reaped)
         overdue = is_behind or bool(q.timers.due(q.now, 1))
         want, prefetch = (0, 0) if overdue else (self.want, self.prefetch)
-        jobs, opens, costly = claiming.claim(q, want, prefetch, self.lease, self.lag)
+        batch = claiming.Batch(want, prefetch, self.lease, self.lag)
+        wanted = permits.claim(q, batch, self.answer)
+        jobs, opens = batch.jobs, batch.opens or limits.opens_at(q.own, q.own.rate)
 
-        is_open = claiming.is_open(q)
+        is_open = claiming.has_room(q) and (q.pending or q.turns or batch.has_throttled)
         tick = None if q.shifting else q.ticks.earliest()  # One that fired now would move twice.
         times = [q.scheduled.earliest(), q.timers.earliest(), opens if is_open else None]
         times.append(dead.trim_time(q))
@@ -86,7 +92,7 @@ class Exchange(NamedTuple):
             now=q.now,
             refused={n: verdict for n, verdict in enumerate(verdicts) if verdict is not Verdict.OK},
             jobs=jobs if self.timed else [job._replace(waited=0) for job in jobs],
-            costly=costly,
+            costly=batch.costly,
             promoted=promoted,
             reaped=reaped,
             has_leases=has_leases,
@@ -98,6 +104,7 @@ class Exchange(NamedTuple):
             schedule_due=tick is not None and tick <= q.now,
             budget_due=outcomes.has_grown(q),
             missing=[],
+            wanted=tuple(wanted),
         )
 
 
@@ -123,6 +130,8 @@ def fire_timers(q: Draft) -> None:
             ready(q, leave(q, q.rows[name]), q.now)
         elif kind == "g":
             limits.put_limiter(q, name, q.groups[name])
+        elif kind in "lm":
+            reopen(q, name)
         elif kind == "t":
             q.uniques = q.uniques.delete(name)
         elif kind == "f":

@@ -202,6 +202,8 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     lease_expired: bool = False  # It is active and nobody has reaped it; only in replies to reads.
     schedule: str | None = None  # The schedule that made it.
     tick: int = 0  # When that was due; 0 if it was run by hand.
+    needs: str = ""  # Its named limiters and their keys: see `wait_lists`.
+    costs: str = ""  # For each of those, with spaces between. Empty if all are 1.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
 
     def _replace(self, **changes: Any) -> Job:

@@ -51,6 +51,7 @@ class Nack(NamedTuple):
     tolerant: bool = False
     wake_on: int = 0  # For AWAIT and JOIN: the `Wake` events that also end the wait.
     also_awaiting: Sequence[str] = ()  # For AWAIT: the other records that it waits for.
+    needs: Sequence[str] = ()  # Its new `needs` and `costs`, if it lacked some of its task's.
     waited: int | None = None  # Only for a job that never started: its `waited` at the claim.
 
 
@@ -100,6 +101,8 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
     if job.cancelling:
         finish(q, job, State.CANCELLED)
         return verdict
+    if nack.needs:
+        job = job._replace(needs=nack.needs[0], costs=nack.needs[1])
     if has_started:
         job = job._replace(full=job.full + 1 if kind is NackKind.FULL else 0)
     if kind is NackKind.DEFER:

@@ -43,6 +43,8 @@ def leave(q: Draft, job: Job) -> Job:
     state = job.state
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).drop(job.id))
+    elif job.needs and limits.leave_subqueue(q, job):
+        pass
     elif job.group:
         limits.leave_group(q, job, job.group)
     else:
@@ -62,6 +64,8 @@ def enter(q: Draft, job: Job, state: State, at: int, score: int | None = None) -
     job = job._replace(state=state, at=at)
     if state is not State.PENDING:
         setattr(q, state, getattr(q, state).put(job.id, at if score is None else score))
+    elif job.needs and limits.join_subqueue(q, job):
+        pass
     elif job.group:
         limits.join_group(q, job, job.group)
     else:

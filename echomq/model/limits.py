@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from echomq.model import clock
-from echomq.model.job import Job
+from echomq.model import clock, wait_lists
+from echomq.model.job import FOREVER, Job
 from echomq.model.state import Draft, LimiterState, Rate
-from echomq.model.tuning import BATCH, RATE_BUCKETS, WINDOW_PER_LAG
+from echomq.model.tuning import BATCH, RATE_BUCKETS, WAKE_AGAIN, WINDOW_PER_LAG
 
 __all__ = ["Cap", "Limit", "Scope"]
 
@@ -21,6 +21,11 @@ def group_key(group: str) -> bytes:
     """The length comes first, so that no group's key is a prefix of another's."""
     name = group.encode()
     return len(name).to_bytes(2) + name
+
+
+def subqueue_key(group: str, needs: str) -> bytes:
+    """Its jobs come after the others of its group, as no rank starts with this byte."""
+    return b"%b\xff%b\t" % (group_key(group), needs.encode())
 
 
 def rules_of(limiter: LimiterState, defaults: LimiterState) -> LimiterState:
@@ -47,6 +52,10 @@ def fits_at(limiter: LimiterState, rate: Rate | None, cost: int) -> int:
 
 def unexpired(limiter: LimiterState, rate: Rate | None, now: int) -> tuple[tuple[int, int], ...]:
     return tuple(entry for entry in limiter.spent if entry[0] + rate[1] > now) if rate else ()
+
+
+def unspent(limiter: LimiterState, rate: Rate | None, now: int) -> int:
+    return rate[0] - sum(cost for _, cost in unexpired(limiter, rate, now)) if rate else FOREVER
 
 
 def spend(limiter: LimiterState, rate: Rate | None, cost: int, now: int, lag: int) -> LimiterState:
@@ -87,6 +96,36 @@ def leave_group(q: Draft, job: Job, group: str) -> None:
     put_limiter(q, group, limiter._replace(pending=limiter.pending - 1, holder_rank=rank, rest=0))
 
 
+def join_subqueue(q: Draft, job: Job) -> bool:
+    """For a job that needs limiters. False if it has to wait for its group's order first."""
+    limiter = q.groups.get(job.group or "", IDLE)
+    rules = rules_of(limiter, q.defaults) if job.group else IDLE
+    if rules.ordered and limiter.holder != job.id:
+        return False
+    q.grouped = q.grouped.add((subqueue_key(job.group or "", job.needs), -job.priority, job.id))
+    _count_throttled(q, job.group, 1)
+    wait_lists.join(q, job, rules.weight or 1)
+    return True
+
+
+def leave_subqueue(q: Draft, job: Job) -> bool:
+    """False if it was in none."""
+    size = len(q.grouped)
+    q.grouped = q.grouped.discard((subqueue_key(job.group or "", job.needs), -job.priority, job.id))
+    if len(q.grouped) == size:
+        return False
+    _count_throttled(q, job.group, -1)
+    wait_lists.leave(q, job)
+    return True
+
+
+def _count_throttled(q: Draft, group: str | None, change: int) -> None:
+    if group:
+        old = q.groups.get(group, IDLE)
+        new = old._replace(pending=old.pending + change, throttled=old.throttled + change, rest=0)
+        put_limiter(q, group, new)
+
+
 def count_active(q: Draft, group: str, change: int) -> None:
     limiter = q.groups.get(group, IDLE)
     put_limiter(q, group, limiter._replace(active=limiter.active + change))
@@ -105,13 +144,15 @@ def next_of(q: Draft, group: str, limiter: LimiterState, ordered: bool | None) -
     return q.rows[limiter.holder or next(q.group_order.iter_from((key, "")))[1]]
 
 
+def is_below_limit(limiter: LimiterState, rules: LimiterState) -> bool:
+    return not limiter.paused and limiter.active < (rules.concurrency or FOREVER)
+
+
 def has_slot(limiter: LimiterState, rules: LimiterState) -> bool:
-    """Whether only time can be keeping a group from starting a job."""
-    if not limiter.pending or limiter.paused:
-        return False
+    """Whether only time can be keeping a group from starting a job that is in no subqueue."""
     if rules.ordered and limiter.holder and limiter.holder_rank is None:
         return False
-    return rules.concurrency is None or limiter.active < rules.concurrency
+    return limiter.pending > limiter.throttled and is_below_limit(limiter, rules)
 
 
 def opens_at(limiter: LimiterState, rate: Rate | None) -> int:
@@ -152,6 +193,16 @@ def review(q: Draft, group: str, *, served: bool = False) -> None:
             limiter.held,
             limiter.spent[-1][0] + rules.rate[1] if rules.rate and limiter.spent else 0,
         )
+    if not limiter.throttled:
+        limiter = limiter._replace(has_sleepers=False)
+    elif limiter.has_sleepers and is_below_limit(limiter, rules):
+        timer = opens_at(limiter, rules.rate)
+        if not timer:
+            has_more = wait_lists.wake_some(q, wait_lists.FOR_GROUP + group)
+            limiter, timer = (
+                limiter._replace(has_sleepers=has_more),
+                has_more * (q.now + WAKE_AGAIN),
+            )
     q.timers = q.timers.put("g" + group, timer) if timer else q.timers.drop("g" + group)
     limiter = limiter._replace(turn=turn, rank=rank)
     q.groups = q.groups.delete(group) if limiter == IDLE else q.groups.set(group, limiter)
@@ -168,8 +219,9 @@ def sweep(q: Draft) -> None:
     for _ in range(BATCH):
         if q.sweep is None:
             return
-        after = next(q.grouped.iter_from((q.sweep, 2**31, "")), None)
-        q.sweep = None if after is None else after[0]
+        start = q.sweep + b"\xff\xff" if q.sweep else b"\0\1"  # After those with no group.
+        after = next(q.grouped.iter_from((start, 0, "")), None)
+        q.sweep = None if after is None else after[0][: 2 + int.from_bytes(after[0][:2])]
         if q.sweep is not None:
             group = q.sweep[2:].decode()
             put_limiter(q, group, q.groups[group]._replace(rest=0))

@@ -42,6 +42,7 @@ __all__ = [
 
 Reply = TypeVar("Reply", covariant=True)
 Rate = tuple[int, int]  # So much cost, in any window of this length.
+Log = tuple[tuple[int, int], ...]  # When, and what cost.
 
 SCHEDULE = "schedule "  # How the name of a declared item starts, unless it is a limit.
 
@@ -55,7 +56,7 @@ class LimiterState(NamedTuple):
     max_pending: int | None = None
     paused: bool = False
     held: int = 0  # Until when it may start no job.
-    spent: tuple[tuple[int, int], ...] = ()  # When, and what cost.
+    spent: Log = ()
     pending: int = 0
     active: int = 0
     holder: str | None = None  # The job that has an ordered group's order.
@@ -66,6 +67,8 @@ class LimiterState(NamedTuple):
     weight: int | None = None  # How many turns a group takes before it goes to the back.
     served: int = 0  # How many of those it has taken,
     place: int = 0  # and the `turn` that it keeps for the rest, even while it can start no job.
+    throttled: int = 0  # How many of its pending jobs are in subqueues.
+    has_sleepers: bool = False  # Some of those subqueues wait for it to have room.
 
     @property
     def has_limits(self) -> bool:
@@ -73,6 +76,74 @@ class LimiterState(NamedTuple):
 
 
 NO_LIMITS = (LimiterState(), LimiterState())  # The queue's, and each group's by default.
+
+
+class Subqueue(NamedTuple):
+    """The pending jobs with the same needs and group. `wait_lists` explains the words."""
+
+    place: str  # The list that it is on.
+    rank: int
+    turn: int
+    size: int
+
+
+class Shape(NamedTuple):
+    clock: int = 0  # The latest turn that was served.
+    size: int = 0  # How many subqueues it has.
+
+
+class Holder(NamedTuple):
+    """What a worker, or a `with` block, has of a named limiter."""
+
+    id: str
+    number: int
+    places: int
+    reserved: int
+    deadline: int
+
+
+class Waiter(NamedTuple):
+    """One that a named limiter has refused, and sets room aside for."""
+
+    queue: str
+    blocker: str
+    rank: int
+    ticket: int
+    cost: int  # Of its first job.
+    places: int = 0  # How many jobs it asked for,
+    demand: int = 0  # and their cost.
+    since: int = 0  # From when room is set aside.
+    told: int = 0  # When it will ask again. 0 once it is woken, or if another limiter refused it.
+    deadline: int = 0
+
+    @property
+    def blocker_at(self) -> tuple[str, str]:
+        return self.queue, self.blocker
+
+
+class SharedLimiter(NamedTuple):
+    """A named limiter, or one key of it."""
+
+    concurrency: int | None = None
+    rates: tuple[Rate, ...] | None = None  # The shortest window first.
+    paused: bool = False
+    held: int = 0
+    is_defined: bool = False
+    declared_concurrency: int | None = None
+    declared_rates: tuple[Rate, ...] | None = None
+    logs: tuple[tuple[int, Log], ...] = ()  # By window.
+    credit: int = 0  # Refunded cost, to take off the next start that is reported.
+    holders: tuple[Holder, ...] = ()
+    waiters: tuple[Waiter, ...] = ()
+
+
+class LimiterClock(NamedTuple):
+    latest: int = 0
+    stepped: int = 0  # How far it is ahead of a clock that has stepped back.
+    stamp: int = 0
+    heard: int = 0  # When a holder or an asker last called.
+    grace_from: int = 0  # Leases that end after this
+    grace_until: int = 0  # last at least until this.
 
 
 class DeadLimit(NamedTuple):
@@ -280,6 +351,20 @@ class _Fields:
     turn: int = 0
     ungrouped_turn: int = 0
     sweep: bytes | None = None  # Groups after this key have not seen the new defaults.
+
+    subqueues: Champ[str, Subqueue] = Champ()  # Their jobs are in `grouped`.
+    wait_lists: SortedSet[tuple[str, int, int, bytes]] = SortedSet()  # List, rank, turn, subqueue.
+    ready_counts: Champ[tuple[str, str], int] = Champ()  # By a shape with keys, and a group.
+    shapes: Champ[str, Shape] = Champ()
+    open_shapes: Timeline = Timeline()  # By turn.
+    shape_turn: int = 0
+    share_left: int = 0  # What rounding has kept from the subqueues' share of a claim.
+    woken_at: int = 0  # The stamp of the latest `Reopen`.
+
+    shared: Champ[str, SharedLimiter] = Champ()  # These four are only in the queue `LIMITERS`.
+    shared_ids: SortedSet[tuple[bool, bytes]] = SortedSet()  # Whether it has a key, its id.
+    limiter_timers: Timeline = Timeline()  # When all of a limiter's use will have run out.
+    limiter_clock: LimiterClock = LimiterClock()
 
     uniques: Champ[str, tuple[str, int]] = Champ()  # The owner, and the end of a throttle.
     tags: SortedSet[tuple[str, str, str]] = SortedSet()  # Name, value, id.

@@ -19,6 +19,20 @@ QUANTUM = 16
 RATE_BUCKETS = 100  # Bounds a rate's log, at the price of up to 1% of the rate.
 WINDOW_PER_LAG = 50  # A claim's `lag` counts for at most 1/50 of a rate's window.
 
+MAX_SHAPES = 16  # How many sets of named limiters one claim looks at.
+STRIDE = 55_440  # How far a job moves a subqueue's turn at weight 1. Small weights all divide it.
+MAX_LAG = 2 * QUANTUM  # By how many turns a subqueue may be behind the others.
+WOKEN_AT_ONCE = 16  # How many subqueues one wake-up moves,
+WAKE_AGAIN = 10_000  # and how soon the next does.
+MAX_WAITERS = 32  # For one named limiter. Code outside a job gets half of these.
+PATIENCE = 250_000  # How long room is set aside for a waiter that is due to ask.
+# A waiter is woken when there is room. In case that is lost, it asks again after so long:
+ASK_AGAIN = SECOND  # for a place or a pause;
+ASK_AGAIN_FOR_RATE = 10 * SECOND
+ASK_AGAIN_FOR_KEY = 30 * SECOND  # for a key, as thousands may be waiting.
+OUTAGE = 2 * SECOND  # A longer silence may have kept holders from renewing.
+TIDIED_LIMITERS = 32  # How many unused keys a command deletes, beyond as many as it loaded.
+
 MAX_LOST = 10  # A job that loses this many leases is dead.
 MAX_FAULTS = 10  # How many failures a job keeps the text of.
 MAX_STREAM = 8 << 20  # Bytes of chunks, for one job.

@@ -12,6 +12,7 @@ from echomq.backends.memory import Broker
 from echomq.errors import InvalidInput
 from echomq.model import Get
 from echomq.queue import validation
+from echomq.queue.limiters import Limiter
 from echomq.queue.queue import Queue
 from echomq.queue.watching import Watcher
 from echomq.styles import Closing, Style, twins
@@ -36,6 +37,10 @@ class Bus(Closing):
             name = validation.queue_name(name)
             queue = self._queues.setdefault(name, Queue(self.backend, name))
         return queue
+
+    def limiter(self, name: str) -> Limiter:
+        """The limiter of that name, with whatever limits it has been given."""
+        return Limiter(lambda: self.backend, name)
 
     async def list_queues(self, style: Style) -> list[str]:
         """The queues that have ever been written to."""

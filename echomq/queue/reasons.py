@@ -11,6 +11,7 @@ from echomq.backends.base import Backend
 from echomq.model import Ending, Job, LimiterState, State, Summary, Wake
 from echomq.model.job import FINISHED, SECOND, moment
 from echomq.model.limits import IDLE, fits_at, rules_of
+from echomq.queue.needs import describe, read_needs
 from echomq.styles import Style
 from echomq.wording import UNITS, many, stamp
 
@@ -60,6 +61,12 @@ async def reasons_for(
     names = [*{job.group for job in jobs if job.group}]
     groups = dict(await backend.send(style, queue, model.Groups(names))) if names else {}
     reasons = [_explain(j, summary, groups.get(j.group or "", IDLE), has_workers) for j in jobs]
+    for n, job in enumerate(jobs):
+        if job.needs and reasons[n].code in ("waiting", "no-worker"):
+            reason = await _limiters(style, backend, job, summary.now)
+            # A worker would declare its limiters, and take its turn.
+            if reason and (has_workers or reason.code not in ("limiter-undefined", "limiter-turn")):
+                reasons[n] = reason
     if not has_workers and any(reason.code in _BEHIND_OTHERS for reason in reasons):
         # Any claim would free the places that expired leases hold, so the limit is not the cause.
         first = await backend.send(style, queue, model.List(State.ACTIVE, 0, 1, False, False))
@@ -96,6 +103,38 @@ def _explain(job: Job, queue: Summary, group: LimiterState, has_workers: bool) -
     if not has_workers:
         return Reason("no-worker", _NO_WORKER)
     return Reason("waiting", "it waits for its turn and a free worker")
+
+
+async def _limiters(style: Style, backend: Backend, job: Job, now: int) -> Reason | None:
+    """The limiter that keeps a job back for longest."""
+    needs = read_needs(job.needs, job.costs)
+    costs = {need.name: 1 for need in needs} | {need.id: need.cost for need in needs}
+    uses = await backend.send(
+        style, model.LIMITERS, model.ReadLimiters([*costs], [*costs.values()])
+    )
+    used = {need.id for need in needs}
+    found = (_limiter(use, use.id in used, now) for use in sorted(uses, key=lambda u: -u.opens_in))
+    return min(filter(None, found), key=lambda reason: reason.code == "limiter-turn", default=None)
+
+
+def _limiter(use: model.LimiterUse, is_used: bool, now: int) -> Reason | None:
+    """A job with a key does not use the limiter's own budget, but is stopped with it."""
+    whose = describe(use.id)
+    if not use.is_defined:
+        return Reason("limiter-undefined", f"nobody has given {whose} any limits yet")
+    if use.paused:
+        return Reason("limiter-paused", f"{whose} is paused")
+    if use.held_for:
+        return _until("limiter-held", f"{whose} is held until", now + use.held_for)
+    if not is_used:
+        return None
+    if use.opens_in:
+        text = f"{whose} is at its rate limit of {' and '.join(map(rate_text, use.rates))} until"
+        return _until("limiter-rate", text, now + use.opens_in)
+    if use.concurrency and use.places >= use.concurrency:
+        text = f"{whose} is at its concurrency limit of {use.concurrency:,}"
+        return Reason("limiter-concurrency", text)
+    return Reason("limiter-turn", f"it waits for its turn at {whose}") if use.waiting else None
 
 
 def _scheduled(job: Job) -> Reason:

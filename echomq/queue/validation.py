@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import partial
@@ -19,10 +19,12 @@ from echomq.model import Options, State
 from echomq.model.job import SECOND, Tags
 
 Duration = float | timedelta
+Rates = str | Sequence[str]
 
 MAX_BODY = 16 << 20
 MAX_WEIGHT = 1000
 MAX_NAME = 256
+MAX_WINDOWS = 5
 MAX_TAGS = 10
 MAX_TAG_NAME = 64
 MAX_PROGRESS = 1024
@@ -119,10 +121,14 @@ def text(name: str, value: object, limit: int = MAX_NAME) -> str:
 
 
 def queue_name(value: object) -> str:
-    name = text("a queue's name", value)
+    return plain_name("a queue's name", value)
+
+
+def plain_name(what: str, value: object) -> str:
+    name = text(what, value)
     if not all(map(_may_be_in_name, name)):
         allowed = f"letters, digits and {' '.join(_NAME_PUNCTUATION)}"
-        raise InvalidInput(f"a queue's name may use only {allowed}, not {shown(name)}")
+        raise InvalidInput(f"{what} may use only {allowed}, not {shown(name)}")
     return name
 
 
@@ -210,6 +216,24 @@ def limits(**given: Any) -> dict[str, Any]:
     if not isinstance(changes.get("ordered"), bool | None):
         raise InvalidInput(f"ordered must be True, False or None, not {shown(changes['ordered'])}")
     return changes
+
+
+def shared_limits(concurrency: Any, rate: Any) -> dict[str, Any]:
+    """The `SharedLimiter` fields for the limits that are not `...`."""
+    changes = limits(concurrency=concurrency)
+    if rate is not ...:
+        changes["rates"] = None if rate is None else _rates(rate)
+    return changes
+
+
+def _rates(value: object) -> tuple[tuple[int, int], ...]:
+    """The shortest window first."""
+    rates = [*map(rate, value if isinstance(value, list | tuple) and value else [value])]
+    if len(rates) > MAX_WINDOWS:
+        raise TooLarge(f"{len(rates)} rates are over the limit of {MAX_WINDOWS} for a limiter")
+    if len({window for _, window in rates}) < len(rates):
+        raise InvalidInput(f"two of the rates {shown(value)} have the same window")
+    return tuple(sorted(rates, key=lambda each: each[1]))
 
 
 def dead_limit(**given: Any) -> dict[str, Any]:

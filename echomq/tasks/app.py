@@ -23,7 +23,8 @@ from echomq.model import DeadLimit, LimiterState, Schedule
 from echomq.model.state import NO_LIMITS
 from echomq.queue import Bus, Queue, connect, validation
 from echomq.queue.batching import chunks
-from echomq.queue.validation import Duration
+from echomq.queue.limiters import Limiter
+from echomq.queue.validation import Duration, Rates
 from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
 from echomq.tasks import defaults, hooks, outcomes
 from echomq.tasks.call import Call
@@ -128,6 +129,7 @@ class App(Closing):
         self._schedules: dict[str, Recurring] = {}
         self._limits: dict[str, tuple[LimiterState, LimiterState]] = {}
         self.dead_limits: dict[str, DeadLimit] = {}
+        self.limiters: dict[str, Limiter] = {}  # Those that it gives limits to.
         self.framework: Any = None  # Django's support for the testing kit.
         self.outboxes: list[Any] = []  # Each `BaseOutbox` adds itself.
         if is_importing_main():
@@ -304,6 +306,21 @@ class App(Closing):
             **validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
         )
         self._limits[queue] = own, groups
+
+    def limiter(
+        self, name: str, *, rate: Rates | None = None, concurrency: int | None = None
+    ) -> Limiter:
+        """A budget that any queue and app can share by its name. Give it to a task's `limits`.
+
+        `rate` is one such as "500/min", or a list of them that all hold. With no limits, this is
+        the limiter that other code, or an operator, gives limits to; until then its jobs wait.
+        """
+        new = Limiter(lambda: self.bus.backend, name, concurrency, rate)
+        if not new.declaration:
+            return self.limiters.get(name, new)
+        if self.limiters.setdefault(name, new).declaration != new.declaration:
+            raise InvalidInput(f"the limiter {name!r} is already declared, with other limits")
+        return self.limiters[name]
 
     def limit_dead(
         self, queue: str = "default", *, count: int | None = None, age: Duration | None = None

@@ -12,6 +12,8 @@ from echomq.errors import OUTAGES, EchoMQError, JobCancelled, JobTimeout
 from echomq.model import Ending, NackKind
 from echomq.model.job import SECOND, moment
 from echomq.queue import validation
+from echomq.queue.limiters import Charge, Limiter, checked_limiters
+from echomq.queue.needs import read_needs
 from echomq.queue.validation import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
@@ -33,6 +35,7 @@ class Stop(StrEnum):
 
 class Context(Durable):
     stop: Stop | None
+    claimed: float  # By `time.monotonic`.
 
     @property
     def id(self) -> str:
@@ -117,6 +120,22 @@ class Context(Durable):
         await target.hold_for(style, duration)
 
     hold, ahold = twins(_hold)
+
+    async def _spend(self, style: Style, limiter: Limiter, cost: int) -> None:
+        """Give the job's true cost to one of its limiters, in place of the estimate.
+
+        More is taken from the budget, even past its limit. Less is given back.
+        """
+        name = checked_limiters([limiter])[0].name
+        if self.task.batch:
+            raise Fail(f"{self.task.name} runs in batches, so it has no one job to spend for")
+        needs = {need.name: need for need in read_needs(self.job.needs, self.job.costs)}
+        if name not in needs:
+            raise Fail(f"{self.task.name} does not have the limiter {name!r} in its limits")
+        charge = Charge(self.queue.backend, needs[name], self.claimed)
+        await vars(self).setdefault("charges", {}).setdefault(name, charge).correct(style, cost)
+
+    spend, aspend = twins(_spend)
 
     def __repr__(self) -> str:
         return f"<Context of {self.task.name} {self.id}>"

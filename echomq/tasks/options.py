@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 from echomq.errors import InvalidInput
 from echomq.queue import validation
+from echomq.queue.limiters import Limiter
 from echomq.queue.validation import Duration
 from echomq.tasks.call import Call
 from echomq.tasks.retries import Backoff, retry_filter
@@ -28,6 +29,7 @@ class _Shared(validation.SharedOptions, total=False):
     cost: int | Callable[..., int]
     unique: str | bool | Callable[..., object] | None
     tags: Mapping[str, object] | Callable[..., Mapping[str, object] | None] | None
+    limits: Limiter | Sequence[Limiter] | None
     allow_failures: bool
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast, get_args
 
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
@@ -12,6 +12,8 @@ from echomq.interrupts import is_interrupt
 from echomq.model import Options
 from echomq.model.job import Tags
 from echomq.queue import validation
+from echomq.queue.limiters import Limiter, checked_limiters
+from echomq.queue.needs import write_needs
 from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import defaults, envelope
@@ -22,6 +24,7 @@ from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.handle import Handle
 from echomq.tasks.keys import Deriver, deriver, key_of_arguments, key_text
 from echomq.tasks.naming import Names, names_of
+from echomq.tasks.needs import Limits
 from echomq.tasks.options import KEEP, CallOptions, Policy, TaskOptions, check_names
 from echomq.tasks.signatures import Parameters, class_of_method, hints_for, parameters_of
 
@@ -48,6 +51,8 @@ class Enqueuer(Generic[P, R]):
         self._wiring = _wiring(given)
         self._added_tags: dict[str, str] = given.pop(_ADDED_TAGS, {})
         self._derivers: dict[str, Deriver] = {}
+        limiters = checked_limiters(given.pop("limits", None))
+        self.limits = task.limits_of(limiters) if limiters else None
         for option in _DERIVABLE:
             if callable(source := given.get(option)) or (option == "unique" and source is True):
                 self._derivers[option] = task.deriver(option, source)
@@ -60,6 +65,9 @@ class Enqueuer(Generic[P, R]):
         self._options = self._scoped(validation.job_options(cast(JobOptions, given)))
         if self._added_tags:
             self._options = self._options._replace(tags=self._with_added(self._options.tags))
+        if self.limits and (fixed := self.limits.fixed):
+            self._options = self._options._replace(needs=fixed[0], costs=fixed[1])
+        self._is_derived = bool(self._derivers or (self.limits and not self.limits.fixed))
 
     def _with_added(self, tags: Tags) -> Tags:
         return validation.tags(dict(tags) | self._added_tags) if self._added_tags else tags
@@ -76,6 +84,9 @@ class Enqueuer(Generic[P, R]):
             given["tags"] = self._given.get("tags")
             if tags is not None:
                 given[_ADDED_TAGS] = self._added_tags | dict(validation.tags(tags))
+        if "limits" in options:  # They go on top of the task's own, which always apply.
+            both = map(checked_limiters, (self._given.get("limits"), options["limits"]))
+            given["limits"] = [*{each.name: each for some in both for each in some}.values()]
         return Enqueuer(self._task, given)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
@@ -91,7 +102,7 @@ class Enqueuer(Generic[P, R]):
             raise TooLarge(
                 f"the arguments of {task.name} are {len(payload):,} bytes, over the limit of 16 MiB"
             )
-        if self._derivers:
+        if self._is_derived:
             options = self._derive(args, kwargs)
         return Call(task, self.queue, options, payload, wiring)
 
@@ -139,6 +150,8 @@ class Enqueuer(Generic[P, R]):
             except Unencodable as error:
                 raise InvalidArguments(f"{option}= of {task.name}: {error}") from None
             derived[option] = value
+        if self.limits and not self.limits.fixed:
+            derived["needs"], derived["costs"] = write_needs(self.limits.needs(args, kwargs))
         options = self._options._replace(**derived)
         return self._scoped(options) if "unique" in derived else options
 
@@ -171,6 +184,7 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
 
     batch: tuple[int, float] | None = None  # The most jobs at once, and the longest wait for them.
     is_remote = False
+    limits: Limits | None = None
 
     def __init__(self, app: App, function: Callable[..., Any], options: TaskOptions) -> None:
         check_names(options, TaskOptions, "a task")
@@ -272,6 +286,11 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         if source is True:
             return key_of_arguments(self.parameters, self.codec.encode)
         return deriver(option, source, self.parameters)
+
+    def limits_of(self, limiters: Sequence[Limiter]) -> Limits:
+        if self.limits and limiters == self.limits.limiters:  # `using` has kept them.
+            return self.limits
+        return Limits(limiters, self.parameters, self.codec.encode)
 
     def __reduce__(self) -> str:
         return cast(str, self.__qualname__)  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ the `executors` runs it through `execution`, `retries` says what becomes of it i
 | fetcher          | 1 for each server    | Its queues' claim state, under `Fetcher.lock`       |
 | waiter           | as idle queues need  | A blocking wait. It then claims, under that lock    |
 | leases           | 1 for each server    | Renewing leases, and hearing of cancellations       |
+| permits          | 1 for a queue in use | Renewing its limiters' permits, and waking waiters  |
 | heartbeat        | 1 for each server    | The listing and declarations. Only it sets `is_up`  |
 | declare          | 1, for remote tasks  | Declaring their schedules. It then ends             |
 | scheduler, relay | 1 each for a server  | Their lists of queues with work. Started when used  |

@@ -12,7 +12,7 @@ from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.retries import SUSPECT, classify_unknown
-from echomq.worker.run import AnyTask, Executor, Run, ServedQueue
+from echomq.worker.run import AnyTask, Executor, Grants, Run, ServedQueue
 from echomq.worker.slots import Slots
 
 _NO_ROUTE: tuple[Any, Any, Any] = ((), None, None)
@@ -29,7 +29,9 @@ class Dispatcher:
         self._forming: dict[AnyTask, list[Run]] = {}
         self.wanted = 0  # How many more jobs would fill those batches.
 
-    def admit(self, queue: ServedQueue, jobs: list[Job], now: float, costly: bool) -> None:
+    def admit(
+        self, queue: ServedQueue, jobs: list[Job], now: float, costly: bool, grants: Grants
+    ) -> None:
         hold, ready = queue.held.add, []
         prefix, task, executor = _NO_ROUTE
         for job in jobs:
@@ -39,6 +41,13 @@ class Dispatcher:
             hold(run)
             if costly:
                 run.costly = True
+            if job.needs:
+                grant = grants.get((job.needs, job.costs))
+                if not grant or len(grant.claimed) >= grant.unclaimed:  # As after an outage.
+                    self._slots.give_back(run)
+                    continue
+                run.grant = grant
+                grant.claimed.append(run)
             if task is None:
                 name = task_name(job.payload)
                 self._slots.end(run, classify_unknown(run, self._app, name), name or "the job")

@@ -16,6 +16,7 @@ from echomq.backends.base import running
 from echomq.errors import InvalidInput, Stale
 from echomq.model import Channel, NackKind, Side, State
 from echomq.model.tuning import PAGE_BYTES
+from echomq.queue.needs import read_needs, write_needs
 from echomq.queue.watching import by_queue
 from echomq.styles import ASYNCIO, Style
 from echomq.tasks import envelope
@@ -30,7 +31,7 @@ from echomq.tasks.retries import Fail
 from echomq.tasks.steps.children import outcomes
 from echomq.worker.forking import exit_child
 from echomq.worker.middleware import run_in_middleware
-from echomq.worker.retries import Misfit, classify
+from echomq.worker.retries import Misfit, Unpermitted, classify
 from echomq.worker.run import Run
 
 _LOGS_WITHIN = 2.0  # How long an outcome waits for its job's log to be stored.
@@ -49,6 +50,8 @@ async def perform(run: Run, style: Style) -> None:
         if job.full:
             await run.check_room_to_start(style)
         args, kwargs = _arguments(run, await _inputs(run, style) if job.parents else None)
+        if job.needs or run.task.limits:
+            _check_permit(run, args, kwargs)
         if run.task.app.run_wrappers:
             await run_in_middleware(run, style, partial(_attempt, run, style, args, kwargs))
         elif (value := await _call(run, style, args, kwargs)) is not None:
@@ -135,6 +138,22 @@ def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any
         raise Fail(f"its arguments cannot be read: {str(error) or type(error).__name__}") from error
 
 
+def _check_permit(run: Run, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """A job may lack its task's limiters: it may be older, or from a producer without the code."""
+    job, grant, limits = run.job, run.grant, run.task.limits
+    if grant and grant.error:
+        raise Fail(grant.error)
+    if grant and time.monotonic() > grant.until:
+        raise Unpermitted
+    if limits and not limits.are_all_in(job.needs):
+        try:
+            needs = [*limits.needs(tuple(args), kwargs), *read_needs(job.needs, job.costs)]
+            texts = write_needs(needs)
+        except Exception as error:
+            raise Fail(f"its limits cannot be worked out: {error}") from error
+        raise Unpermitted(*texts)
+
+
 def _check_fit(bind: Callable[..., object], args: list[Any], kwargs: dict[str, Any]) -> None:
     try:
         bind(*args, **kwargs)
@@ -178,6 +197,7 @@ async def _perform_batch(batch: Run, style: Style) -> None:
             if run.job.full:
                 await run.check_room_to_start(style)
             args, kwargs = _arguments(run, await _inputs(run, style) if run.job.parents else None)
+            _check_permit(run, args, kwargs)
             [items[run]] = *args, *kwargs.values()
         except BaseException as error:
             run.nack = classify(run, error)

@@ -10,12 +10,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from echomq.backends.base import Request, Waiter
 from echomq.errors import StoreError
-from echomq.model import Completion, Exchange, Exchanged, Nack, Verdict
+from echomq.model import Answer, Completion, Exchange, Exchanged, Nack, Verdict
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
 from echomq.queue.queue import report_missing
@@ -24,6 +24,7 @@ from echomq.worker import logs
 from echomq.worker.dispatcher import Dispatcher
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
+from echomq.worker.permits import Permits
 from echomq.worker.prefetch import SLOW, Prefetch, Reservation
 from echomq.worker.run import Run, Sent, ServedQueue
 from echomq.worker.scheduler import Budget, Relay, Scheduler
@@ -51,6 +52,7 @@ class Shared(NamedTuple):
     lifecycle: Lifecycle
     prefetch: Prefetch
     dispatcher: Dispatcher
+    permits: Mapping[ServedQueue, Permits]
     worker: int  # Its `worker_key`.
     lease: int
     is_burst: bool
@@ -98,7 +100,7 @@ class Fetcher:
         deadline = time.monotonic() + _LEAVE_WITHIN
         for queue in self._queues:
             while time.monotonic() < deadline and (outcomes := _take_outcomes(queue))[0]:
-                command, request, _ = self._prepare(queue, Reservation(0, 0, 0), *outcomes)
+                command, request, _ = self._prepare(queue, Reservation(0, 0, 0), None, *outcomes)
                 request.deadline = 0  # One try, which does not wait for the replica.
                 with contextlib.suppress(StoreError):
                     block(self._backend.send_request(BLOCKING, queue.name, command, request))
@@ -132,13 +134,13 @@ class Fetcher:
         began = time.monotonic()
         if not (share := self._prefetch.reserve(queue, began, must)):
             return
-        queue.is_due, reply = False, None
+        queue.is_due, reply, permits = False, None, self._shared.permits[queue]
         if is_resend := bool(queue.unanswered):
             sent = queue.unanswered.popleft()
             # These count only if it had not been run.
             sent = sent._replace(command=sent.command._replace(want=share[0], prefetch=share[1]))
         else:
-            sent = self._prepare(queue, share, *_take_outcomes(queue))
+            sent = self._prepare(queue, share, permits.next_answer(), *_take_outcomes(queue))
         command, request, runs = sent
         request.began, request.deadline = began, began + self._backend.timeout
         try:
@@ -150,7 +152,7 @@ class Fetcher:
             # With no room, a marker that it sets is for other workers: it must not wait on that.
             is_full = not share.want and (queue.more or 0 < reply.wake <= reply.now + SECOND)
             more = reply.more or (is_full and bool(reply.wake)) or is_resend
-            self._take(queue, reply, more, bool(runs), began)
+            self._take(queue, reply, more, bool(runs), began, command.answer)
             if runs:
                 queue.timings.add(runs, command.tasks)
             queue.held.difference_update(runs)
@@ -160,12 +162,23 @@ class Fetcher:
                 queue.empty_at = began
             queue.is_due |= is_resend  # That reply may be an old one.
             _log_refusals(reply.refused, command, is_resend)
-        self._prefetch.settle(queue, reply, now)
+        self._prefetch.settle(queue, reply, now, bool(command.answer and command.answer.permits))
+        if permits.is_used or (reply and reply.wanted):
+            permits.end_claim(command.answer)
+            self._ask(queue, reply)
+
+    def _ask(self, queue: ServedQueue, reply: Exchanged | None) -> None:
+        """Tell the limiters what has ended, and take permits for the jobs that are next."""
+        permits, wanted = self._shared.permits[queue], reply.wanted if reply else ()
+        permits.ask(wanted)
+        if wanted or permits.has_news:
+            queue.more = queue.is_due = True
 
     def _prepare(
         self,
         queue: ServedQueue,
         share: Reservation,
+        answer: Answer | None,
         runs: Sequence[Run] = (),
         completions: Sequence[Completion] = (),
         nacks: Sequence[Nack] = (),
@@ -176,15 +189,23 @@ class Fetcher:
         reap = queue.reaping.limit(queue.reaping.heard[0], now)
         tasks = _task_names(sorted(runs, key=lambda run: bool(run.nack)) if nacks else runs)
         claim = *share[:2], lease, _LAG, True
-        command = Exchange(completions, nacks, True, reap, *claim, tasks, self._shared.worker)
+        sender = tasks, self._shared.worker, answer
+        command = Exchange(completions, nacks, True, reap, *claim, *sender)
         return Sent(command, Request(now, now + self._backend.timeout, fail_fast=True), runs)
 
     def _take(
-        self, queue: ServedQueue, reply: Exchanged, more: bool, has_settled: bool, due: float
+        self,
+        queue: ServedQueue,
+        reply: Exchanged,
+        more: bool,
+        has_settled: bool,
+        due: float,
+        answer: Answer | None = None,
     ) -> None:
         now, shared = time.monotonic(), self._shared
         if reply.jobs:
-            shared.dispatcher.admit(queue, reply.jobs, now, reply.costly)
+            grants = shared.permits[queue].grants_for(answer)
+            shared.dispatcher.admit(queue, reply.jobs, now, reply.costly, grants)
             shared.on_claim()
         self._hold_off_reaping(queue, reply.now, now, due)
         if queue.fetch_errors:
@@ -192,6 +213,7 @@ class Fetcher:
             queue.fetch_errors = []
         if reply.jobs or reply.has_leases or reply.has_messages or has_settled:
             queue.active_at = now
+        more = more or bool(reply.wanted)
         queue.fetched_at, queue.more, queue.reap_due = now, more, reply.reap_due
         wait = 0.1 if reply.reap_due else self._poll_interval(queue, now)
         queue.poll_at = now + (min((reply.wake - reply.now) / SECOND, wait) if reply.wake else wait)
@@ -275,6 +297,9 @@ class Fetcher:
                 self._take(queue, reply, more, False, began + timeout)
                 queue.poll_at = min(queue.poll_at, poll_at) if is_outdated else queue.poll_at
             self._prefetch.settle(None, reply, 0)
+            if reply and reply.wanted:
+                self._ask(queue, reply)
+                self._exchange(queue, True)
             self._is_blocking = False
             if self._next_turn() < self._sleeps_until or self._prefetch.quota <= 0:
                 self._event.set()
@@ -287,7 +312,7 @@ class Fetcher:
             if not (is_idle and (share := self._prefetch.reserve_all(time.monotonic()))):
                 return None
             self._is_blocking = True
-            return self._prepare(queue, share)
+            return self._prepare(queue, share, self._shared.permits[queue].empty_answer)
 
 
 def _take_outcomes(queue: ServedQueue) -> tuple[list[Run], list[Completion], list[Nack]]:

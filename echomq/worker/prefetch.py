@@ -78,7 +78,13 @@ class Prefetch:
             reservation = self._reserved[None] = Reservation(want, 0, now)
             return reservation
 
-    def settle(self, queue: ServedQueue | None, reply: Exchanged | None, now: float) -> None:
+    def settle(
+        self,
+        queue: ServedQueue | None,
+        reply: Exchanged | None,
+        now: float,
+        had_permits: bool = False,
+    ) -> None:
         """End a queue's reservation, or a blocking fetch's. With no reply, its exchange failed."""
         with self._lock:
             want, prefetch, at = self._reserved.pop(queue)
@@ -90,7 +96,9 @@ class Prefetch:
             if self._is_slow(at, now):
                 self._slow[queue] = count > 0
             if reply:
-                self._adapt(now - at, reply.more)
+                self._adapt(now - at, reply.more or bool(reply.wanted))
+            if reply and reply.wanted and not had_permits:
+                return  # Its turn goes on, as the room is for the jobs that it has named.
             if prefetch and not want and not count:  # What is left may not be prefetched.
                 self._prefetch = 0
             if count and not self._strict and len(self.order) > 1:

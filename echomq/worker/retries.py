@@ -37,6 +37,10 @@ class Misfit(Exception):
     """The job's arguments were meant for another version of its task."""
 
 
+class Unpermitted(Exception):
+    """The job has no permit to start. Any arguments are the needs and costs that it should have."""
+
+
 def _summary(error: BaseException) -> str:
     """A group is described by what it holds: its own text only counts them."""
     is_group = isinstance(error, BaseExceptionGroup)
@@ -101,6 +105,8 @@ def _is_for_room(error: BaseException) -> bool:
 
 
 def classify(run: Run, error: BaseException) -> Nack:
+    if isinstance(error, Unpermitted):
+        return run.nack_as(NackKind.RELEASE, 0, Ending.DEFERRED)._replace(needs=error.args)
     error = run.error = run.suspension or error
     if all(map(_is_for_room, leaves(error))):
         return run.nack_as(NackKind.FULL, round(_FOR_ROOM(run.job.full + 1) * SECOND))

@@ -8,7 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from echomq import model
@@ -17,6 +17,7 @@ from echomq.errors import EchoMQError, StoreError, StoreFull
 from echomq.model import Channel, Exchange, Job, Nack, NackKind, limits
 from echomq.queue import Queue
 from echomq.queue.budget import is_out_of_memory
+from echomq.queue.needs import Need
 from echomq.queue.reaping import ReapLimit
 from echomq.queue.watching import Key
 from echomq.styles import Style, ThreadEvent
@@ -134,6 +135,24 @@ class Executor(ABC):
         """Wait until at most so many bytes of the run's chunks are not stored."""
 
 
+class Grant:
+    """Permits for some jobs with the same needs and costs, and the runs that have them."""
+
+    def __init__(
+        self, needs: Sequence[Need], until: float, has_places: bool, error: str | None
+    ) -> None:
+        self.needs, self.has_places = needs, has_places
+        self.until = until  # When the limiters may count it as lost, unless it is renewed.
+        self.error = error  # Why its jobs can never start.
+        self.unclaimed = 0
+        self.claimed: list[Run] = []  # By the exchange that the fetcher is dealing with.
+        self.unstarted: list[Run] = []
+        self.running: list[Run] = []
+
+
+Grants = Mapping[tuple[str, str], Grant]  # By needs and costs.
+
+
 class Run(Context):
     """One attempt at one job, from its claim until its outcome is settled."""
 
@@ -145,6 +164,8 @@ class Run(Context):
     buffers: dict[tuple[str, Channel], Buffer] | None = None  # By job, once it emits or logs.
     is_closing = False  # Its handler has ended, and it only waits for its buffers.
     unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.
+    grant: Grant | None = None
+    batch: Run | None = None  # For a member with a grant, the run that starts for it.
 
     def __init__(
         self, job: Job, task: AnyTask, source: ServedQueue, executor: Executor, at: float
@@ -167,6 +188,8 @@ class Run(Context):
         first = members[0]
         batch = cls(first.job, first.task, first.source, first.executor, now)
         batch.members, batch.costly = members, any(member.costly for member in members)
+        for member in members:
+            member.batch = batch if member.grant else None
         return batch
 
     def nack_as(self, kind: NackKind, delay: int = 0, text: str = "", traceback: str = "") -> Nack:
@@ -197,6 +220,8 @@ class Run(Context):
 
     async def is_limited(self, style: Style) -> bool:
         """Whether a concurrency limit or an order may hold other jobs back while this is active."""
+        if self.job.needs:
+            return True
         group = self.job.group
         try:
             summary = await self.queue.send(style, model.Stats())

@@ -30,6 +30,7 @@ from echomq.worker.leases import renew_leases
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
 from echomq.worker.outbox import OutboxRelay
+from echomq.worker.permits import Permits
 from echomq.worker.prefetch import Prefetch
 from echomq.worker.probes import TOUCH_EVERY, touch_files
 from echomq.worker.run import Run, ServedQueue
@@ -105,12 +106,13 @@ class Runtime:
         self._key = worker_key(settings.id)
         options = self._key, self._lease, settings.burst
         callbacks = self._timeouts.wake, self._stop_if_done
-        shared = Shared(lifecycle, prefetch, self._dispatcher, *options, *callbacks)
+        self._permits = {q: Permits(app, q, slots, self._lease, lifecycle) for q in queues}
+        shared = Shared(lifecycle, prefetch, self._dispatcher, self._permits, *options, *callbacks)
         self._fetchers = [Fetcher(server, shared) for server in self._servers]
 
         # A linked queue with no worker of its own may be sitting on messages for this worker's.
         peers = Relay(backend, lifecycle, queues[0].event)
-        self._backlogs: list[Backlog[Any]] = [peers]
+        self._backlogs: list[Backlog[Any] | Permits] = [peers, *self._permits.values()]
         self._backlogs += (backlog for fetcher in self._fetchers for backlog in fetcher.backlogs)
         self._outboxes = [
             OutboxRelay(outbox, lifecycle, settings.burst, queues[0].event)
@@ -154,6 +156,8 @@ class Runtime:
             lease = self._lease, self._key
             start("leases", renew_leases, server, self.slots, *lease, self._lifecycle)
             start("fetcher", fetcher.serve)
+        if self._app.limiters:  # To declare them, though only other apps' jobs may need them.
+            self._permits[self._queues[0]].start()
         for outbox in self._outboxes:
             start("outbox", outbox.serve)
         if queues := remote_schedules.unserved_queues(self._app, self._settings.queues):

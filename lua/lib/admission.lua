@@ -11,6 +11,7 @@ function create(id, options, payload)
   job.x.expires, job.x.depth = expires, options.depth
   if type(payload) == 'table' or #payload > INLINE then set_payload(job, payload) end
   if options.tags then set_tags(job, options.tags) end
+  if options.needs then set_needs(job.x, options.needs, options.costs) end
   return job
 end
 
@@ -64,6 +65,7 @@ function admit(options, payload, wanted)
     leave(job)
     set_payload(job, payload)
     set_tags(job, options.tags)
+    if options.needs or job.x.needs then set_needs(job.x, options.needs, options.costs) end
     ready(job, math.min(due, job.x.latest))
     return owner, 'replaced'
   end

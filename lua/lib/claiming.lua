@@ -1,18 +1,20 @@
 -- Choosing the next jobs: the highest priority first, and groups in turn within it.
 --
 -- `batch` is one claim: what was asked for, and the ids, tokens, rows and bytes taken so far.
--- Uses: faults, history, lifecycle, limits, request, rows, store, tuning
+-- Uses: faults, history, lifecycle, limits, permits, request, rows, store, tuning
 
-function is_open()
+function is_open(batch)
   local own = Q.own
   flush(K.pending)
   flush(K.turns)
-  if own.paused or call('EXISTS', K.pending, K.turns) == 0 then return false end
+  if own.paused then return false end
+  if not batch.has_throttled and call('EXISTS', K.pending, K.turns) == 0 then return false end
   return not own.concurrency or read('ZCARD', K.active) < own.concurrency
 end
 
 -- Lease jobs from `ids`, from position `first` on, and say how many. It stops at one that is
--- missing or that must start at once. A lease changes only a row's head, so none is decoded.
+-- missing, must start at once, or needs other limiters than the batch has a permit for.
+-- A lease changes only a row's head, so none is decoded.
 function start_many(batch, ids, first, last)
   local count, size, waited, time = batch.count, batch.size, 0, now
   local taken_ids, tokens, taken_rows, waits = batch.ids, batch.tokens, batch.rows, batch.waits
@@ -24,7 +26,7 @@ function start_many(batch, ids, first, last)
     local _, attempts, since, _, extras_size = unpack_head(HEAD, row)
     if extras_size > 0 then
       local x = peek_extras(row, extras_size)
-      if x.expires or x.latest then break end
+      if x.expires or x.latest or x.needs ~= batch.needs or x.costs ~= batch.costs then break end
       if x.payload_size then
         size = size + x.payload_size
         list_payload(batch.bodies, id, x)
@@ -85,7 +87,7 @@ end
 
 -- The usual claim: no group has a turn, and the queue has no rate.
 function take_ungrouped(batch)
-  local ids, passed = read('ZRANGE', K.pending, '0', digits(batch.room - 1)), 0
+  local ids, passed = read('ZRANGE', K.pending, '0', digits(batch.room - batch.count - 1)), 0
   load_rows(ids)
   while true do
     passed = passed + start_many(batch, ids, passed + 1, #ids)
@@ -128,7 +130,7 @@ function build_rotation(batch, turns, ungrouped)
     local limiter = limiters[groups[n]] or cache_limiter(groups[n], packed)
     local concurrency, _, ordered, weight = rules_of(limiter.r)
     local due = weight and math.max(share, math.min(weight * batch.quantum, batch.room)) or share
-    local count = math.min(due, limiter.r.pending or 0, concurrency or due)
+    local count = math.min(due, unthrottled(limiter.r), concurrency or due)
     expected = expected + count
     if not ordered then
       fill_buffer(limiter, count + 1)
@@ -144,7 +146,7 @@ end
 
 -- A turn of a group that has no limits: its next jobs of one rank. Gives how many.
 function take_quantum(batch, limiter, rank)
-  local ids, wanted = {}, math.min(batch.quantum, limiter.r.pending)
+  local ids, wanted = {}, math.min(batch.quantum, unthrottled(limiter.r))
   if #limiter.buffer - limiter.cursor + 1 < wanted then fill_buffer(limiter, wanted + 1) end
   local buffer, before = limiter.buffer, limiter.cursor - 1
   for n = 1, wanted do
@@ -173,8 +175,48 @@ function leave_pending(limiter, rank, id)
   if limiter then leave_group(limiter, rank, id) else defer('ZREM', K.pending, id) end
 end
 
+-- Whether the job would be prefetched, and may not be.
+function is_too_soon(batch, job, limited)  -- Inline
+  return batch.count >= batch.want and (limited or must_start_at_once(job))
+end
+
+-- Gives 'died' if it died of its cost, or 'group' or 'queue' if that one's rate keeps it back.
+function obstacle_of(batch, job, limiter, rate)
+  local own, cost = Q.own, job.x.cost or 1
+  if (own.rate and cost > own.rate[1]) or (rate and cost > rate[1]) then
+    leave(job)
+    log_fault(job, 'its cost of ' .. digits(cost) .. ' is more than the rate limit ever allows', '')
+    finish(job, DEAD)
+    return 'died'
+  end
+  if rate and fits_at(limiter.r, rate, cost) > now then
+    limiter.r.rest = fits_at(limiter.r, rate, cost)
+    touch(limiter)
+    return 'group'
+  end
+  if own.rate and fits_at(own, own.rate, cost) > now then
+    batch.opens = fits_at(own, own.rate, cost)
+    return 'queue'
+  end
+end
+
+-- For a job that has left the pending ones: start it, and count it against its limits.
+function start_limited(batch, job, limiter, concurrency, rate, ordered)
+  local own, cost = Q.own, job.x.cost or 1
+  if concurrency then
+    defer('HSET', K.data, job.id .. 'g', limiter.group)
+    job.x.noted = true
+  end
+  start(batch, job)
+  if own.rate or rate then batch.costly = true end
+  if own.rate then spend(own, own.rate, cost, batch.lag) end
+  if rate then spend(limiter.r, rate, cost, batch.lag) end
+  if ordered then limiter.r.holder = job.id end
+  if limiter then count_active(limiter.group, 1) end
+end
+
 -- Deal with the next job of a group, or of the ungrouped jobs if there is no limiter.
--- Gives 'served' and how many, 'dropped' if the job left without starting, 'stop', or nothing.
+-- Gives 'served' and how many, 'stop', or else 'dropped' or nothing if it did not start.
 function serve(batch, limiter, rank, ungrouped, cursor)
   local own, r, id = Q.own, limiter and limiter.r, ungrouped[cursor]
   local concurrency, rate, ordered
@@ -195,33 +237,19 @@ function serve(batch, limiter, rank, ungrouped, cursor)
     forget_missing(id, PENDING)
     return 'dropped'
   end
-  local cost = job.x.cost or 1
-  if batch.count >= batch.want and (limited or must_start_at_once(job)) then return 'stop' end
-  if (own.rate and cost > own.rate[1]) or (rate and cost > rate[1]) then
-    leave_pending(limiter, rank, id)
-    log_fault(job, 'its cost of ' .. digits(cost) .. ' is more than the rate limit ever allows', '')
-    finish(job, DEAD)
+  if is_too_soon(batch, job, limited) then return 'stop' end
+  if job.x.needs then  -- It takes its group's order, and only then waits for its limiters.
+    leave(job)
+    if ordered then r.holder = id end
+    enter(job, PENDING, job.at)
+    batch.has_throttled = true
     return 'dropped'
   end
-  if rate and fits_at(r, rate, cost) > now then
-    r.rest = fits_at(r, rate, cost)
-    return
-  end
-  if own.rate and fits_at(own, own.rate, cost) > now then
-    batch.opens = fits_at(own, own.rate, cost)
-    return 'stop'
-  end
+  if limiter and batch.asked and batch.asked[limiter.group] then return 'served', 0 end
+  local obstacle = obstacle_of(batch, job, limiter, rate)
+  if obstacle then return obstacle == 'queue' and 'stop' or 'dropped' end
   leave_pending(limiter, rank, id)
-  if concurrency then
-    defer('HSET', K.data, id .. 'g', limiter.group)
-    job.x.noted = true
-  end
-  start(batch, job)
-  if own.rate or rate then batch.costly = true end
-  if own.rate then spend(own, own.rate, cost, batch.lag) end
-  if rate then spend(r, rate, cost, batch.lag) end
-  if ordered then r.holder = id end
-  if limiter then count_active(limiter.group, 1) end
+  start_limited(batch, job, limiter, concurrency, rate, ordered)
   return 'served', 1
 end
 
@@ -231,6 +259,7 @@ function take_in_turns(batch, turns, visits)  -- Lazy
   local rotation, cursor = build_rotation(batch, turns, ungrouped), 1
   for _ = 1, visits do
     local entry = rotation[rotation.next]
+    if entry and batch.room_at then batch.room = math.min(batch.room, batch.room_at(entry.rank)) end
     if not entry or batch.count >= batch.room or batch.size >= BYTES then return end
     if Q.own.rate and fits_at(Q.own, Q.own.rate, 1) > now then return end
     rotation.next = rotation.next + 1
@@ -249,28 +278,29 @@ function take_in_turns(batch, turns, visits)  -- Lazy
   end
 end
 
-function claim(want, prefetch, lease, lag, timed)
+function take_unthrottled(batch)
+  local own = Q.own
+  if batch.count >= batch.room or own.paused or opens_at(own, own.rate) > now then return end
+  local visits = math.min(batch.want + batch.prefetch + SPARE_VISITS, BATCH)
+  local turns = absent[K.turns] and {}
+    or read('ZRANGE', K.turns, '0', digits(visits - 1), 'WITHSCORES')
+  if #turns == 0 and not (own.rate or batch.room_at) then return take_ungrouped(batch) end
+  if batch.prefetch > 0 and #turns / 2 >= MANY_GROUPS then batch.quantum = QUANTUM end
+  take_in_turns(batch, turns, visits)
+  review_touched()
+end
+
+function claim(want, prefetch, lease, lag, timed, answer)
   local own = Q.own
   local batch = {
     want = want, room = math.min(want + prefetch, BATCH), deadline = digits(now + lease), lag = lag,
     quantum = 1, ids = {}, tokens = {}, rows = {}, bodies = {}, count = 0, size = 0,
-    waits = timed and {}, costly = false,
+    waits = timed and {}, costly = false, prefetch = prefetch,
   }
   if own.concurrency then
     batch.room = math.min(batch.room, want, own.concurrency - read('ZCARD', K.active))
   end
-  if batch.room > 0 and not own.paused and opens_at(own, own.rate) <= now then
-    local visits = math.min(want + prefetch + SPARE_VISITS, BATCH)
-    local turns = absent[K.turns] and {}
-      or read('ZRANGE', K.turns, '0', digits(visits - 1), 'WITHSCORES')
-    if #turns == 0 and not own.rate then
-      take_ungrouped(batch)
-    else
-      if prefetch > 0 and #turns / 2 >= MANY_GROUPS then batch.quantum = QUANTUM end
-      take_in_turns(batch, turns, visits)
-      review_touched()
-    end
-  end
+  if answer and Q.subqueues then take_with_permits(batch, answer) else take_unthrottled(batch) end
   save_claimed(batch)
   batch.opens = batch.opens or opens_at(own, own.rate)
   return batch

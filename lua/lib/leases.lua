@@ -5,7 +5,8 @@
 function holds_nothing(x, token)
   for name, value in pairs(x) do
     if name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority' and name ~= 'tags'
-      and name ~= 'weight' and not (name == 'runs' and has_run(value, token)) then
+      and name ~= 'weight' and name ~= 'needs' and name ~= 'costs'
+      and not (name == 'runs' and has_run(value, token)) then
       return false
     end
   end
@@ -97,7 +98,7 @@ function block(job, is_join, delay, record, tolerant, wake_on, also_awaiting)
 end
 
 function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on, also_awaiting,
-                    waited)
+                    needs, waited)
   local x, how = job.x, ending_of(kind, delay, text)
   if how then
     note_run(job, worker)
@@ -109,6 +110,7 @@ function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on
     Q.suspended = plus(Q.suspended, 1)
   end
   if x.cancelling then return finish(job, CANCELLED) end
+  if needs[1] then set_needs(x, needs[1], needs[2]) end
   if kind ~= 'release' or delay > 0 then x.full = kind == 'full' and plus(x.full, 1) or nil end
   if kind == 'defer' then
     x.deferred, x.last_error = x.deferred or now, text

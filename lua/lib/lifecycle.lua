@@ -1,6 +1,6 @@
 -- The moves that every transition is made of: leave a state, enter one, end, be deleted.
 -- Uses: faults, history, limits, links, notices, request, rows, schedule_logs, store, streams
--- Uses: tags, task_counts, tuning
+-- Uses: tags, task_counts, tuning, wait_lists
 
 WAKE_SIGNAL = 1
 WAKE_GATHER = 2
@@ -27,6 +27,7 @@ end
 
 function leave(job)
   local state, x = job.state, job.x
+  if state == PENDING and x.needs and leave_subqueue(job.id, x, rank_of(job)) then return end
   if state == PENDING and x.group then
     leave_group(limiter_of(x.group), rank_of(job), job.id)
   else
@@ -47,13 +48,24 @@ function enter(job, state, at, score)
   job.state, job.at = state, at
   if state ~= PENDING then
     defer('ZADD', INDEX[state], digits(score or at), job.id)
-  elseif group then
-    join_group(limiter_of(group), rank_of(job), job.id, at)
-  else
-    defer('ZADD', K.pending, digits(rank_of(job)), job.id)
+  elseif not (job.x.needs and join_subqueue(job.id, job.x, rank_of(job), at)) then
+    if group then
+      join_group(limiter_of(group), rank_of(job), job.id, at)
+    else
+      defer('ZADD', K.pending, digits(rank_of(job)), job.id)
+    end
   end
   save(job)
   wake = true
+end
+
+-- An earlier release would start such a job without its limiters, so the format shuts that out.
+function set_needs(x, needs, costs)  -- Lazy
+  x.needs, x.costs = needs, costs ~= '' and costs or nil
+  if needs and meta[1] ~= FORMAT then
+    meta[1] = FORMAT
+    call('HSET', K.meta, 'format', FORMAT)
+  end
 end
 
 function ready(job, due)

@@ -5,10 +5,11 @@
 --
 -- Members, all compared as bytes:
 --   grouped  the group's key, the rank, the id
+--            (in a subqueue, the byte 255, its needs and a tab come before the rank)
 --   order    the group's key, the id, the rank; only jobs with a priority, for ordered groups
 --   turns    the turn and the group, scored by rank
 --   waiting  the group, scored by a time before which none of its jobs was pending
--- Uses: request, store, tuning
+-- Uses: request, store, tuning, wait_lists
 
 RANK_BIAS = 2147483648
 
@@ -86,6 +87,15 @@ function expire_spent(r, rate)
   end
 end
 
+function unspent(r, rate)
+  if not rate then return FOREVER end
+  local log, left = r.spent or {}, rate[1]
+  for n = 2, #log, 2 do
+    if log[n - 1] + rate[2] > now then left = left - log[n] end
+  end
+  return left
+end
+
 function spend(r, rate, cost, lag)
   expire_spent(r, rate)
   local log, floor = r.spent or {}, math.floor
@@ -132,6 +142,19 @@ function leave_group(limiter, rank, id, known_member)
   if r.holder == id then r.holder_rank = nil end
   r.pending, r.top, r.rest, limiter.has_lost = plus(r.pending, -1), nil, nil, true
   touch(limiter)
+end
+
+-- For jobs that join or leave its subqueues.
+function count_throttled(limiter, change, at)
+  local r = limiter.r
+  if at and (not r.pending or at < now) then limiter.since = math.min(limiter.since or at, at) end
+  r.pending, r.throttled, r.rest = plus(r.pending, change), plus(r.throttled, change), nil
+  touch(limiter)
+end
+
+-- How many of a group's pending jobs are in no subqueue.
+function unthrottled(r)  -- Inline
+  return (r.pending or 0) - (r.throttled or 0)
 end
 
 function count_active(group, change)
@@ -184,12 +207,16 @@ function first_made(limiter)
     local id, rank = struct.unpack('>c14I4', ranked, #ranked - 17)
     if not plain or is_lower(id, string.sub(plain, -14)) then return rank - RANK_BIAS, id end
   end
-  return unpack_member(plain)
+  if plain then return unpack_member(plain) end
+end
+
+function is_below_limit(r, concurrency)  -- Inline
+  return not r.paused and (not concurrency or (r.active or 0) < concurrency)
 end
 
 function has_slot(r, concurrency, ordered)
-  if not r.pending or r.paused or (ordered and r.holder and not r.holder_rank) then return false end
-  return not concurrency or (r.active or 0) < concurrency
+  if r.pending == r.throttled or (ordered and r.holder and not r.holder_rank) then return false end
+  return is_below_limit(r, concurrency)
 end
 
 function opens_at(r, rate)
@@ -225,6 +252,16 @@ function review(limiter, served)
     wake = true
   elseif not r.pending and not r.active then
     timer = nonzero(math.max(r.held or 0, r.spent and r.spent[#r.spent - 1] + rate[2] or 0))
+  end
+  if r.has_sleepers and not r.throttled then
+    r.has_sleepers = nil
+  elseif r.has_sleepers and is_below_limit(r, concurrency) then
+    timer = nonzero(opens_at(r, rate))
+    if not timer then
+      r.has_sleepers = wake_some('g' .. limiter.group) or nil
+      timer = r.has_sleepers and now + WAKE_AGAIN
+    end
+    wake = true
   end
   r.turn, r.rank, r.timer = turn, rank, timer
 end
@@ -288,7 +325,7 @@ function save_bounds()
       if listed then defer('ZREM', K.waiting, limiter.group) end
     elseif limiter.since then
       add_bound(lowered, limiter.since, limiter.group)
-    elseif limiter.has_lost then
+    elseif limiter.has_lost and not limiter.r.throttled then
       if has_priorities == nil then has_priorities = read('EXISTS', GROUP_ORDER) == 1 end
       local _, id = (has_priorities and first_made or next_of)(limiter)
       add_bound(raised, math.min(minted_at(id), now), limiter.group)
@@ -312,7 +349,7 @@ function check_bounds()
   local first = math.floor(now / SAMPLE_EVERY) % math.ceil(count / BATCH) * BATCH
   for _, group in ipairs(call('ZRANGE', K.backlog, digits(first), digits(first + BATCH - 1))) do
     local _, id = first_made({key = group_key(group)})
-    call('ZADD', K.waiting, 'NX', digits(math.min(minted_at(id), now)), group)
+    if id then call('ZADD', K.waiting, 'NX', digits(math.min(minted_at(id), now)), group) end
   end
 end
 
@@ -348,18 +385,14 @@ function save_limiters()  -- Lazy
   end
 end
 
-function group_in(member)
-  return string.sub(member, 3, -19)
-end
-
 function sweep()  -- Lazy
   for _ = 1, BATCH do
     if not Q.sweep then return end
-    local from = Q.sweep == '' and '-' or '(' .. Q.sweep .. '\255'
+    local from = Q.sweep == '' and '[\0\1' or '(' .. Q.sweep .. '\255\255'  -- Not the ungrouped.
     local member = read('ZRANGEBYLEX', K.grouped, from, '+', 'LIMIT', '0', '1')[1]
     Q.sweep = nil
     if member then
-      local limiter = limiter_of(group_in(member))
+      local limiter = limiter_of((struct.unpack('>Hc0', member)))
       Q.sweep, limiter.r.rest = limiter.key, nil
       touch(limiter)
     end

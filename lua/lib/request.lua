@@ -6,12 +6,13 @@
 -- ARGV[3]  the time in microseconds, or '' for the server's
 -- ARGV[4]  msgpack: the events channel, the budget for outcomes, and the command's fields
 -- ARGV[5+] bodies, which the fields name by position to spare a copy
--- Uses: limits, rows, store, task_counts, tuning
+-- Uses: limits, rows, store, task_counts, tuning, wait_lists
 
 meta = call('HMGET', K.meta, 'format', 'number', 'name', 'minted')
 queue_number = tonumber(meta[2])
 queue_name = meta[3]
-is_other_format = meta[1] and meta[1] ~= FORMAT  -- Then nothing of it may be decoded.
+-- Nothing of a queue in another format may be decoded.
+is_other_format = meta[1] and meta[1] ~= FIRST_FORMAT and meta[1] ~= FORMAT
 
 -- Set when an idle worker should look again.
 wake = false
@@ -111,6 +112,7 @@ function save_all()
     review_touched()
     save_limiters()
   end
+  if subqueues then save_subqueues() end
   if unsaved[1] then save_rows() end
   if changed[1] then publish_changes() end
   if task_counts then save_counts() end

@@ -5,7 +5,8 @@
 SECOND = 1000000
 FOREVER = 9e15
 EPOCH_MS = 1704067200000  -- Of ids.
-FORMAT = '1'
+FORMAT = '2'
+FIRST_FORMAT = '1'  -- A queue has this until a job of it needs a named limiter.
 
 -- Keys and fields that are stored under another name.
 FAN_OUTS = K.walks

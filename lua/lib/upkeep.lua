@@ -1,5 +1,5 @@
 -- What time alone calls for.
--- Uses: lifecycle, limits, links, lost_workers, request, rows, store, tuning
+-- Uses: lifecycle, limits, links, lost_workers, request, rows, store, tuning, wait_lists
 
 function promote()  -- Lazy
   local due = due_in(K.scheduled, now)
@@ -23,6 +23,8 @@ function fire_timer(kind, name)
     local limiter = limiter_of(name)
     limiter.listed_timer = nil
     touch(limiter)
+  elseif kind == 'l' or kind == 'm' then
+    reopen(name)
   elseif kind == 't' then
     defer('HDEL', K.uniques, name)
   elseif kind == 'f' then

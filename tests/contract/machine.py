@@ -64,6 +64,7 @@ shared_options = {
     "delay": spans,
     "depth": st.sampled_from([0, 0, 0, 2]),
     "expires_in": st.sampled_from([0, 0, 0, 2 * SECOND]),
+    "needs": st.sampled_from(["", "", "", "p", 'p\n["k"]']),
 }
 keys = st.sampled_from(["k", "l"])
 names = st.sampled_from(["né", "n"])
@@ -247,7 +248,15 @@ class ModelAgainstServer(RuleBasedStateMachine):
         )
 
     def exchange(self, queue, command):
-        self.leases[queue] += [(job.id, job.attempts) for job in self.both(queue, command).jobs]
+        """A claim is granted all the permits that it asks for. `limiter_machine` has refusals."""
+        reply = self.both(queue, command._replace(answer=model.Answer()))
+        self.leases[queue] += [(job.id, job.attempts) for job in reply.jobs]
+        if reply.wanted:
+            answer = model.Answer(reply.wanted)
+            reply = self.both(
+                queue, command._replace(completions=(), nacks=(), tasks=(), answer=answer)
+            )
+            self.leases[queue] += [(job.id, job.attempts) for job in reply.jobs]
 
     @rule(
         queue=queues,

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from echomq import model
-from echomq.model import State, limits
+from echomq.model import State, limits, wait_lists
 from echomq.model.job import KEPT
 from echomq.model.lifecycle import weight_of
 
@@ -83,6 +83,29 @@ def check_invariants(before, reply, after, now):
     # 9. Apps agree on what they own.
     owned = {pair for app in after.apps.values() for pair in app.owned().items()}
     assert len(owned) == len(dict(owned))
+
+    # 10. Subqueues are counted and listed, and none is forgotten.
+    sizes = Counter(
+        wait_lists.subqueue_of(job)
+        for key, _, id in after.grouped
+        if (job := after.rows[id]).needs and key == limits.subqueue_key(job.group or "", job.needs)
+    )
+    assert sizes == {name: sub.size for name, sub in after.subqueues.items()}
+    assert {*after.wait_lists} == {(*s[:3], name.encode()) for name, s in after.subqueues.items()}
+    throttled, timers = Counter(), after.timers.times
+    for name, sub in after.subqueues.items():
+        shape, needs, group = wait_lists.parts_of(name)
+        throttled[group] += sub.size
+        if sub.place == wait_lists.READY + shape:
+            assert (shape in after.open_shapes.times) != ("l" + shape in timers)
+        elif sub.place == wait_lists.FOR_KEYS + needs:
+            assert "l" + needs in timers or "m" + needs in timers
+        else:
+            limiter = after.groups[group]
+            assert limiter.has_sleepers
+            has_room = limits.is_below_limit(limiter, limits.rules_of(limiter, after.defaults))
+            assert not has_room or "g" + group in timers or after.sweep is not None
+    assert all(limiter.throttled == throttled[group] for group, limiter in after.groups.items())
 
 
 def _allows(limiter, rules, active):

@@ -16,7 +16,7 @@ import msgpack
 from msgspec.structs import force_setattr
 
 from echomq import ids, model
-from echomq.backends.valkey import status
+from echomq.backends.valkey import limiters, status
 from echomq.backends.valkey.rows import (
     INLINE,
     LETTERS,
@@ -263,13 +263,14 @@ def _written(value: Any, *_: Any) -> model.Written:
 
 
 def _exchanged(value: Any, command: model.Exchange, bodies: ReadBodies) -> model.Exchanged:
-    (now, refused, *event, missing), ids, waits = value
+    (now, refused, *event, missing, wanted), ids, waits = value
     refused = {position: _verdict(word) for position, word in _pairs(refused)} if refused else {}
     jobs = read_jobs(ids.decode().split(), bodies[b"rows"], bodies)
     if waits:
         # Nobody has these yet, and a copy of each would cost ten times as much.
         deque(map(force_setattr, jobs, repeat("waited"), waits), 0)
-    return model.Exchanged._make((now, refused, jobs, *event, [id.decode() for id in missing]))
+    last = [id.decode() for id in missing], limiters.permits(wanted) if wanted else ()
+    return model.Exchanged._make((now, refused, jobs, *event, *last))
 
 
 def _jobs(value: Any, command: Any, bodies: ReadBodies) -> list[Job | None]:
@@ -426,6 +427,7 @@ COMMANDS: dict[type, Entry] = {
     model.Cancel: Entry("cancel", _verdicts, _with_states),
     model.Candidates: Entry("candidates", status.candidates, reads_only=True),
     model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
+    model.ChangeLimiter: Entry("change_limiter", limiters.wakes, limiters.change),
     model.Commit: Entry("commit", _verdicts, _commit),
     model.Counts: Entry("counts", request=_with_state, reads_only=True),
     model.Deliver: Entry("deliver", request=_deliver),
@@ -460,11 +462,13 @@ COMMANDS: dict[type, Entry] = {
     model.Purge: Entry("purge", _verdicts, _with_state),
     model.Range: Entry("range", _ranged, _with_state, reads_only=True),
     model.Read: Entry("read", lambda v, *_: model.Entries(*v) if v else None, reads_only=True),
+    model.ReadLimiters: Entry("read_limiters", limiters.uses, reads_only=True),
     model.Record: Entry("record", _verdict, _with_body),
     model.Records: Entry("records", _records, reads_only=True),
     model.Relay: Entry("relay", _message_batch),
     model.RelayNotices: Entry("relay_notices", _notices),
     model.Remove: Entry("remove", _verdicts, _with_states),
+    model.Reopen: Entry("reopen", lambda *_: None, durable=False),
     model.Replay: Entry("replay", _verdicts),
     model.Reschedule: Entry("reschedule", _verdict),
     model.RunSchedule: Entry("run_schedule", status.receipt, _run_schedule),
@@ -475,11 +479,13 @@ COMMANDS: dict[type, Entry] = {
     model.Senders: Entry("senders", lambda v, *_: [*map(bytes.decode, v)], reads_only=True),
     model.Signal: Entry("signal", _verdict, _with_body),
     model.Sizes: Entry("sizes", _sizes, reads_only=True),
+    model.Spend: Entry("spend", limiters.wakes),
     model.Stage: Entry("stage", _verdict, _stage, creates_queue=True),
     model.Stall: Entry("stall", _verdict, durable=False),
     model.Stats: Entry("stats", _summary, reads_only=True),
     model.Status: Entry("status", lambda v, *_: model.StatusCounts(*v), reads_only=True),
     model.Tagged: Entry("tagged", _scanned, reads_only=True),
+    model.Take: Entry("take", limiters.taken),
     model.TaskCounts: Entry("task_counts", _task_counts, reads_only=True),
     model.TaskHistory: Entry("task_history", _task_history, _task_names, reads_only=True),
     model.Trim: Entry("trim", durable=False),

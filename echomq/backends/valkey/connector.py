@@ -26,7 +26,7 @@ from echomq.backends.valkey.urls import Address
 from echomq.errors import Unavailable
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
-from echomq.model import Apps, Command, Exchange, Extend, Heartbeat
+from echomq.model import Apps, Command, Exchange, Extend, Heartbeat, Take
 from echomq.styles import Style
 
 R = TypeVar("R")
@@ -34,7 +34,7 @@ R = TypeVar("R")
 _FIRST_CONTACT = 2.0  # A server that was never reached is more likely a wrong URL than an outage.
 _IDLE = 0.002  # After this long, a connection is checked before anything is written to it.
 _POLL = 0.2
-_WORKERS_OWN = {Apps, Exchange, Extend, Heartbeat}
+_WORKERS_OWN = {Apps, Exchange, Extend, Heartbeat, Take}
 _BUSY = exceptions.TimeoutError("it has not answered the commands before this one")
 
 

@@ -14,7 +14,7 @@ from echomq.model import Channel, Ending, Extent, Job, LimiterState, Page, RunEn
 from echomq.model.job import SECOND
 from echomq.model.search import Brief
 
-FORMAT = 1
+FORMAT = 2  # The newest. A queue is in format 1 until a job of it needs a named limiter.
 INLINE = 512  # A longer body is kept beside its row.
 LONG = 16384  # A longer one does not pass through Lua.
 STATES = {

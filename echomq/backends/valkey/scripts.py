@@ -77,6 +77,10 @@ def _locals_of(code: str) -> set[str]:
     return set(_NAME.findall(" ".join(_LOCALS.findall(code))))
 
 
+def _as_fields(code: str, names: Container[str]) -> str:
+    return _NAME.sub(lambda name: f"spilled.{name[0]}" if name[0] in names else name[0], code)
+
+
 def _check_limit(where: str, count: int, limit: int, what: str) -> None:
     if count > limit:
         raise LinkError(f"{where} needs {count} {what}, and Lua allows {limit}")
@@ -188,6 +192,13 @@ class Linker:
             fixed = sorted(n for n in outer - lazy if self._library[n].code.startswith("function"))
             copied = fixed[: _MAX_UPVALUES // 2] if len(outer) + 2 > _MAX_UPVALUES else []
             where, upvalues = f"the lazy part of {file}", len(outer) - len(copied[1:]) + 2
+            # Past its limit on locals, the last functions are the fields of one table.
+            own = [n for n in later if self._library[n].code.startswith("function")]
+            excess = len(later) + len(copied) - _MAX_LOCALS
+            if spilled := {*own[-excess - 1 :]} if excess > 0 else set():
+                later = ["spilled", *(name for name in later if name not in spilled)]
+                inner = [_Chunk(f"local {', '.join(later)} = {{}}"), *inner[1:]]
+                inner = [c._replace(code=_as_fields(self._inlined(c.code), spilled)) for c in inner]
             _check_limit(where, len(later) + len(copied), _MAX_LOCALS, "locals")
             _check_limit(where, upvalues, _MAX_UPVALUES, "upvalues")
             if names := ", ".join(copied):

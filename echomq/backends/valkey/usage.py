@@ -38,7 +38,7 @@ async def read_kept(connection: Connection, target: Target, queues: Sequence[str
             continue
         if isinstance(answer, Exception):
             raise answer
-        if answer[0] == b"%d" % FORMAT and answer[1]:
+        if 1 <= int(answer[0] or 0) <= FORMAT and answer[1]:
             state = msgpack.unpackb(answer[1], raw=True)
             if size := state[b"kept"]:
                 (kept.capped if b"cap" in state else kept.sizes)[queue] = size

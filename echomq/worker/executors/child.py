@@ -11,6 +11,7 @@ import pickle
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -93,7 +94,7 @@ class _InChild(Executor):
 
     def run(self, app: App, name: str, queue: str, jobs: list[Job]) -> None:
         task, source = app.tasks[name], ServedQueue(app.queue(queue), ThreadEvent())
-        members = [Run(job, task, source, self, 0) for job in jobs]
+        members = [Run(job, task, source, self, time.monotonic()) for job in jobs]
         run = Run.of_batch(members, 0) if task.batch else members[0]
         if inspect.iscoroutinefunction(task.function):
             self._runner.run(perform(run, ASYNCIO), context=contextvars.Context())

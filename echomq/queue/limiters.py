@@ -1,0 +1,328 @@
+"""`Limiter`: a budget with a name, which jobs of any queue and code outside a job can share."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import logging
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from types import EllipsisType
+from typing import Any, NamedTuple, Self
+
+from echomq import model
+from echomq.backends.base import Backend, running
+from echomq.errors import InvalidInput, LimiterTimeout, StoreError, Unavailable
+from echomq.model import LIMITERS, Ask, Declaration, Holding, LimiterUse, Take, Taken, Wakes
+from echomq.model.job import SECOND
+from echomq.queue import validation
+from echomq.queue.groups import Pausable
+from echomq.queue.needs import Need, describe, read_needs
+from echomq.queue.reasons import rate_text
+from echomq.queue.validation import Duration, Rates
+from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
+
+logger = logging.getLogger("echomq")
+
+LEASE = 30 * SECOND  # Of a place that is held outside a job.
+GRACE = 5 * SECOND  # For holders to renew in, after the limiters' store has been silent.
+LAG = 20_000  # By when the first line of a handler, or of a `with` block, has run.
+_FIRST_POLL, _LAST_POLL = 0.005, 0.1  # For a place, which nothing tells outside code of.
+
+
+class LimiterStatus(NamedTuple):
+    """A limiter, or one of its keys, as it is now."""
+
+    name: str
+    key: str | None
+    is_defined: bool  # If not, nobody has given it limits yet, and its jobs wait.
+    concurrency: int | None
+    active: int  # How many places are held.
+    used: dict[str, int]  # For each rate, such as "500/min", the cost in its window.
+    paused: bool
+    held_until: datetime | None
+    waiting: tuple[str, ...]  # The queues that it has just refused.
+
+    @classmethod
+    def of(cls, use: LimiterUse, now: float) -> LimiterStatus:
+        name, _, key = use.id.partition(" ")
+        used = dict(zip(map(rate_text, use.rates), use.used, strict=True))
+        until = datetime.fromtimestamp(now, UTC) + timedelta(microseconds=use.held_for)
+        stopped = use.paused, until if use.held_for else None
+        waiting = tuple(sorted({*use.waiting} - {""}))
+        return cls(
+            name, key or None, use.is_defined, use.concurrency, use.places, used, *stopped, waiting
+        )
+
+
+class Limiter(Pausable):
+    """A budget that is shared by name, across queues and apps. `app.limiter` gives one.
+
+    Jobs use it through a task's `limits`, and other code through `acquire`. `pause`, `hold` and
+    `resume` apply to all its keys or, after `using(key=...)`, to that one.
+    """
+
+    def __init__(
+        self,
+        backend: Callable[[], Backend],
+        name: str,
+        concurrency: int | None = None,
+        rate: Rates | None = None,
+    ) -> None:
+        self._backend, self.name = backend, validation.plain_name("a limiter's name", name)
+        limits = validation.shared_limits(concurrency=concurrency, rate=rate)
+        self.declaration = Declaration(self.name, **limits) if any(limits.values()) else None
+        self._declared_on: weakref.WeakSet[Backend] = weakref.WeakSet()
+        self.key: str | Callable[..., object] | None = None
+        self.cost: int | Callable[..., int] = 1
+
+    def using(
+        self,
+        *,
+        cost: int | Callable[..., int] | EllipsisType = ...,
+        key: str | int | Callable[..., object] | EllipsisType | None = ...,
+    ) -> Self:
+        """The same limiter with a cost, or with a key. Each key has a budget of its own.
+
+        In a task's `limits`, each may be a function of the task's arguments that it names.
+        """
+        used = copy.copy(self)
+        if cost is not ...:
+            used.cost = cost if callable(cost) else validation.whole("cost", cost, 1)
+        if key is not ...:
+            key = str(key) if type(key) is int else key
+            used.key = key if key is None or callable(key) else validation.text("key", key)
+        return used
+
+    def acquire(self, timeout: Duration | None = None) -> Permit:
+        """Take its cost from the budget, and hold a place, for a `with` or `async with` block.
+
+        It waits its turn among the queues, and raises `LimiterTimeout` after `timeout` seconds.
+        """
+        if callable(self.cost):
+            raise InvalidInput(f"acquire needs a number as the cost of {self.name!r}")
+        seconds = None if timeout is None else validation.seconds("timeout", timeout)
+        return Permit(self, Need(self.name, self._key(), self.cost), seconds)
+
+    def _key(self) -> str | None:
+        if not callable(self.key):
+            return self.key
+        job = run.job if (run := running.get(None)) else None
+        for need in read_needs(job.needs, job.costs) if job else ():
+            if need.name == self.name:
+                return need.key
+        raise InvalidInput(
+            f"the key of {self.name!r} is a function, and no job that uses it is running here"
+        )
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend()
+
+    async def take(self, style: Style, command: Take) -> Taken:
+        """Send a command, with its declaration if the store may lack that."""
+        backend = self.backend
+        if self.declaration and backend not in self._declared_on:
+            command = command._replace(declarations=[self.declaration])
+        taken = await backend.send(style, LIMITERS, command)
+        self._declared_on.add(backend)
+        if taken.unknown and self.declaration:  # The server has lost its data.
+            self._declared_on.discard(backend)
+        log_changes(taken)
+        await wake(style, backend, taken.wakes)
+        return taken
+
+    async def _declare(self, style: Style) -> None:
+        if self.declaration and self.backend not in self._declared_on:
+            await self.take(style, Take("", 0, 0, grace=grace_on(self.backend)))
+
+    async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
+        command = model.ChangeLimiter(Need(self.name, self._key()).id, changes, hold)
+        await self._declare(style)  # Or that would later undo this.
+        await wake(style, self.backend, await self.backend.send(style, LIMITERS, command))
+
+    async def _limit(
+        self,
+        style: Style,
+        *,
+        concurrency: int | EllipsisType | None = ...,
+        rate: Rates | EllipsisType | None = ...,
+    ) -> None:
+        """Change its limits, or give one key its own. An omitted limit stays, and None clears one.
+
+        The change lasts until the code changes that same limit.
+        """
+        await self._change(style, validation.shared_limits(concurrency=concurrency, rate=rate))
+
+    limit, alimit = twins(_limit)
+
+    async def _status(self, style: Style) -> LimiterStatus:
+        """Its limits, and how much of them is in use."""
+        command = model.ReadLimiters([Need(self.name, self._key()).id])
+        await self._declare(style)
+        [use] = await self.backend.send(style, LIMITERS, command)
+        return LimiterStatus.of(use, self.backend.clock())
+
+    status, astatus = twins(_status)
+
+    def __repr__(self) -> str:
+        return f"<Limiter {self.name}>"
+
+
+class Charge:
+    """What was taken from one limiter for something that has started."""
+
+    def __init__(self, backend: Backend, need: Need, started: float) -> None:
+        self._backend, self._id, self._cost, self._started = backend, need.id, need.cost, started
+
+    async def correct(self, style: Style, cost: int) -> None:
+        change = validation.whole("the cost", cost, 0) - self._cost
+        if change:
+            ago = round((time.monotonic() - self._started) * SECOND)
+            self._cost = cost  # First: if the reply is lost, a second call must not refund twice.
+            wakes = await self._backend.send(style, LIMITERS, model.Spend(self._id, change, ago))
+            await wake(style, self._backend, wakes)
+
+
+class Permit:
+    """What `Limiter.acquire` gives. Its place is renewed until the block ends."""
+
+    def __init__(self, limiter: Limiter, need: Need, timeout: float | None) -> None:
+        self._limiter, self._need, self._timeout = limiter, need, timeout
+        self._id, self._numbers = secrets.token_hex(8), itertools.count(1)
+        self._charge: Charge | None = None
+        self._released: threading.Event | None = None  # While it holds a place.
+        self._sending = threading.Lock()  # So that no renewal follows the release.
+
+    async def _send(self, style: Style, places: int | None, *asks: Ask) -> Taken:
+        holdings = [] if places is None else [Holding(self._need.id, places, 0)]
+        grace = grace_on(self._limiter.backend)
+        command = Take(self._id, next(self._numbers), LEASE, "", holdings, asks, (), grace, LAG)
+        return await self._limiter.take(style, command)
+
+    async def _enter(self, style: Style) -> Self:
+        if self._charge:
+            raise InvalidInput("a permit is for one `with` block; call acquire again")
+        need, began, pause = self._need, time.monotonic(), _FIRST_POLL
+        ask = Ask([need.id], [need.cost], 1, 0, self._id, self._id)
+        while True:
+            asked_at = time.monotonic()
+            try:
+                taken = await self._send(style, None, ask)
+            except BaseException as error:
+                if not isinstance(error, Unavailable):  # It may have been granted.
+                    with contextlib.suppress(StoreError):
+                        await self._send(style, 0)
+                raise
+            if taken.granted[0]:
+                break
+            if taken.too_costly:
+                raise InvalidInput(too_costly(need.cost, *taken.too_costly[0][1:]))
+            wait = taken.refused[0][1] / SECOND
+            if taken.has_places:
+                wait, pause = min(wait, pause), min(pause * 2, _LAST_POLL)
+            if self._timeout is not None:
+                if (left := began + self._timeout - time.monotonic()) <= 0:
+                    why = "has been given no limits" if taken.unknown else "had no room"
+                    raise LimiterTimeout(f"{describe(need.id)} {why} within {self._timeout:g} s")
+                wait = min(wait, left)
+            await style.sleep(wait)
+        self._charge = Charge(self._limiter.backend, need, asked_at)
+        if taken.has_places:
+            self._released = threading.Event()
+            threading.Thread(target=self._renew, name="echomq-permit", daemon=True).start()
+        return self
+
+    def _renew(self) -> None:
+        assert self._released
+        wait = LEASE / SECOND / 6
+        while not self._released.wait(wait):
+            with self._sending:
+                try:
+                    if not self._released.is_set():
+                        block(self._send(BLOCKING, 1))
+                    wait = LEASE / SECOND / 6
+                except StoreError:
+                    wait = 0.5
+
+    async def _exit(self, style: Style) -> None:
+        if not self._released:
+            return
+        self._released.set()
+        if self._sending.locked():
+            await style.offload(self._sending.acquire)
+            self._sending.release()
+        try:
+            await self._send(style, 0)
+        except StoreError as error:  # The block's work is done, and must not seem to have failed.
+            text = "a place of %s stays taken until its lease ends: %s"
+            logger.warning(text, describe(self._need.id), error)
+
+    async def _spend(self, style: Style, cost: int) -> None:
+        """Give the true cost, once it is known, in place of the one that was taken."""
+        if not self._charge:
+            raise InvalidInput("nothing has been taken yet: use the permit in a `with` block")
+        await self._charge.correct(style, cost)
+
+    spend, aspend = twins(_spend)
+
+    def __enter__(self) -> Self:
+        return block(self._enter(BLOCKING))
+
+    def __exit__(self, *_: object) -> None:
+        block(self._exit(BLOCKING))
+
+    async def __aenter__(self) -> Self:
+        return await self._enter(ASYNCIO)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._exit(ASYNCIO)
+
+
+def grace_on(backend: Backend) -> int:
+    """A test that moves the clock has caused no outage."""
+    return GRACE if backend.has_real_clock else 0
+
+
+def too_costly(cost: int, id: str, most: int) -> str:
+    return f"a cost of {cost:,} is more than the {most:,} that {describe(id)} ever allows"
+
+
+def log_changes(taken: Taken) -> None:
+    for name in taken.changed:
+        logger.warning("this app's code has changed the limits of %s", describe(name))
+
+
+def reopenings(wakes: Iterable[Wakes]) -> dict[str, model.Reopen]:
+    """By queue."""
+    blockers: dict[str, dict[str, None]] = {}
+    stamps = {}
+    for stamp, waiters in wakes:
+        for queue, blocker in waiters:
+            blockers.setdefault(queue, {})[blocker], stamps[queue] = None, stamp
+    return {queue: model.Reopen([*each], stamps[queue]) for queue, each in blockers.items()}
+
+
+async def wake(style: Style, backend: Backend, wakes: Wakes) -> None:
+    for queue, command in reopenings([wakes]).items():
+        with contextlib.suppress(StoreError):  # It asks again in time.
+            await backend.send(style, queue, command, True)
+
+
+def checked_limiters(given: object) -> Sequence[Limiter]:
+    """For the option `limits`."""
+    listed = [given] if isinstance(given, Limiter) else given or ()
+    if not (isinstance(listed, list | tuple) and all(isinstance(e, Limiter) for e in listed)):
+        raise InvalidInput(
+            f"limits takes a list of limiters, from app.limiter, not {validation.shown(given)}"
+        )
+    if len({each.name for each in listed}) < len(listed):
+        raise InvalidInput(
+            "limits names a limiter twice; for one budget in all and one for each key, use two"
+        )
+    return listed

@@ -1,0 +1,338 @@
+"""What a worker holds of named limiters, for one of its queues.
+
+An exchange names the jobs that are next. The fetcher takes permits for those, and the next exchange
+claims with them. So a job is claimed only when it may start, and one that must wait is not touched.
+
+Each report says all that is held of a limiter, so a lost reply or a failover leaves no wrong count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
+
+from echomq.backends.base import Request
+from echomq.errors import StoreError
+from echomq.model import (
+    LIMITERS,
+    Answer,
+    Ask,
+    Command,
+    Declaration,
+    Holding,
+    Permit,
+    Take,
+    Taken,
+    Wakes,
+)
+from echomq.model.job import SECOND
+from echomq.model.tuning import BATCH, WINDOW_PER_LAG
+from echomq.model.wait_lists import parts_of
+from echomq.queue import limiters
+from echomq.queue.needs import read_needs
+from echomq.styles import BLOCKING, ThreadEvent, block
+from echomq.tasks.app import App
+from echomq.tasks.context import Stop
+from echomq.worker.lifecycle import Lifecycle
+from echomq.worker.logs import logger
+from echomq.worker.run import Grant, Grants, Run, ServedQueue
+from echomq.worker.slots import Slots
+
+R = TypeVar("R")
+
+NOTHING = Answer()
+
+_ANSWER_WITHIN = 1.0  # A fetcher waits no longer for the limiters, as other jobs may need none.
+_RENEW_EVERY = 1.0  # Often enough for the store to tell an outage from a quiet spell.
+_RETRY_AFTER = 0.2
+_OUTAGE_GRACE = 12 * SECOND  # Other holders may be waiting out a timeout.
+_MOST_HOLDINGS = 4 * BATCH  # In one command.
+_NO_GRANTS: Grants = {}
+
+
+class Permits:
+    """The fetcher asks, and reports when jobs end. A thread reports starts, renews and wakes."""
+
+    def __init__(
+        self, app: App, queue: ServedQueue, slots: Slots, lease: int, lifecycle: Lifecycle
+    ) -> None:
+        self._app, self._queue, self._slots, self._lease = app, queue, slots, lease
+        self._backend, self._lifecycle = queue.queue.backend, lifecycle
+        self.event = ThreadEvent()
+        self._started = threading.Lock()  # Taken once, and never released.
+        self.is_used = False
+        self.delivered_at = 0.0  # When it last woke a queue.
+
+        self._sending = threading.Lock()  # Held for a whole report, and for what follows.
+        self._id, self._number = secrets.token_hex(8), 0
+        self._stored: dict[str, tuple[int, int] | None] = {}  # By limiter. None is not known.
+        self._starts: Counter[str] = Counter()  # Cost that has started and is not reported.
+        self._has_declared = False
+        self._renewed_at = self._down_since = self._round_trip = 0.0
+        self._lag = limiters.LAG / SECOND
+
+        self._lock = threading.Lock()  # For the rest. Nobody holds it during I/O.
+        self._grants: list[Grant] = []
+        self._answer = NOTHING  # For the next exchange.
+        self._unclaimed: dict[tuple[str, str], Grant] = {}  # Its permits, by needs and costs.
+        self._wakes: list[Wakes] = []
+
+    @property
+    def is_busy(self) -> bool:
+        has_work = self._stored or self._wakes or not self._has_declared
+        return self.is_used and bool(has_work) and not self._down_since
+
+    @property
+    def has_news(self) -> bool:
+        return self._answer is not NOTHING
+
+    def start(self) -> None:
+        self.is_used = True
+        if self._started.acquire(blocking=False):
+            self._lifecycle.start_thread("permits", self._serve)
+
+    @property
+    def empty_answer(self) -> Answer | None:
+        """None while the limiters are out of reach, so that an exchange names no jobs."""
+        return None if self._down_since else NOTHING
+
+    def next_answer(self) -> Answer | None:
+        if not self.is_used:
+            return NOTHING
+        with self._lock:
+            answer, self._answer = self._answer, NOTHING
+        return self.empty_answer if answer is NOTHING else answer
+
+    def grants_for(self, answer: Answer | None) -> Grants:
+        """Those that the jobs of an exchange with this answer may have."""
+        return self._unclaimed if answer and answer.permits else _NO_GRANTS
+
+    def end_claim(self, answer: Answer | None) -> None:
+        """Once that exchange has failed, or its jobs are admitted. Unused permits go back."""
+        if grants := self.grants_for(answer):
+            with self._lock:
+                for grant in grants.values():
+                    grant.unstarted, grant.claimed, grant.unclaimed = grant.claimed, [], 0
+                self._unclaimed = {}
+
+    def ask(self, wanted: Sequence[Permit]) -> None:
+        """On the fetcher's thread, after an exchange."""
+        self.start()
+        # An exchange that was made meanwhile has the permits for these already.
+        wanted = () if self._unclaimed else wanted
+        if (wanted or self._grants) and not self._down_since:
+            within = max(_ANSWER_WITHIN, 3 * self._round_trip)
+            if self._sending.acquire(timeout=within):
+                try:
+                    self._report(wanted, within, is_fetcher=True)
+                finally:
+                    self._sending.release()
+        if self._stored or self._wakes or self._down_since:
+            self.event.set()
+
+    def _serve(self) -> None:
+        wait: float | None = 0
+        while not self._lifecycle.over.is_set():
+            self.event.block(wait)
+            if self._is_report_due():
+                with self._sending:
+                    self._report((), self._backend.timeout, is_fetcher=False)
+                self._queue.event.set()  # A burst may be waiting for that.
+            self._wake_queues()
+            if self._down_since:
+                self._stop_lapsed()
+                self._lifecycle.over.wait(_RETRY_AFTER)
+                wait = 0
+            elif any(grant.unstarted for grant in self._grants.copy()):
+                wait = max(self._lag / 2, 0.0005)
+            else:
+                wait = self._renew_every / 2 if self._stored else None
+
+    @property
+    def _renew_every(self) -> float:
+        return min(_RENEW_EVERY, self._lease / SECOND / 4)
+
+    def _is_report_due(self) -> bool:
+        now = time.monotonic()
+        if self._down_since or not self._has_declared:
+            return True
+        if self._stored and now > self._renewed_at + self._renew_every:
+            return True
+        firsts = (run for grant in self._grants.copy() for run in grant.unstarted[:1])
+        return any(0 < _started(run) < now - self._lag for run in firsts)
+
+    def _count(self, now: float) -> dict[str, list[int]]:
+        """The places and the reserved cost of each limiter. It adds new starts to `_starts`."""
+        held, started_by = self._queue.held, now - self._lag
+        totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+        with self._lock:
+            for grant in self._grants:
+                # A run that is no longer held has its last `started`, so that is read second.
+                live = [run for run in grant.unstarted if run in held and not _has_ended(run)]
+                starts = sum(map(bool, map(_started, grant.unstarted))) if not live else 0
+                if live:
+                    gone = {*grant.unstarted}.difference(live)
+                    begun = {run for run in live if 0 < _started(run) <= started_by}
+                    starts = len(begun) + sum(map(bool, map(_started, gone)))
+                    grant.running += begun
+                    live = [run for run in live if run not in begun]
+                grant.unstarted = live
+                grant.running = [r for r in grant.running if r in held and not _has_ended(r)]
+                waiting = grant.unclaimed + len(live)
+                for need in grant.needs:
+                    total = totals[id := need.id]
+                    total[0] += waiting + len(grant.running)
+                    total[1] += waiting * need.cost
+                    if starts:
+                        self._starts[id] += starts * need.cost
+            self._grants = [g for g in self._grants if g.unclaimed or g.unstarted or g.running]
+        return totals
+
+    def _report(self, wanted: Sequence[Permit], within: float, is_fetcher: bool) -> None:
+        now = time.monotonic()
+        totals, stored = self._count(now), self._stored
+        is_renewal = now > self._renewed_at + self._renew_every or bool(self._down_since)
+        holdings = [
+            Holding(id, totals[id][0], totals[id][1], self._starts[id])
+            for id in {**stored, **totals}
+            if is_renewal or id in self._starts or stored.get(id, (0, 0)) != tuple(totals[id])
+        ]
+        if not (holdings or wanted or self._down_since) and self._has_declared:
+            return
+        asks = [*map(_ask, wanted)]
+        try:
+            while len(holdings) > _MOST_HOLDINGS:
+                self._send(holdings[:_MOST_HOLDINGS], (), within)
+                del holdings[:_MOST_HOLDINGS]
+            taken = self._send(holdings, asks, within)
+        except StoreError as error:
+            stored.update((id, None) for ask in asks for id in ask.ids)
+            if not self._down_since:
+                logger.warning("the limiters are out of reach; their jobs wait: %s", error)
+            self._down_since = self._down_since or now
+            return
+        answered = time.monotonic()
+        self._round_trip = answered - now
+        if is_renewal:
+            self._renewed_at = now
+            for grant in self._grants:
+                if grant.until > answered:  # Else others may have been given its room.
+                    grant.until = now + self._lease / SECOND
+        self._keep(wanted, taken, now + self._lease / SECOND, is_fetcher)
+        if self._down_since:
+            logger.info("the limiters are back")
+            self._down_since = 0.0
+            self._queue.recheck()
+
+    def _send(self, holdings: Sequence[Holding], asks: Sequence[Ask], within: float) -> Taken:
+        self._number += 1
+        declared = [] if self._has_declared else self._declarations()
+        grace = limiters.grace_on(self._backend)
+        grace = _OUTAGE_GRACE if grace and self._down_since else grace
+        holder = self._id, self._number, self._lease, self._queue.name
+        taken = self._run(LIMITERS, Take(*holder, holdings, asks, declared, grace), within)
+        for id, places, reserved, _ in holdings:
+            self._starts.pop(id, None)
+            self._stored[id] = places, reserved
+            if not (places or reserved):
+                del self._stored[id]
+        # The server may have lost its data.
+        names = self._app.limiters.keys()
+        self._has_declared = names.isdisjoint(taken.unknown)
+        limiters.log_changes(taken)
+        if taken.wakes.waiters:
+            with self._lock:
+                self._wakes.append(taken.wakes)
+        return taken
+
+    def _declarations(self) -> list[Declaration]:
+        return [each.declaration for each in self._app.limiters.values() if each.declaration]
+
+    def _run(self, queue: str, command: Command[R], within: float) -> R:
+        now = time.monotonic()
+        request = Request(now, now + within, fail_fast=True)
+        return block(self._backend.send_request(BLOCKING, queue, command, request))
+
+    def _keep(self, wanted: Sequence[Permit], taken: Taken, until: float, is_fetcher: bool) -> None:
+        """Put what was granted and refused into the answer for the next exchange."""
+        if wanted:
+            self._lag = min(limiters.LAG, (taken.window or math.inf) / WINDOW_PER_LAG) / SECOND
+        too_costly = {position: (id, most) for position, id, most in taken.too_costly}
+        permits, grants = [], dict[tuple[str, str], Grant]()
+        for position, (permit, jobs) in enumerate(zip(wanted, taken.granted, strict=True)):
+            key = parts_of(permit.subqueue)[1], permit.costs
+            needs, error = read_needs(*key), None
+            if position in too_costly:  # They are claimed only to be told so.
+                id, most = too_costly[position]
+                cost = next(need.cost for need in needs if need.id == id)
+                needs, jobs, error = (), permit.jobs, limiters.too_costly(cost, id, most)
+            if jobs:
+                grant = grants.setdefault(key, Grant(needs, until, taken.has_places, error))
+                grant.unclaimed += jobs
+                permits.append(permit._replace(jobs=jobs))
+            for need in needs if jobs else ():
+                places, reserved = self._stored.get(need.id) or (0, 0)
+                self._stored[need.id] = places + jobs, reserved + jobs * need.cost
+        with self._lock:
+            if grants:
+                self._grants += grants.values()
+                self._unclaimed = grants
+            answer = self._answer
+            opened = self._own_wakes() if is_fetcher else []
+            if permits or taken.refused or opened:
+                self._answer = Answer(
+                    [*answer.permits, *permits],
+                    [*answer.refused, *taken.refused],
+                    [*answer.reopened, *opened],
+                    taken.wakes.stamp,
+                )
+
+    def _own_wakes(self) -> list[str]:
+        """Those for its own queue go with the next exchange, which saves a round trip."""
+        name = self._queue.name
+        own = [blocker for _, waiters in self._wakes for queue, blocker in waiters if queue == name]
+        others = (Wakes(stamp, [w for w in each if w[0] != name]) for stamp, each in self._wakes)
+        self._wakes = [wakes for wakes in others if wakes.waiters]
+        return own
+
+    def _wake_queues(self) -> None:
+        with self._lock:
+            wakes = self._wakes.copy()
+        for queue, command in limiters.reopenings(wakes).items():
+            with contextlib.suppress(StoreError):  # It asks again in time.
+                self._run(queue, command, max(_ANSWER_WITHIN / 2, 3 * self._round_trip))
+            self.delivered_at = time.monotonic()
+        if wakes:
+            with self._lock:
+                self._wakes = [each for each in self._wakes if each not in wakes]
+            self._queue.event.set()
+
+    def _stop_lapsed(self) -> None:
+        """Their jobs' leases are still being renewed, but others may have their places."""
+        now, queue = time.monotonic(), self._queue
+        if queue.is_up and queue.fetched_at > self._down_since + _ANSWER_WITHIN:
+            for grant in self._grants.copy():
+                for run in grant.running if grant.has_places and now > grant.until else ():
+                    self._slots.tell_to_stop(run.batch or run, Stop.LEASE_LOST)
+
+
+def _ask(permit: Permit) -> Ask:
+    shape, text, _ = parts_of(permit.subqueue)
+    needs = read_needs(text, permit.costs)
+    ids, costs = [need.id for need in needs], [need.cost for need in needs]
+    return Ask(ids, costs, permit.jobs, permit.rank, shape, text)
+
+
+def _started(run: Run) -> float:
+    return (run.batch or run).started
+
+
+def _has_ended(run: Run) -> bool:
+    """A handler that was given up on keeps its place until its job is settled."""
+    return run.ended and not run.unstuck

@@ -1,0 +1,33 @@
+#!lua flags=no-writes
+-- Named limiters as they are now. Fields: ids; their costs; or, with no ids, a name whose keys to
+--   list or '' for the names, the id to go on after, and a limit.
+-- Reply: the model's `LimiterUse` for each.
+-- Uses: request, shared_limits, store, tuning
+
+local function page_of(keys_of, after, limit)
+  local kind, prefix = keys_of == '' and '0' or '1', keys_of == '' and '' or keys_of .. ' '
+  local from = after == '' and '[' .. kind .. prefix or '(' .. kind .. after
+  local to, count = '(' .. kind .. prefix .. '\255', digits(math.min(limit, BATCH))
+  local ids = call('ZRANGEBYLEX', K.ids, from, to, 'LIMIT', '0', count)
+  for n, entry in ipairs(ids) do ids[n] = string.sub(entry, 2) end
+  return ids
+end
+
+return reading(function(ids, costs, keys_of, after, limit)
+  open_limiters(0)
+  local uses = {}
+  for n, id in ipairs(ids[1] and ids or page_of(keys_of, after, limit)) do
+    local limiter, used, waiting = load_shared(id), {}, {}
+    local r, me = limiter.r, {queue = '', blocker = '', rank = 0, ticket = 0, cost = costs[n] or 1}
+    for m, sum in ipairs(limiter.sums) do used[m] = sum + limiter.reserved end
+    for _, waiter in ipairs(r.waiters) do
+      if waiter.told > 0 then waiting[#waiting + 1] = waiter.queue end
+    end
+    uses[n] = {
+      id, limiter.base.r.is_defined or false, limiter.concurrency or 0, limiter.rates,
+      (r.concurrency or r.rates) ~= nil, r.paused or false, (r.held or now) - now, limiter.places,
+      used, math.max(shared_opens_at(limiter, me) - now, 0), waiting,
+    }
+  end
+  return uses
+end)
