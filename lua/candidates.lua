@@ -2,7 +2,7 @@
 -- The jobs that a claim would consider once the upkeep was done.
 -- Reply: the fields of the model's `CandidateJobs`, with each limiter state packed and, for
 --   a weight, the size of what was sampled or 0.
--- Uses: limits, links, queries, request, rows, store, tuning
+-- Uses: lifecycle, limits, links, queries, request, rows, store, tuning
 
 -- The members of `count` entries from `first` on, and 0; or one from each equal part, and `count`.
 local function sample(key, first, count)
@@ -20,7 +20,7 @@ local function count_until(key, time)
 end
 
 local function candidate(job)
-  return {0 - (job.x.priority or 0), job.id, job.x.cost or 1}
+  return {rank_of(job), job.id, job.x.cost or 1}
 end
 
 -- Also gives the groups whose timers have passed, and whether upkeep would do more than these.
