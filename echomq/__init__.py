@@ -65,6 +65,7 @@ __all__ = [
     "PartialEnqueue",
     "Permit",
     "Queue",
+    "QueueFull",
     "Reason",
     "Receipt",
     "Recurring",

@@ -61,6 +61,26 @@ class TooManyQueues(StoreFull):
     """The one kind of `StoreFull` that no freeing of memory ends."""
 
 
+class QueueFull(NotWritten):
+    """`queue`, or its `group` if that is not None, has no room under its `max_pending`.
+
+    `cap` is that limit, `pending` how many jobs were pending, and `amount` how many needed room.
+    """
+
+    def __init__(
+        self, queue: str, group: str | None, cap: int, pending: int, amount: int = 1
+    ) -> None:
+        super().__init__(queue, group, cap, pending, amount)
+        self.queue, self.group = queue, group
+        self.cap, self.pending, self.amount = cap, pending, amount
+
+    def __str__(self) -> str:
+        group = "" if self.group is None else f"the group {self.group!r} of "
+        lack = "is full" if self.pending >= self.cap else f"has no room for {self.amount:,} jobs"
+        counts = f"{self.pending:,} pending, and its max_pending is {self.cap:,}"
+        return f"{group}the queue {self.queue!r} {lack}: it has {counts}"
+
+
 class Misconfigured(NotWritten):
     """The server, its permissions or its data do not suit this client."""
 

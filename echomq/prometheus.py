@@ -39,6 +39,9 @@ _GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "paused_schedules": ("Schedules that are paused.", lambda q: q.status.paused_schedules),
     "failing_schedules": ("Schedules whose last job died.", lambda q: q.status.failing_schedules),
     "paused": ("1 while the queue is paused.", lambda q: q.limits.paused),
+    "max_pending": ("The cap on pending jobs, or 0.", lambda q: q.limits.max_pending or 0),
+    "full": ("1 while the queue is at that cap.", lambda q: q.is_full),
+    "full_groups": ("Groups that are at their caps.", lambda q: q.full_groups),
     "groups": ("Groups that have pending jobs.", lambda q: q.groups),
     "kept_bytes": ("Size of the outcomes that are kept.", lambda q: q.kept_bytes),
 }

@@ -68,6 +68,7 @@ async function enqueue(payload) {
     } catch (error) {
       if (error.message.startsWith("ECHOMQ_UNREGISTERED")) await register();
       else if (error.message.startsWith("ECHOMQ_SUPERSEDED")) sender = randomUUID();
+      else if (error.message.startsWith("ECHOMQ_FULL") && tries < TRIES) await sleep(200 * tries);
       else if (error instanceof Refusal || tries >= TRIES) throw error;
       else await sleep(100 * tries);
     }

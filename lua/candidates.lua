@@ -122,8 +122,9 @@ return reading(function()
   local expired = count_until(K.active, now)
   local needs_upkeep = is_behind or expired > 0 or has_messages() or Q.shifting ~= nil
     or count_until(K.ticks, now + SOON) > 0
+  local own, defaults = unpack(queue_limits())
   return {
-    now, cmsgpack.pack(Q.own), cmsgpack.pack(Q.defaults), call('ZCARD', K.active) - expired,
+    now, cmsgpack.pack(own), cmsgpack.pack(defaults), call('ZCARD', K.active) - expired,
     groups, due, needs_upkeep, has_jobs_soon(), is_partial,
   }
 end)

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
--- Decide a flow. Reply: a list of one verdict, and whether messages wait.
+-- Decide a flow. Reply: a list of one verdict or a cap's refusal, and whether messages wait.
 -- Fields: the gate; whether to abort; nil, or the id, token, new pages of parents, record name and
---   record value of a running job that adopts the flow.
--- Uses: lifecycle, links, request
+--   record value of a running job that adopts the flow; the room that the flow needs.
+-- Uses: backpressure, lifecycle, links, request
 
 local function adopt(gate, id, token, parents, name, value)
   local verdict, job = fence(id, token)
@@ -21,10 +21,11 @@ local function adopt(gate, id, token, parents, name, value)
   return verdict
 end
 
-return writing(function(gate, abort, adoption)
+return writing(function(gate, abort, adoption, needs)
   local verdict = 'gone'
   if gate_pages(gate) then
-    verdict = adoption and adopt(gate, unpack(adoption)) or 'ok'
+    verdict = has_caps() and refusal_of_flow(needs)
+      or adoption and adopt(gate, unpack(adoption)) or 'ok'
     close_gate(gate, verdict == 'ok' and not abort and 'open' or 'discard')
   end
   fan_out()

@@ -1,22 +1,34 @@
 #!lua
 -- Enqueue jobs with any options.
--- Fields: runs of options and a count; if payloads were uploaded, the upload's id and their sizes
---   by position from 0. The payloads are the bodies, in order; an uploaded one is its field.
--- Reply: the joined ids, and a flat list of position and admission for those not enqueued.
--- Uses: admission, request, store
+-- Fields: runs of options and a count; what to do when full; if payloads were uploaded, the
+--   upload's id and their sizes by position from 0. The payloads are the bodies, in order; an
+--   uploaded one is its field.
+-- Reply: the joined ids; a flat list of position and admission for those that added no job; and,
+--   if any had no room, a flat list of position and refusal.
+-- Uses: admission, backpressure, request, store
 
-return unregistered() or writing(function(runs, upload, sizes)
-  local ids, unusual = {}, {}
+return unregistered() or writing(function(runs, when_full, upload, sizes)
+  local ids, unusual, refused, position = {}, {}, nil, 0
+  local check = has_caps() and when_full ~= 'admit' and refusal_of_job
   for _, run in ipairs(runs) do
     for _ = 1, run[2] do
-      local payload, size = ARGV[#ids + 5], upload and sizes[#ids]
-      local id, admission = admit(run[1], size and {field = payload, size = size} or payload)
-      if size and admission == 'duplicate' then defer('HDEL', K.data, payload) end
-      if admission then unusual[#unusual + 1], unusual[#unusual + 2] = #ids, admission end
-      ids[#ids + 1] = id
+      local payload, size = ARGV[position + 5], upload and sizes[position]
+      local id, admission
+      if not (refused and when_full == 'stop') then
+        local given = size and {field = payload, size = size} or payload
+        id, admission = admit(run[1], given, nil, check)
+        if admission then
+          refused = refused or not id and {} or nil
+          local list = id and unusual or refused
+          list[#list + 1], list[#list + 2] = position, admission
+        end
+        ids[#ids + 1] = id or when_full ~= 'stop' and '-' or nil
+      end
+      if size and (not id or admission == 'duplicate') then defer('HDEL', K.data, payload) end
+      position = position + 1
     end
   end
   if upload then defer('HDEL', K.data, upload) end
   save_minted()
-  return {table.concat(ids, ' '), unusual}
+  return {table.concat(ids, ' '), unusual, refused}
 end)

@@ -1,7 +1,7 @@
 #!lua
 -- Enqueue plain jobs: no option but `keep`. Other languages' producers call this one.
 -- ARGV[4]: keep, in seconds. ARGV[5+]: the payloads.
--- Reply: the ids, with spaces between.
+-- Reply: the ids, with spaces between; or an error, if they do not all fit the queue's cap.
 -- Uses: admission, request, rows, store
 
 local keep = tonumber(ARGV[4])
@@ -10,6 +10,14 @@ if not (keep and keep >= 0 and keep < 2 ^ 32 and keep % 1 == 0 and #ARGV > 4 and
 end
 
 return unregistered() or once(function()
+  if queue_cap then
+    -- Producers list this script's keys by hand, so it can have no more.
+    local grouped = string.sub(K.pending, 1, -8) .. 'grouped'
+    local pending = call('ZCARD', K.pending) + call('ZCARD', grouped)
+    if pending + #ARGV - 4 > queue_cap then
+      return redis.error_reply(string.format('ECHOMQ_FULL %d %d', queue_cap, pending)), false
+    end
+  end
   local ids, new_rows, entries, bodies = {0}, {0, 0}, {0, 0}, nil  -- Sized for one job.
   local plain_head = struct.pack(HEAD, PENDING, 0, now, keep, 0, 0)
   for n = 1, #ARGV - 4 do

@@ -15,10 +15,18 @@ import click
 from echomq import inspection
 from echomq.cli import Exit, Failure
 from echomq.cli.session import Session, operation, tags_option, views
-from echomq.errors import InvalidInput, JobCancelled, JobFailed, PartialEnqueue, ResultExpired
+from echomq.errors import (
+    InvalidInput,
+    JobCancelled,
+    JobFailed,
+    PartialEnqueue,
+    QueueFull,
+    ResultExpired,
+)
 from echomq.inspection import JobBuilder, NewJob, parse_json
 from echomq.model import Admission, Receipt
 from echomq.queue import validation
+from echomq.queue.backpressure import timeout_of
 from echomq.queue.validation import shown
 from echomq.tasks.app import App
 from echomq.tasks.codec import PreviewCodec
@@ -50,6 +58,7 @@ def _seconds_or_time(text: str) -> float | str:
 @click.option("--max-wait", type=float, metavar="SECONDS", help="The longest debounce.")
 @click.option("--keep", type=float, metavar="SECONDS", help="Keep the outcome. Else a day.")
 @click.option("--id", help="Your own id, which makes a repeat harmless.")
+@click.option("--wait-for-room", type=float, metavar="SECONDS", help="If the queue is full.")
 @click.option("--wait", "-w", is_flag=True, help="Wait for the results, and print them.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Wait, for this long at most.")
 def enqueue(
@@ -58,6 +67,7 @@ def enqueue(
     argv: tuple[str, ...],
     file: BinaryIO | None,
     app: str | None,
+    wait_for_room: float | None,
     wait: bool,
     timeout: float | None,
     **options: Any,
@@ -77,7 +87,7 @@ def enqueue(
         wait, timeout = True, validation.seconds("--timeout", timeout)
     if wait and not all(job.options.keep for job in new_jobs.values()):
         raise InvalidInput("with a keep of 0 there is no result to wait for: give --keep")
-    receipts = _write(session, new_jobs, file is not None)
+    receipts = _write(session, new_jobs, file is not None, timeout_of(wait_for_room))
     jobs = [
         {"id": id, "queue": job.queue, "admission": admission}
         for (id, admission), job in zip(receipts, new_jobs.values(), strict=True)
@@ -112,14 +122,16 @@ def _read(builder: JobBuilder, file: BinaryIO) -> dict[int, NewJob]:
     return new_jobs
 
 
-def _write(session: Session, new_jobs: dict[int, NewJob], bulk: bool) -> list[Receipt]:
+def _write(
+    session: Session, new_jobs: dict[int, NewJob], bulk: bool, wait: float | None
+) -> list[Receipt]:
     if not bulk:
-        [receipt] = _submit(session, new_jobs)
+        [receipt] = _submit(session, new_jobs, wait)
         if receipt.admission is not Admission.ENQUEUED:
             click.echo(f"{receipt.admission}: the job was there already", err=True)
         return [receipt]
     with views.progress("Enqueueing", len(new_jobs)) as advance:
-        receipts = _submit(session, new_jobs, advance)
+        receipts = _submit(session, new_jobs, wait, advance)
     counts = Counter(receipt.admission for receipt in receipts)
     enqueued = many(counts.pop(Admission.ENQUEUED, 0), "job")
     others = "".join(f", {count:,} {admission}" for admission, count in counts.items())
@@ -127,18 +139,24 @@ def _write(session: Session, new_jobs: dict[int, NewJob], bulk: bool) -> list[Re
     return receipts
 
 
-def _submit(session: Session, new_jobs: dict[int, NewJob], *on_written: Any) -> list[Receipt]:
+def _submit(
+    session: Session,
+    new_jobs: dict[int, NewJob],
+    wait: float | None,
+    on_written: Any = lambda: None,
+) -> list[Receipt]:
     try:
-        return inspection.submit(session.bus, [*new_jobs.values()], *on_written)
+        return inspection.submit(session.bus, [*new_jobs.values()], on_written, wait)
     except PartialEnqueue as error:
         lines, doubt = [*new_jobs], error.unknown
+        code = Exit.NO if isinstance(error.__cause__, QueueFull) else Exit.NO_STORE
         if not lines[0]:
-            raise Failure(str(error.__cause__), Exit.NO_STORE) from None
+            raise Failure(str(error.__cause__), code) from None
         fate = "no line from there on was written"
         if doubt:
             fate = f"lines up to {lines[doubt[-1]]} may have been written, and none after"
         stop = f"stopped at line {lines[len(error.receipts)]}; {fate}"
-        raise Failure(f"{stop}: {error.__cause__}", Exit.NO_STORE) from None
+        raise Failure(f"{stop}: {error.__cause__}", code) from None
 
 
 def _wait(session: Session, jobs: list[dict[str, Any]], timeout: float | None) -> int:

@@ -71,6 +71,7 @@ def resume(session: Session, queue: str, group: str | None) -> None:
 @click.option("--concurrency", "-c", metavar="N|none", help="Jobs at once, across all workers.")
 @click.option("--rate", "-r", metavar="RATE|none", help="Such as 100/s, 600/min or 5/10s.")
 @click.option("--ordered", metavar="yes|no|none", help="For groups: one at a time, in order.")
+@click.option("--max-pending", metavar="N|none", help="Refuse enqueues at this many pending jobs.")
 @click.option("--dead-count", metavar="N|none", help="Keep only this many dead jobs, the newest.")
 @click.option("--dead-age", metavar="TIME|none", help="Keep dead jobs this long: 7d, 12h, 30min.")
 @_create_option

@@ -19,6 +19,7 @@ from echomq.outbox.core import BaseOutbox
 from echomq.outbox.handle import OutboxHandle
 from echomq.outbox.rows import StoredJob, jobs_of
 from echomq.queue import Queue
+from echomq.queue.validation import Duration
 from echomq.styles import BLOCKING, Style, block
 from echomq.tasks.app import App
 from echomq.tasks.call import Call
@@ -76,13 +77,19 @@ class OutboxApp(App):
         handles = await with_connections(style, lambda: self._write([call]))
         return handles[0] if handles else await super().submit_one(style, call)
 
-    def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
-        handles = self._write(calls)
-        return super().enqueue_many(calls) if handles is None else handles
+    def enqueue_many(
+        self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
+    ) -> list[Handle[R]]:
+        if (handles := self._write(calls)) is not None:
+            return handles
+        return super().enqueue_many(calls, wait_for_room=wait_for_room)
 
-    async def aenqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
-        handles = await sync_to_async(self._write)(calls)
-        return await super().aenqueue_many(calls) if handles is None else handles
+    async def aenqueue_many(
+        self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
+    ) -> list[Handle[R]]:
+        if (handles := await sync_to_async(self._write)(calls)) is not None:
+            return handles
+        return await super().aenqueue_many(calls, wait_for_room=wait_for_room)
 
 
 class HeldHandle(Handle[R]):

@@ -103,6 +103,12 @@ def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[
         yield Finding(level, "workers", name, f"no worker{affected}", advice)
     if queue.limits.paused:
         yield Finding(Level.WARN, "paused", name, "paused", f"echomq resume {name}")
+    if queue.is_full:
+        text = f"full at {queue.limits.max_pending:,} pending jobs, so enqueues are refused"
+        yield Finding(Level.WARN, "full", name, text, f"echomq limit {name} --max-pending N")
+    if queue.full_groups:
+        text = many(queue.full_groups, "full group")
+        yield Finding(Level.WARN, "full", name, text, f"echomq groups -q {name}")
     status = queue.status
     if status.paused_groups:
         text, advice = (

@@ -78,9 +78,15 @@ class JobBuilder:
 
 
 def submit(
-    bus: Bus, jobs: Sequence[NewJob], on_written: Callable[[], object] = lambda: None
+    bus: Bus,
+    jobs: Sequence[NewJob],
+    on_written: Callable[[], object] = lambda: None,
+    wait: float | None = None,
 ) -> list[Receipt]:
-    """Write jobs in turn, calling `on_written` for each. It may raise `PartialEnqueue`."""
+    """Write jobs in turn, calling `on_written` for each. It may raise `PartialEnqueue`.
+
+    Each waits for room in a full queue for up to `wait`.
+    """
 
     def receipt(id: str, admission: Admission) -> Receipt:
         on_written()
@@ -89,7 +95,8 @@ def submit(
     receipts: list[Receipt] = []
     for queue, run in groupby(jobs, attrgetter("queue")):
         _, options, payloads = zip(*run, strict=True)
-        block(bus.queue(queue).admit(BLOCKING, options, payloads, receipts, partial(map, receipt)))
+        admit = bus.queue(queue).admit
+        block(admit(BLOCKING, options, payloads, receipts, partial(map, receipt), wait))
     return receipts
 
 

@@ -48,7 +48,7 @@ _DEPENDANT_ROWS, _DEPENDANT_PAGES, _DEPENDANT_LEVELS = 400, 200, 50
 # Reasons that need a person come before those that pass by themselves.
 _WORST_FIRST = (
     *("dead", "cancelled", "absent", "lease-expired", "queue-paused", "group-paused"),
-    *("no-worker", "signal", "server-full", "queue-held", "group-held", "scheduled"),
+    *("no-worker", "signal", "server-full", "queue-full", "queue-held", "group-held", "scheduled"),
 )
 
 

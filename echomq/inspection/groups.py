@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from echomq import model
 from echomq.inspection.limits import Limits
+from echomq.model.backpressure import cap_of
 from echomq.model.limits import rules_of
 from echomq.model.tuning import BATCH
 from echomq.queue import Queue, validation
@@ -37,7 +38,9 @@ def groups(
     stats = queue.backend.run(queue.name, model.Stats())
     found = []
     for name, limiter in queue.backend.run(queue.name, command):
-        limits = Limits.of(limiter, rules_of(limiter, stats.defaults), stats.now)
+        cap = cap_of(limiter, stats.defaults)
+        rules = rules_of(limiter, stats.defaults)._replace(max_pending=cap)
+        limits = Limits.of(limiter, rules, stats.now)
         counts, own = (limiter.pending, limiter.active), Limits.of(limiter, limiter, stats.now)
         found.append(GroupSummary(name, queue.name, *counts, limits, limiter.holder, own))
     return found

@@ -20,12 +20,19 @@ class Limits:
     ordered: bool
     paused: bool
     held_until: datetime | None
+    max_pending: int | None
 
     @classmethod
     def of(cls, limiter: LimiterState, rules: LimiterState, now: int) -> Limits:
         rate = rate_text(rules.rate) if rules.rate else None
         held = moment(limiter.held) if limiter.held > now else None
-        return cls(rules.concurrency, rate, bool(rules.ordered), limiter.paused, held)
+        return cls(
+            rules.concurrency, rate, bool(rules.ordered), limiter.paused, held, rules.max_pending
+        )
+
+    def is_full(self, pending: int) -> bool:
+        """Whether enqueues are refused with so many jobs pending."""
+        return self.max_pending is not None and pending >= self.max_pending
 
     def __str__(self) -> str:
         """Empty if there are none."""
@@ -34,6 +41,7 @@ class Limits:
             self.held_until and f"held until {self.held_until:%H:%M:%S} UTC",
             "ordered" if self.ordered else self.concurrency and f"{self.concurrency:,} at once",
             self.rate,
+            self.max_pending and f"at most {self.max_pending:,} pending",
         )
         return ", ".join(part for part in parts if part)
 

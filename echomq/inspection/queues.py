@@ -8,10 +8,12 @@ from datetime import datetime
 
 from echomq import model
 from echomq.inspection.demand import Demand, demand
+from echomq.inspection.groups import groups
 from echomq.inspection.limits import DeadLimit, Limits
 from echomq.inspection.rates import Rates, last_minute, net_totals
 from echomq.model import State
 from echomq.model.job import SECOND, moment
+from echomq.model.tuning import BATCH
 from echomq.queue import Bus, Queue
 
 __all__ = [
@@ -40,12 +42,18 @@ class QueueSummary:
     group_limits: Limits  # The default for each group.
     dead_limit: DeadLimit
     groups: int  # With pending jobs.
+    full_groups: int  # At their `max_pending`, among the 256 with the longest backlogs.
     schedules: int
     workers: int  # Live, and not late.
     status: model.StatusCounts
     kept_bytes: int
     kept_cap: int
     now: datetime
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is at its `max_pending`."""
+        return self.limits.is_full(self.counts[State.PENDING])
 
 
 def summary(queue: Queue) -> QueueSummary:
@@ -74,10 +82,17 @@ def summary(queue: Queue) -> QueueSummary:
         schedules=stats.schedules,
         workers=(status := queue.backend.run(queue.name, model.Status())).workers,
         status=status,
+        full_groups=_full_groups(queue, stats, status),
         kept_bytes=stats.kept,
         kept_cap=stats.cap,
         now=moment(now),
     )
+
+
+def _full_groups(queue: Queue, stats: model.Summary, status: model.StatusCounts) -> int:
+    if not (stats.groups and (stats.defaults.max_pending or status.limited_groups)):
+        return 0
+    return sum(group.limits.is_full(group.pending) for group in groups(queue, limit=BATCH))
 
 
 def summaries(bus: Bus, names: Sequence[str] = ()) -> list[QueueSummary]:

@@ -81,6 +81,9 @@ _ORDERED = Setting(
     lambda ordered: "yes" if ordered else "no",
     ("yes", "no"),
 )
+_MAX_PENDING = Setting(
+    "max-pending", "max_pending", "Max pending", "Enqueues are refused at this many.", _whole(1)
+)
 _DEAD_COUNT = Setting("dead-count", "count", "Count", "Keep only this many, the newest.", _whole(0))
 _DEAD_AGE = Setting(
     "dead-age",
@@ -91,9 +94,9 @@ _DEAD_AGE = Setting(
     lambda age: re.sub("[ ,]", "", exact_duration(age / SECOND)),
 )
 SETTINGS: dict[Scope, tuple[Setting, ...]] = {
-    Scope.QUEUE: (_CONCURRENCY, _RATE),
-    Scope.GROUPS: (_CONCURRENCY, _RATE, _ORDERED),
-    Scope.GROUP: (_CONCURRENCY, _RATE, _ORDERED),
+    Scope.QUEUE: (_CONCURRENCY, _RATE, _MAX_PENDING),
+    Scope.GROUPS: (_CONCURRENCY, _RATE, _ORDERED, _MAX_PENDING),
+    Scope.GROUP: (_CONCURRENCY, _RATE, _ORDERED, _MAX_PENDING),
     Scope.DEAD: (_DEAD_COUNT, _DEAD_AGE),
 }
 

@@ -22,6 +22,7 @@ _WORDS = {
     "gathered": "waited for its children",
     "deferred": "put off",
     "full": "put off: server full",
+    "queue-full": "put off: queue full",
     "lost": "lost its lease",
 }
 

@@ -62,11 +62,13 @@ Files
   tags, search   Finding jobs             runs          Each run's start, worker, end
   shared_limits  Named limiters           wait_lists    Jobs that need them
   taking         Taking from those        permits       Claiming those jobs
+  backpressure   Caps on pending jobs
 """
 
 # Each module's `__all__` says what it adds.
 # ruff: noqa: F403
 from echomq.model.admission import *
+from echomq.model.backpressure import *
 from echomq.model.candidates import *
 from echomq.model.exchange import *
 from echomq.model.flows import *

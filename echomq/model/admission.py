@@ -1,15 +1,19 @@
 """Minting ids and admitting jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from echomq import ids
+from echomq.model.backpressure import Full, WhenFull, refusal_of_job
 from echomq.model.job import Admission, Job, State, Tags
 from echomq.model.lifecycle import delete, leave, ready, start_expiry
 from echomq.model.state import Draft
 from echomq.model.tags import set_tags
 
 __all__ = ["Admitted", "Enqueue", "Mint", "Options"]
+
+
+NO_ID = "-"
 
 
 class Options(NamedTuple):
@@ -48,6 +52,7 @@ _DEFAULTS_BUT_KEEP = _DEFAULTS[1:]
 class Admitted(NamedTuple):
     ids: list[str]
     unusual: dict[int, Admission]  # By position; the others were enqueued.
+    refused: Mapping[int, Full] = {}  # By position. Each has `NO_ID`, unless it stopped the rest.
 
     @property
     def admissions(self) -> list[Admission]:
@@ -61,11 +66,19 @@ class Enqueue(NamedTuple):
     """Admit payloads. Those that share their options come as one run."""
 
     runs: Sequence[tuple[Options, Sequence[bytes]]]
+    when_full: WhenFull = WhenFull.SKIP
 
     def apply(self, q: Draft) -> Admitted:
-        reply = Admitted([], {})
+        refused: dict[int, Full] = {}
+        reply = Admitted([], {}, refused)
         for options, payloads in self.runs:
             for payload in payloads:
+                if self.when_full is not WhenFull.ADMIT and (full := refusal(q, options)):
+                    refused[len(reply.ids)] = full
+                    if self.when_full is WhenFull.STOP:
+                        return reply
+                    reply.ids.append(NO_ID)
+                    continue
                 id, admission = admit(q, options, payload)
                 if admission is not Admission.ENQUEUED:
                     reply.unusual[len(reply.ids)] = admission
@@ -143,6 +156,14 @@ def retake_key(q: Draft, job: Job) -> bool:
             return False
         take_key(q, job.unique, job.id, 0)
     return True
+
+
+def refusal(q: Draft, options: Options) -> Full | None:
+    """A duplicate or a debounce adds no job, so it needs no room."""
+    old = q.rows.get(options.id) if options.id else None
+    if (old and not old.has_lapsed(q.now)) or (options.unique and key_owner(q, options.unique)):
+        return None
+    return refusal_of_job(q, options.group)
 
 
 def admit(

@@ -9,14 +9,24 @@ from typing import NamedTuple
 
 from echomq.model import links
 from echomq.model.admission import Options, create, due_of
+from echomq.model.backpressure import Full, Needs, refusal_of_flow
 from echomq.model.exchange import fire_timers
 from echomq.model.job import OWN_FLOW, Job, LinkEvent, Page, Side, State, Verdict
-from echomq.model.job_commands import Verdicts
 from echomq.model.lifecycle import add_record, enter, fence, save
 from echomq.model.state import Draft, Message
 from echomq.model.tuning import BATCH
 
-__all__ = ["Adoption", "Commit", "Deliver", "Gate", "Member", "MessageBatch", "Relay", "Stage"]
+__all__ = [
+    "Adoption",
+    "Commit",
+    "Committed",
+    "Deliver",
+    "Gate",
+    "Member",
+    "MessageBatch",
+    "Relay",
+    "Stage",
+]
 
 
 class Gate(NamedTuple):
@@ -71,10 +81,13 @@ class Stage(NamedTuple):
     home: str
     deadline: int
     members: Sequence[Member]
+    needs: Needs = ()
 
-    def apply(self, q: Draft) -> Verdict:
+    def apply(self, q: Draft) -> Verdict | Full:
         if q.now > self.deadline:
             return Verdict.GONE
+        if full := refusal_of_flow(q, self.needs):
+            return full
         links.add_peer(q, self.home)
         for id, options, payload, parents, dependants, tolerant in self.members:
             if payload is not None:
@@ -95,21 +108,29 @@ class Adoption(NamedTuple):
     value: bytes
 
 
+class Committed(NamedTuple):
+    verdicts: list[Verdict | Full]  # Just one.
+    has_messages: bool
+
+
 class Commit(NamedTuple):
-    """Decide a flow. It is discarded if `abort` is set or the adoption is refused."""
+    """Decide a flow. It is discarded if `abort` is set, or its `needs` or adoption are refused."""
 
     gate: str
     abort: bool = False
     adoption: Adoption | None = None
+    needs: Needs = ()  # Again, as other flows may have taken the room since it was staged.
 
-    def apply(self, q: Draft) -> Verdicts:
-        verdict = Verdict.GONE
+    def apply(self, q: Draft) -> Committed:
+        verdict: Verdict | Full = Verdict.GONE
         if self.gate in q.gates:
-            verdict = _adopt(q, self.gate, self.adoption) if self.adoption else Verdict.OK
+            verdict = refusal_of_flow(q, self.needs) or Verdict.OK
+            if self.adoption and verdict is Verdict.OK:
+                verdict = _adopt(q, self.gate, self.adoption)
             opens = verdict is Verdict.OK and not self.abort
             links.close_gate(q, self.gate, LinkEvent.OPEN if opens else LinkEvent.DISCARD)
         links.fan_out(q)
-        return Verdicts([verdict], links.has_messages(q))
+        return Committed([verdict], links.has_messages(q))
 
 
 def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:

@@ -46,6 +46,8 @@ class Stall(NamedTuple):
     id: str
     token: int
     is_waiting: bool
+    full_queue: str | None = None  # As in `Job`. With none, it is the server that is full.
 
     def apply(self, q: Draft) -> Verdict:
-        return amend(q, self.id, self.token, stalled=self.token * self.is_waiting)
+        stalled = self.token * self.is_waiting
+        return amend(q, self.id, self.token, stalled=stalled, full_queue=self.full_queue)

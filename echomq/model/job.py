@@ -126,11 +126,14 @@ class Ending(StrEnum):
     WAITED = "waited"  # For a signal.
     GATHERED = "gathered"  # It waited for its children.
     FULL = "full"  # The server had no room for what it writes.
+    QUEUE_FULL = "queue-full"  # A queue had no room for a job that it enqueues.
     DEFERRED = "deferred"  # The worker could not start its handler.
 
 
 RESTARTED = frozenset({Ending.SNOOZED, Ending.INTERRUPTED})  # With no failure counted.
-SUSPENDED = frozenset({Ending.SLEPT, Ending.WAITED, Ending.GATHERED, Ending.FULL})
+SUSPENDED = frozenset(
+    {Ending.SLEPT, Ending.WAITED, Ending.GATHERED, Ending.FULL, Ending.QUEUE_FULL}
+)
 
 
 class RunEnd(NamedTuple):
@@ -192,8 +195,9 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     dependants: int = 0  # Pages of links to the jobs that depend on it.
     notice: int = 0  # 1 if it tells a handler how a job ended; 2 if that job was a notice too.
     depth: int = 0  # If it was written in a full server's headroom, how far along its work is.
-    full: int = 0  # How many times in a row it was put off because the server is full.
+    full: int = 0  # How many times in a row it was put off because the server or a queue is full.
     stalled: int = 0  # The token of the attempt that is waiting for room in mid-run.
+    full_queue: str | None = None  # If those two are for a cap: its queue, a space, its group.
     tags: Tags = ()
     runs: tuple[RunStart, ...] = ()  # The last few. A lease is listed once it is renewed or ends.
     ends: tuple[RunEnd, ...] = ()  # The last few.
@@ -244,6 +248,12 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
         others = self.also_awaiting if self.last_end else ()  # Release 0.1.0 leaves old ones.
         records = (self.awaiting, *others) if self.awaiting else ()
         return sorted(r.removeprefix("signal:") for r in records if r.startswith("signal:"))
+
+    @property
+    def full_place(self) -> tuple[str, str | None]:
+        """The queue and the group in `full_queue`."""
+        queue, _, group = (self.full_queue or "").partition(" ")
+        return queue, group or None
 
     @property
     def times_run(self) -> int:

@@ -34,7 +34,7 @@ class NackKind(StrEnum):
     DIE = "die"  # A failure for good.
     RELEASE = "release"  # No failure; run again after `delay`. `text` may be its `Ending`.
     DEFER = "defer"  # The same, from a worker that does not know the task.
-    FULL = "full"  # The same, because the server has no room for what it writes.
+    FULL = "full"  # The same, for lack of room on the server, or in the `full_queue` in `text`.
     AWAIT = "await"  # Block until the record `text` exists, or for `delay` at most.
     JOIN = "join"  # Block until its dependencies have ended.
 
@@ -67,6 +67,8 @@ _ENDINGS = {
 
 def _ending_of(nack: Nack) -> Ending | None:
     """None for a claim that is given back."""
+    if nack.kind is NackKind.FULL and nack.text:
+        return Ending.QUEUE_FULL
     if nack.kind is not NackKind.RELEASE:
         return _ENDINGS[nack.kind]
     if nack.text in (Ending.SLEPT, Ending.SNOOZED, Ending.INTERRUPTED, Ending.DEFERRED):
@@ -104,7 +106,8 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
     if nack.needs:
         job = job._replace(needs=nack.needs[0], costs=nack.needs[1])
     if has_started:
-        job = job._replace(full=job.full + 1 if kind is NackKind.FULL else 0)
+        full, full_queue = (job.full + 1, nack.text) if kind is NackKind.FULL else (0, "")
+        job = job._replace(full=full, full_queue=full_queue or None)
     if kind is NackKind.DEFER:
         job = job._replace(deferred=job.deferred or q.now, last_error=nack.text)
     elif kind in (NackKind.RETRY, NackKind.DIE):

@@ -8,11 +8,12 @@ while later. A sender gives a mark that it learnt before it last saw its rows un
 that were forgotten after that mark have been deleted, it is refused, and reads its rows again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from echomq.model import links
-from echomq.model.admission import admit, unused_id
+from echomq.model.admission import admit, refusal, unused_id
+from echomq.model.backpressure import Full
 from echomq.model.flows import Member, add_links, stage
 from echomq.model.job import OWN_FLOW, Admission, LinkEvent
 from echomq.model.state import Draft
@@ -33,6 +34,7 @@ class Written(NamedTuple):
     mark: int
     is_stale: bool  # Then nothing was written.
     unusual: dict[int, tuple[str, Admission]]  # By position; the others were enqueued as asked.
+    refused: Mapping[int, Full] = {}  # By position. They leave no receipt.
 
 
 class WriteOnce(NamedTuple):
@@ -48,16 +50,20 @@ class WriteOnce(NamedTuple):
     def apply(self, q: Draft) -> Written:
         if not q.deleted_mark <= self.mark <= q.mark:
             return Written(q.mark, True, {})
-        unusual = {}
+        unusual, refused = {}, {}
         for position, write in enumerate(self.writes):
             if write.key not in q.receipts:
+                is_job = write.member.payload is not None
+                if is_job and (full := refusal(q, write.member.options)):
+                    refused[position] = full
+                    continue
                 q.receipts = q.receipts.set(write.key, _apply(q, write))
             if receipt := q.receipts[write.key]:
                 unusual[position] = receipt
         for id in self.opens:
             if id in q.rows and q.rows[id].staged:
                 links.apply_event(q, LinkEvent.OPEN, [id], "", OWN_FLOW)
-        return Written(q.mark, False, unusual)
+        return Written(q.mark, False, unusual, refused)
 
 
 def _apply(q: Draft, write: Write) -> tuple[str, Admission] | None:

@@ -72,7 +72,7 @@ class LimiterState(NamedTuple):
 
     @property
     def has_limits(self) -> bool:
-        return {self.concurrency, self.rate, self.ordered, self.weight} != {None}
+        return {self.concurrency, self.rate, self.ordered, self.weight, self.max_pending} != {None}
 
 
 NO_LIMITS = (LimiterState(), LimiterState())  # The queue's, and each group's by default.
@@ -279,7 +279,7 @@ class Declared(NamedTuple):
         limits = {
             f"{scope} {field}": value
             for scope, limiter in zip(("queue", "groups"), self.limits, strict=True)
-            for field in ("concurrency", "rate", "ordered")
+            for field in ("concurrency", "rate", "ordered", "max_pending")
             if (value := getattr(limiter, field)) is not None
         }
         limits |= {f"dead {field}": n for field, n in self.dead._asdict().items() if n is not None}

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from echomq.errors import EchoMQError, InvalidInput
+from echomq.errors import EchoMQError, InvalidInput, QueueFull
 from echomq.model import Admission, Forget, Member, Options, Page, Write, WriteOnce, Written
 from echomq.model.job import SECOND
 from echomq.outbox.rows import Row, StoredJob, jobs_of
@@ -22,9 +22,10 @@ from echomq.queue.watching import by_queue
 from echomq.styles import BLOCKING, block
 from echomq.tasks.flows import member_size, pages_of
 
-__all__ = ["STALE", "Delivery", "Marks", "Result", "Sent"]
+__all__ = ["STALE", "Delivery", "Marks", "Refusals", "Result", "Sent"]
 
 Marks = Mapping[str, int]
+Refusals = dict[tuple[str, str | None], QueueFull]  # By queue and group.
 _LINKS_AT_ONCE = 1000  # Receipts are numbered by it, so it is part of the stored format.
 
 
@@ -119,29 +120,40 @@ class Delivery:
         if self._marks.get(queue) != mark:
             self._marks = {**self._marks, queue: mark}
 
-    def send(self, rows: Sequence[Row], marks: Marks) -> list[Result]:
-        """For each row: its job, an error, or `STALE` if it must be read again with new marks."""
+    def send(self, rows: Sequence[Row], marks: Marks, full: Refusals | None = None) -> list[Result]:
+        """For each row: its job, an error, or `STALE` if it must be read again with new marks.
+
+        Jobs of a group in `full` are refused, as they would overtake others. It adds to those.
+        """
         now = int(self._clock() * SECOND)
         sendings = [_Sending(row, now) for row in rows]
-        self._apply(marks, [(s, *step) for s in sendings for step in s.job_writes()])
-        flows = [s for s in sendings if s.row.is_flow and not s.failure]
-        self._apply(marks, [(s, *step) for s in flows for step in s.link_writes()])
         self._apply(
-            marks, [(s, n, None) for s in flows if not s.failure for n in range(len(s.ids))]
+            marks,
+            [(s, *step) for s in sendings for step in s.job_writes()],
+            {} if full is None else full,
+        )
+        flows = [s for s in sendings if s.row.is_flow and not s.failure]
+        self._apply(marks, [(s, *step) for s in flows for step in s.link_writes()], {})
+        self._apply(
+            marks, [(s, n, None) for s in flows if not s.failure for n in range(len(s.ids))], {}
         )
         return [sending.result for sending in sendings]
 
-    def _apply(self, marks: Marks, steps: list[_Step]) -> None:
+    def _apply(self, marks: Marks, steps: list[_Step], full: Refusals) -> None:
         readable = (step for step in steps if not isinstance(step[0].failure, InvalidInput))
         for queue, own in by_queue((s[0].jobs[s[1]].queue, s) for s in readable).items():
             failure: Stale | EchoMQError | None = None
             for chunk in chunks(own, _size_of):
                 # The rest fail with it, so that a queue's jobs keep their order.
-                failure = failure or self._send(queue, marks.get(queue, -1), chunk)
+                failure = failure or self._send(queue, marks.get(queue, -1), chunk, full)
                 for sending, _, _ in chunk if failure else ():
                     sending.failure = sending.failure or failure
 
-    def _send(self, queue: str, mark: int, steps: list[_Step]) -> Stale | EchoMQError | None:
+    def _send(
+        self, queue: str, mark: int, steps: list[_Step], full: Refusals
+    ) -> Stale | EchoMQError | None:
+        if full and not (steps := [step for step in steps if not _refuse(step, full)]):
+            return None
         writes = [write for _, _, write in steps if write]
         opens = [sending.ids[place] for sending, place, write in steps if not write]
         command = WriteOnce(mark, writes, opens) if mark >= 0 else WriteOnce(mark)
@@ -154,6 +166,9 @@ class Delivery:
         for position, (id, admission) in reply.unusual.items():
             sending, place, _ = steps[position]
             sending.ids[place], sending.admission = id, admission
+        for position, refusal in reply.refused.items():
+            why = full.setdefault((queue, refusal.group), QueueFull(queue, *refusal))
+            steps[position][0].failure = steps[position][0].failure or why
         return STALE if reply.is_stale else None
 
     def forget(self, rows: Sequence[Row]) -> None:
@@ -172,6 +187,14 @@ class Delivery:
             for start in range(0, len(own), PLAIN_BATCH):
                 chunk = own[start : start + PLAIN_BATCH]
                 self._note(queue, self._bus.backend.run(queue, Forget(chunk, self._label)))
+
+
+def _refuse(step: _Step, full: Refusals) -> bool:
+    """Fail its row if its queue or group was found full, and say whether it was."""
+    sending, job = step[0], step[0].jobs[step[1]]
+    refusal = full.get((job.queue, None)) or full.get((job.queue, job.options.group))
+    sending.failure = sending.failure or refusal
+    return refusal is not None
 
 
 def _size_of(step: _Step) -> int:

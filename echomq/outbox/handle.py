@@ -10,14 +10,22 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from echomq import ids, model
-from echomq.errors import EchoMQError, InvalidInput, NotWritten, ResultExpired, ResultTimeout
+from echomq.errors import (
+    EchoMQError,
+    InvalidInput,
+    NotWritten,
+    QueueFull,
+    ResultExpired,
+    ResultTimeout,
+)
 from echomq.forks import start_background_thread
 from echomq.outbox.delivery import Sent
-from echomq.outbox.relay import Relay, holds_up_queue
+from echomq.outbox.relay import Relay, keeps_its_place
 from echomq.outbox.rows import Row, jobs_of
 from echomq.outbox.sender import Written
 from echomq.outbox.table import Stored, Where
 from echomq.queue import Queue
+from echomq.queue.headroom import with_room
 from echomq.styles import Style
 from echomq.tasks.handle import Client, Handle
 
@@ -55,6 +63,16 @@ class OutboxHandle(Handle[R]):
         if not self._has_arrived:
             await self._arrive(style, deadline)
         return await super().locate(style, deadline)
+
+    async def wait_until_stored(self, style: Style, deadline: float) -> Queue:
+        """Its row may be waiting for room in a full queue."""
+        backend, left = self.app.bus.backend, max(deadline - time.monotonic(), 0)
+        try:
+            return await with_room(
+                style, backend, None, lambda _: self.locate(style, deadline), left
+            )
+        except QueueFull as error:
+            raise ResultTimeout(f"{self.id} is still in its outbox: {error}") from error
 
     async def _arrive(self, style: Style, deadline: float) -> None:
         written, pause = self._written, 0.0002
@@ -128,7 +146,7 @@ class OutboxHandle(Handle[R]):
             for _, result in relay.read_and_send({stored.number: stored.key}):
                 if isinstance(result, Sent):
                     self._take(result)
-                elif isinstance(result, EchoMQError) and holds_up_queue(result):
+                elif isinstance(result, EchoMQError) and keeps_its_place(result):
                     raise result
                 elif result:
                     raise NotWritten(f"{self.id} is waiting in {relay.table.name}: {result}")

@@ -8,15 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from echomq.errors import OUTAGES, EchoMQError, InvalidInput, StoreError, StoreFull, TooManyQueues
+from echomq.errors import (
+    OUTAGES,
+    EchoMQError,
+    InvalidInput,
+    QueueFull,
+    StoreError,
+    StoreFull,
+    TooManyQueues,
+)
 from echomq.model import Senders
 from echomq.model.job import SECOND
-from echomq.outbox.delivery import STALE, Delivery, Marks, Result, Sent
+from echomq.outbox.delivery import STALE, Delivery, Marks, Refusals, Result, Sent
 from echomq.outbox.rows import Row, jobs_of
 from echomq.outbox.table import Stored, Table, Where
 from echomq.queue import Bus, validation
@@ -35,6 +44,7 @@ _BATCH_BYTES = 16 << 20
 _LEASE = 3 * SECOND
 _LONGEST_BACKOFF = 300
 _QUEUE_PAUSE = 0.5
+_BRIEF_PAUSE = 0.02  # Before a cap that may have room again is tried.
 _SHARED_FOR = 60.0
 _STALE_TRIES = 4
 
@@ -54,7 +64,30 @@ class Pass(NamedTuple):
 
 def holds_up_queue(result: Result) -> bool:
     """Whether the queue's later rows would fare no better, and so must keep their places."""
+    if isinstance(result, QueueFull):
+        return result.group is None
     return isinstance(result, (*OUTAGES, StoreFull)) and not isinstance(result, TooManyQueues)
+
+
+def keeps_its_place(result: Result) -> bool:
+    """Whether a row that was not sent must go before later ones of its queue, or of its group."""
+    return result is STALE or isinstance(result, QueueFull) or holds_up_queue(result)
+
+
+class _Scan(NamedTuple):
+    """How far the relay has read past rows of full groups. It begins again to retry those."""
+
+    after: tuple[int, int] | None = None
+    full: Mapping[tuple[str, str | None], QueueFull] = {}
+    paused: Mapping[str, EchoMQError] = {}  # Queues that it has left rows of.
+    began: float = 0.0
+    again_at: float = math.inf  # Once it has come to the end.
+
+
+def _ended(scan: _Scan) -> _Scan:
+    """It rests for as long as it took, so that a long backlog is not read without end."""
+    clock = time.monotonic()
+    return scan._replace(again_at=min(scan.again_at, 2 * clock - scan.began + _BRIEF_PAUSE))
 
 
 def _of(rows: Sequence[Row]) -> Iterator[Where]:
@@ -82,13 +115,14 @@ class Relay:
         self._app, self.bus, self.table, self.destination = app, bus, table, destination
         self.delivery = Delivery(bus, bus.backend.clock, destination)
         self._paused: dict[str, tuple[float, EchoMQError]] = {}  # Queues, until when, and why.
+        self._scan = _Scan()  # Replaced and never changed.
         self._limit = _FIRST_BATCH
         self._shared_until = 0.0  # A relay that works alone needs no leases.
 
-    def send(self, rows: Sequence[Row], marks: Marks) -> list[Result]:
+    def send(self, rows: Sequence[Row], marks: Marks, full: Refusals | None = None) -> list[Result]:
         if self._app.outcome_handlers and self._app.bus is self.bus:
             block(self._app.offer_handlers(BLOCKING, _queues_of(rows)))
-        return self.delivery.send(rows, marks)
+        return self.delivery.send(rows, marks, full)
 
     def read_and_send(self, keys: dict[int, str]) -> list[tuple[Stored, Result | None]]:
         """Those of the rows that are in the table. One that was sent before has no result.
@@ -149,12 +183,17 @@ class Relay:
     def run_once(self, *, early: bool = False) -> Pass:
         """Relay one batch. With `early`, also rows that their producers may still be sending."""
         clock, limit, marks = time.monotonic(), self._limit, self.delivery.marks()
+        scan = (
+            self._scan if self._scan.after and clock < self._scan.again_at else _Scan(began=clock)
+        )
         paused = {q: why for q, (until, why) in self._paused.copy().items() if until > clock}
+        paused, full = {**paused, **scan.paused}, dict(scan.full)
         due_by = now() + (HEAD_START if early else 0)
-        where = Where(self.destination, due_by=due_by, except_queues=[*paused])
+        where = Where(self.destination, due_by=due_by, except_queues=[*paused], after=scan.after)
         batch, is_full = self._read(where, limit)
-        error = next(iter(paused.values()), None)
+        error = next(iter([*paused.values(), *full.values()]), None)
         if not batch:
+            self._scan = scan if is_full else _ended(scan)
             return Pass(has_more=is_full, error=error)
         size = sum(len(each.body) for each in batch) // len(batch)
         self._limit = min(max(_BATCH_BYTES // (size + 1), 1), BATCH)
@@ -165,12 +204,20 @@ class Relay:
                 return Pass(has_more=True)
 
         unsent = [each for each in batch if not each.sent]
-        results = self.send([each.row for each in unsent], marks)
+        results = self.send([each.row for each in unsent], marks, full)
         sent = [s.row for s, r in zip(unsent, results, strict=True) if type(r) is Sent]
         failed = [(s, r) for s, r in zip(unsent, results, strict=True) if type(r) is not Sent]
         for queue in {row.queue for row in sent}:
             self._paused.pop(queue, None)
-        error = self._note_failures(failed, is_leased) or error
+        error = self._note_failures(failed, is_leased, {row.queue for row in sent}) or error
+        if not any(result is STALE for _, result in failed):
+            groups = {key: why for key, why in full.items() if why.group is not None}
+            paused |= {
+                s.queue: r for s, r in failed if isinstance(r, EchoMQError) and holds_up_queue(r)
+            }
+            after = (batch[-1].due, batch[-1].number) if groups else None
+            scan = scan._replace(after=after, full=groups, paused=paused)
+            self._scan = scan if is_full else _ended(scan)
         marked = [each.row for each in batch if each.sent]
         first = self.finish(sent, marked)
         error = error or next(
@@ -200,21 +247,24 @@ class Relay:
         return not (may_fail or any(each.ordered for each in batch))
 
     def _note_failures(
-        self, failed: list[tuple[Stored, Result]], is_leased: bool
+        self, failed: list[tuple[Stored, Result]], is_leased: bool, moving: set[str]
     ) -> EchoMQError | None:
         waiting: list[Stored] = []
         refused: dict[tuple[int, str, bool], list[int]] = defaultdict(list)
         error = None
         for stored, result in failed:
-            keeps_place = result is STALE or holds_up_queue(result)
+            is_full = isinstance(result, QueueFull)
+            keeps_place = keeps_its_place(result)
             if keeps_place:
                 waiting.append(stored)
             if not isinstance(result, EchoMQError):
                 continue
             if keeps_place:
                 error = result
-                self._paused[stored.queue] = time.monotonic() + _QUEUE_PAUSE, result
-            if not (isinstance(result, OUTAGES) or (keeps_place and stored.failures)):
+            if holds_up_queue(result):
+                pause = _BRIEF_PAUSE if is_full and stored.queue in moving else _QUEUE_PAUSE
+                self._paused[stored.queue] = time.monotonic() + pause, result
+            if not (is_full or isinstance(result, OUTAGES) or (keeps_place and stored.failures)):
                 text = validation.clipped(f"{type(result).__name__}: {result}", 500)
                 refused[stored.failures + 1, text, keeps_place].append(stored.number)
         if waiting and is_leased:
@@ -247,6 +297,7 @@ class Relay:
     def run_all(self) -> int:
         """Relay every row that can be sent now, and give how many there were."""
         self._paused.clear()
+        self._scan = _Scan()
         count = 0
         while True:
             done = self.run_once(early=True)

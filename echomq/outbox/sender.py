@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from echomq.errors import EchoMQError
+from echomq.errors import EchoMQError, QueueFull
 from echomq.forks import start_background_thread
 from echomq.outbox.delivery import Result, Sent
-from echomq.outbox.relay import Relay, holds_up_queue, logger
+from echomq.outbox.relay import Relay, keeps_its_place, logger
 from echomq.outbox.rows import Row
 from echomq.styles import ThreadEvent
 from echomq.tasks.handle import Handle
@@ -80,8 +80,9 @@ class Sender:
         self._inbox: list[Written] = []
         self._bytes = 0
         self._has_dropped = False
-        self._unseen: list[Written] = []  # This and the next four are the sending thread's.
+        self._unseen: list[Written] = []  # This and the next five are the sending thread's.
         self._is_behind = False  # Some rows are only in the table, and must go before new ones.
+        self._is_for_room = False  # They wait for a cap, which new rows may not be under.
         self._look_after = _FIRST_LOOK
         self._pause = self._retry_at = 0.0
         self._sent: deque[tuple[Sequence[Row], int]] = deque()
@@ -128,7 +129,7 @@ class Sender:
         try:
             if not self._is_behind:
                 self._send(taken)
-            elif time.monotonic() >= self._retry_at:
+            elif time.monotonic() >= self._retry_at or (new and self._is_for_room):
                 self._catch_up()
                 if not self._is_behind:
                     self._send(taken)
@@ -136,6 +137,7 @@ class Sender:
             if not self._pause:
                 logger.warning("jobs are waiting in %s: %s", self._relay.table.name, error)
             self._is_behind, self._unseen = True, []
+            self._is_for_room = isinstance(error, QueueFull)
             self._pause = min(max(self._pause * 2, 0.1), _LONGEST_PAUSE)
             self._retry_at = time.monotonic() + self._pause
         unseen = set(self._unseen)
@@ -170,7 +172,7 @@ class Sender:
             if type(result) is Sent:
                 owners[row.key].results[row.key] = result
                 sent.append(row if row.is_flow else row._replace(body=b""))
-            elif isinstance(result, EchoMQError) and holds_up_queue(result):
+            elif isinstance(result, EchoMQError) and keeps_its_place(result):
                 error = result
         if sent:
             size = sum(len(row.body) + _ROW_BYTES for row in sent)

@@ -219,6 +219,9 @@ class EngineTable(Table):
             found.append(c.sent if where.sent else ~c.sent)
         if where.failing:  # A parameter would keep the partial index from being used.
             found.append(c.failures > sa.literal_column("0"))
+        if where.after:
+            due, number = where.after
+            found += c.due >= due, (c.due > due) | (c.number > number)
         if where.except_queues:
             found.append(c.queue.not_in(where.except_queues))
         if (other := where.except_destination) is not None:  # An index cannot serve `!=`.

@@ -60,6 +60,7 @@ class Where(NamedTuple):
     except_queues: Sequence[str] = ()
     except_destination: str | None = None
     created_by: int | None = None  # `created` is at most this.
+    after: tuple[int, int] | None = None  # (`due`, `number`) is above this.
 
 
 class Table(ABC):

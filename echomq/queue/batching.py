@@ -26,13 +26,14 @@ from echomq.errors import (
     NotWritten,
     OutcomeUnknown,
     PartialEnqueue,
+    QueueFull,
     StoreError,
     StoreFull,
     Unavailable,
 )
 from echomq.forks import ProcessLocal
 from echomq.interrupts import is_interrupt
-from echomq.model import Admission, Enqueue, Options
+from echomq.model import Admission, Admitted, Enqueue, Options, WhenFull
 from echomq.model.tuning import BATCH, BYTES
 from echomq.queue import headroom
 from echomq.queue.budget import giving_way, is_out_of_memory, write_or_give_way
@@ -66,13 +67,13 @@ def chunks(items: Iterable[T], size_of: Callable[[T], int] | None = None) -> Ite
 
 
 def next_enqueue(
-    options: Sequence[Options], payloads: Sequence[bytes], start: int = 0
+    options: Sequence[Options], payloads: Sequence[bytes], start: int = 0, limit: int = PLAIN_BATCH
 ) -> tuple[Enqueue, int]:
     """The command for the jobs from `start` on, and how many of them it holds."""
-    kinds = options[start : start + PLAIN_BATCH]
+    kinds = options[start : start + limit]
     is_uniform = kinds.count(kinds[0]) == len(kinds)
     most = PLAIN_BATCH if is_uniform and kinds[0].is_plain else BATCH
-    window = payloads[start : start + most]
+    window = payloads[start : start + min(most, limit)]
     if sum(map(len, window)) > BYTES:
         window = window[: bisect_left([*accumulate(map(len, window))], BYTES) + 1]
     if is_uniform:
@@ -126,12 +127,20 @@ class _Batch:
                 _fail(callers, error)
                 return copy.copy(error)
         if reply := request.reply:
-            answers = zip(reply.ids, reply.admissions, strict=True)
+            answers: list[Answer | Exception] = [*zip(reply.ids, reply.admissions, strict=True)]
+            for position, full in reply.refused.items():
+                answers[position] = QueueFull(queue, *full)
             for caller, answer in zip(self._sent, answers, strict=True):
                 if not caller[3].done():
                     caller[3].set_result(answer)
         self.is_over = True
         return None
+
+
+def _only_answer(queue: str, reply: Admitted) -> Answer:
+    if reply.refused:
+        raise QueueFull(queue, *reply.refused[0])
+    return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
 
 
 def _may_give_way(error: BaseException) -> bool:
@@ -188,31 +197,47 @@ class Coalescer:
         self._backend, self._queue = backend, queue
         self._state = ProcessLocal(_State)
 
-    def submit(self, style: Style, options: Options, payload: bytes) -> Awaitable[Answer]:
-        if run := current_writer():
-            write = partial(self._from_job, style, run, options, payload)
-            return headroom.patiently(style, run, write, enqueues=True)
+    def submit(
+        self, style: Style, options: Options, payload: bytes, wait: float | None = None
+    ) -> Awaitable[Answer]:
+        """`wait` is for how long to wait for room in a full queue."""
+        if (run := current_writer()) or wait:
+            write = partial(self._try, style, run, options, payload)
+            return headroom.with_room(style, self._backend, run, write, wait)
         return (self._from_thread if style.blocking else self._from_task)(options, payload)
 
+    def _try(
+        self,
+        style: Style,
+        run: headroom.Writer | None,
+        options: Options,
+        payload: bytes,
+        past_cap: bool,
+    ) -> Awaitable[Answer]:
+        if run is None:
+            return (self._from_thread if style.blocking else self._from_task)(options, payload)
+        write = partial(self._from_job, style, run, options, payload, past_cap)
+        return headroom.patiently(style, run, write, enqueues=True)
+
     async def _from_job(
-        self, style: Style, run: headroom.Writer, options: Options, payload: bytes
+        self, style: Style, run: headroom.Writer, options: Options, payload: bytes, past_cap: bool
     ) -> Answer:
         """On a full server it goes alone, since the headroom is its own."""
-        if not headroom.was_full_lately(self._backend):
+        if not (past_cap or headroom.was_full_lately(self._backend)):
             try:
                 shared = self._from_thread if style.blocking else self._from_task
                 return await shared(options, payload, run)
             except StoreFull as error:
                 if not is_out_of_memory(error):
                     raise
-        command = Enqueue([(options, [payload])])
+        command = Enqueue([(options, [payload])], WhenFull.ADMIT if past_cap else WhenFull.SKIP)
         reply = await headroom.send(style, self._backend, self._queue, command, run)
-        return reply.ids[0], reply.admissions[0]
+        return _only_answer(self._queue, reply)
 
     async def _give_way(self, style: Style, options: Options, payload: bytes) -> Answer:
         write = partial(self._backend.send, style, self._queue, Enqueue([(options, [payload])]))
         reply = await giving_way(style, self._backend, self._queue, write)
-        return reply.ids[0], reply.admissions[0]
+        return _only_answer(self._queue, reply)
 
     async def _from_thread(
         self, options: Options, payload: bytes, run: headroom.Writer | None = None
@@ -224,7 +249,7 @@ class Coalescer:
             if owner == call:  # This call or, if a signal's handler is enqueuing, one beneath it.
                 command = Enqueue([(options, [payload])])
                 reply = await self._backend.send(BLOCKING, self._queue, command)
-                answer = reply.ids[0], reply.unusual.get(0, _ENQUEUED)
+                answer = _only_answer(self._queue, reply)
             else:
                 future = _ThreadFuture()
                 answer = self._wait(state, call, (options, payload, time.monotonic(), future, run))
@@ -280,7 +305,7 @@ class Coalescer:
             if not _may_give_way(error):
                 raise
             return await self._give_way(ASYNCIO, options, payload)
-        return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
+        return _only_answer(self._queue, reply)
 
     def _hand_over(self, state: _State, loop: Any, waiting: list[Caller]) -> None:
         if not waiting:

@@ -59,13 +59,19 @@ class Group(Pausable):
         rate: str | EllipsisType | None = ...,
         ordered: bool | EllipsisType | None = ...,
         weight: int | EllipsisType | None = ...,
+        max_pending: int | EllipsisType | None = ...,
     ) -> None:
         """Limit this group. An omitted limit stays, and None clears one.
 
         `weight`, from 1 to 1,000, is how many turns it gets to one of a group with no weight.
+        At `max_pending`, its enqueues are refused.
         """
         changes = validation.limits(
-            concurrency=concurrency, rate=rate, ordered=ordered, weight=weight
+            concurrency=concurrency,
+            rate=rate,
+            ordered=ordered,
+            weight=weight,
+            max_pending=max_pending,
         )
         await self._change(style, changes)
 

@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 
 from echomq import model
 from echomq.backends.base import Backend, Headroom, running
-from echomq.errors import StoreFull
+from echomq.errors import QueueFull, StoreFull
 from echomq.model import Command, Job, Options, State
 from echomq.queue import validation
+from echomq.queue.backpressure import RoomWait, Write
 from echomq.queue.budget import giving_way, is_out_of_memory, write_or_give_way
 from echomq.styles import Style
 
@@ -69,6 +70,10 @@ class Writer:
         """Try a write that was refused until there is room for it."""
         return await write()
 
+    def room_wait(self, style: Style, backend: Backend, timeout: float) -> RoomWait:
+        """How it waits for a full queue."""
+        return RoomWait(style, backend, timeout)
+
 
 _default: Writer | None = None
 
@@ -102,6 +107,22 @@ async def patiently(
         reply = await run.stall(style, write)
     run.has_enqueued |= enqueues
     return reply
+
+
+async def with_room(
+    style: Style, backend: Backend, run: Writer | None, write: Write[R], timeout: float | None
+) -> R:
+    """Do a write that a cap may refuse. With no `timeout`, a job waits and a producer does not."""
+    try:
+        return await write(False)
+    except QueueFull as error:
+        if timeout is None and run and run.job.id:
+            timeout = math.inf
+        if not timeout:
+            raise
+        full = error
+    wait = run.room_wait(style, backend, timeout) if run else RoomWait(style, backend, timeout)
+    return await wait.write(full, write)
 
 
 async def send(
@@ -158,7 +179,7 @@ def _ahead_of(run: Writer, command: Any) -> Any:
         return options._replace(priority=priority, depth=run.progress_made + 2)
 
     if type(command) is model.Enqueue:
-        return model.Enqueue([(marked(options), payloads) for options, payloads in command.runs])
+        return command._replace(runs=[(marked(each), payloads) for each, payloads in command.runs])
     if type(command) is model.Stage:
         members = [member._replace(options=marked(member.options)) for member in command.members]
         return command._replace(members=members)

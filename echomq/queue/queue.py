@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 from echomq import ids, model
 from echomq.backends.base import Backend
-from echomq.errors import Gone, InvalidInput, ReplayRefused, Stale, StoreError
+from echomq.errors import Gone, InvalidInput, QueueFull, ReplayRefused, Stale, StoreError
 from echomq.model import Command, Exchange, Exchanged, Job, NackKind, Receipt, State, Verdict
 from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import budget, headroom, validation
-from echomq.queue.batching import Coalescer, chunks, next_enqueue, partial_enqueue
+from echomq.queue.backpressure import timeout_of
+from echomq.queue.batching import PLAIN_BATCH, Coalescer, chunks, next_enqueue, partial_enqueue
 from echomq.queue.dependencies import read_cause
 from echomq.queue.groups import Group, Pausable
 from echomq.queue.outbox import relay
@@ -84,8 +85,7 @@ class Queue(Pausable):
         """`send`, for a command that a full server may refuse."""
         run = headroom.current_writer()
         send = partial(headroom.send, style, self.backend, self.name, command, run)
-        enqueues = isinstance(command, model.Enqueue)
-        return await headroom.patiently(style, run, send, enqueues=enqueues)
+        return await headroom.patiently(style, run, send)
 
     async def send_and_relay(self, style: Style, command: Command[R]) -> R:
         """`send`, for a command that can end jobs: whoever ends one tells its dependants."""
@@ -112,40 +112,77 @@ class Queue(Pausable):
         payloads: Sequence[bytes],
         receipts: list[T],
         receipts_for: Callable[[list[str], list[model.Admission]], Iterable[T]],
+        wait: float | None = None,
     ) -> None:
-        """Send checked jobs in batches, adding to `receipts` as each is confirmed."""
-        start = 0
+        """Send checked jobs in batches, adding to `receipts` as each is confirmed.
+
+        Each job waits for room in a full queue for up to `wait`.
+        """
+        start, limit, run = 0, PLAIN_BATCH, headroom.current_writer()
         while start < len(payloads):
-            command, count = next_enqueue(options, payloads, start)
+            command, count = next_enqueue(options, payloads, start, limit)
+            write = partial(self._admit_some, style, command)
             try:
-                reply = await self.write(style, command)
+                reply = await headroom.with_room(style, self.backend, run, write, wait)
             except StoreError as error:
                 raise partial_enqueue(receipts, count, error) from error
             receipts += receipts_for(reply.ids, reply.admissions)
-            start += count
+            start += len(reply.ids)
+            if reply.refused or limit < PLAIN_BATCH:  # Payloads that are refused travel in vain.
+                limit = min(2 * len(reply.ids), PLAIN_BATCH)
+
+    async def _admit_some(
+        self, style: Style, command: model.Enqueue, past_cap: bool
+    ) -> model.Admitted:
+        """The jobs before the first that has no room. With none, it raises `QueueFull`."""
+        when_full = model.WhenFull.ADMIT if past_cap else model.WhenFull.STOP
+        reply = await self.write(style, command._replace(when_full=when_full))
+        if not reply.ids:
+            raise QueueFull(self.name, *reply.refused[0])
+        if run := headroom.current_writer():
+            run.has_enqueued = True
+        return reply
 
     # Producing
 
     async def _enqueue(
-        self, style: Style, payload: bytes, **options: Unpack[JobOptions]
+        self,
+        style: Style,
+        payload: bytes,
+        *,
+        wait_for_room: Duration | None = None,
+        **options: Unpack[JobOptions],
     ) -> Receipt:
-        """Add a job. It returns once the store has it."""
+        """Add a job. It returns once the store has it.
+
+        A full queue or group raises `QueueFull`, after waiting for up to `wait_for_room`.
+        """
+        wait = None if wait_for_room is None else timeout_of(wait_for_room)
         checked = validation.job_options(options) if options else _NO_OPTIONS
         payload = body("the payload", payload)
-        return Receipt(*await self.coalescer.submit(style, checked, payload))
+        return Receipt(*await self.coalescer.submit(style, checked, payload, wait))
 
     enqueue, aenqueue = twins(_enqueue)
 
     async def _enqueue_many(
-        self, style: Style, payloads: Iterable[bytes], **options: Unpack[JobOptions]
+        self,
+        style: Style,
+        payloads: Iterable[bytes],
+        *,
+        wait_for_room: Duration | None = None,
+        **options: Unpack[JobOptions],
     ) -> list[Receipt]:
-        """Add jobs in order. All are checked first, but they are not written atomically."""
+        """Add jobs in order. All are checked first, but they are not written atomically.
+
+        It stops at a job that has had no room for `wait_for_room`: see `PartialEnqueue`.
+        """
         if options.get("id") is not None:
             raise InvalidInput("an id names one job, so enqueue_many takes none")
         checked = validation.job_options(options)
         bodies = [body("a payload", payload) for payload in payloads]
         receipts: list[Receipt] = []
-        await self.admit(style, [checked] * len(bodies), bodies, receipts, partial(map, Receipt))
+        alike, wait = [checked] * len(bodies), timeout_of(wait_for_room)
+        await self.admit(style, alike, bodies, receipts, partial(map, Receipt), wait)
         return receipts
 
     enqueue_many, aenqueue_many = twins(_enqueue_many)
@@ -435,9 +472,11 @@ class Queue(Pausable):
         *,
         concurrency: int | EllipsisType | None = ...,
         rate: str | EllipsisType | None = ...,
+        max_pending: int | EllipsisType | None = ...,
     ) -> None:
-        """Limit the whole queue, across all workers."""
-        await self._change(style, validation.limits(concurrency=concurrency, rate=rate))
+        """Limit the whole queue, across all workers. At `max_pending`, enqueues are refused."""
+        changes = validation.limits(concurrency=concurrency, rate=rate, max_pending=max_pending)
+        await self._change(style, changes)
 
     limit, alimit = twins(_limit)
 
@@ -448,9 +487,12 @@ class Queue(Pausable):
         concurrency: int | EllipsisType | None = ...,
         rate: str | EllipsisType | None = ...,
         ordered: bool | EllipsisType | None = ...,
+        max_pending: int | EllipsisType | None = ...,
     ) -> None:
         """Limit each group that has no such limit of its own."""
-        changes = validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+        changes = validation.limits(
+            concurrency=concurrency, rate=rate, ordered=ordered, max_pending=max_pending
+        )
         await self.send(style, model.Limit(model.Scope.GROUPS, changes))
 
     limit_groups, alimit_groups = twins(_limit_groups)

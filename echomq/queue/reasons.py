@@ -83,6 +83,8 @@ def _explain(job: Job, queue: Summary, group: LimiterState, has_workers: bool) -
         then = "the next claim will take it back" if has_workers else _NO_WORKER
         return Reason("lease-expired", f"its lease has run out, and {then}")
     if job.state is State.ACTIVE and job.stalled == job.attempts:
+        if job.full_queue:
+            return Reason("queue-full", f"it has started, and waits for room in {_full_place(job)}")
         return Reason("server-full", "it has started, and waits for room: the server is full")
     if job.state is State.ACTIVE:
         return Reason("active", "it is running" + ", and was asked to stop" * job.cancelling)
@@ -137,7 +139,15 @@ def _limiter(use: model.LimiterUse, is_used: bool, now: int) -> Reason | None:
     return Reason("limiter-turn", f"it waits for its turn at {whose}") if use.waiting else None
 
 
+def _full_place(job: Job) -> str:
+    queue, group = job.full_place
+    return f"the group {group!r} of " * bool(group) + f"the queue {queue!r}"
+
+
 def _scheduled(job: Job) -> Reason:
+    if job.full and job.full_queue:
+        text = f"{_full_place(job)} had no room for what it enqueues; it tries again at"
+        return _until("queue-full", text, job.at)
     if job.full:
         return _until("server-full", "the server was too full for it; it tries again at", job.at)
     if job.deferred:

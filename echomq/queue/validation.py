@@ -209,6 +209,8 @@ def limits(**given: Any) -> dict[str, Any]:
     changes = {name: value for name, value in given.items() if value is not ...}
     if changes.get("concurrency") is not None:
         changes["concurrency"] = whole("concurrency", changes["concurrency"], 1)
+    if changes.get("max_pending") is not None:
+        changes["max_pending"] = whole("max_pending", changes["max_pending"], 1)
     if changes.get("rate") is not None:
         changes["rate"] = rate(changes["rate"])
     if changes.get("weight") is not None:

@@ -22,6 +22,7 @@ from echomq.forks import ProcessLocal, is_importing_main
 from echomq.model import DeadLimit, LimiterState, Schedule
 from echomq.model.state import NO_LIMITS
 from echomq.queue import Bus, Queue, connect, validation
+from echomq.queue.backpressure import timeout_of
 from echomq.queue.batching import chunks
 from echomq.queue.limiters import Limiter
 from echomq.queue.validation import Duration, Rates
@@ -285,11 +286,18 @@ class App(Closing):
         self._schedules[schedule.name] = schedule
 
     def limit(
-        self, queue: str = "default", *, concurrency: int | None = None, rate: str | None = None
+        self,
+        queue: str = "default",
+        *,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        max_pending: int | None = None,
     ) -> None:
         """Declare a queue's limits. Workers put them in force before their first claim."""
         _, groups = self._limits.get(validation.queue_name(queue), NO_LIMITS)
-        own = LimiterState(**validation.limits(concurrency=concurrency, rate=rate))
+        own = LimiterState(
+            **validation.limits(concurrency=concurrency, rate=rate, max_pending=max_pending)
+        )
         self._limits[queue] = own, groups
 
     def limit_groups(
@@ -299,11 +307,14 @@ class App(Closing):
         concurrency: int | None = None,
         rate: str | None = None,
         ordered: bool | None = None,
+        max_pending: int | None = None,
     ) -> None:
         """Declare the limits that each group of a queue has by default."""
         own = self._limits.get(validation.queue_name(queue), NO_LIMITS)[0]
         groups = LimiterState(
-            **validation.limits(concurrency=concurrency, rate=rate, ordered=ordered)
+            **validation.limits(
+                concurrency=concurrency, rate=rate, ordered=ordered, max_pending=max_pending
+            )
         )
         self._limits[queue] = own, groups
 
@@ -333,7 +344,7 @@ class App(Closing):
         """A name for what is declared of a queue, its schedules, and its limits."""
         schedules = sorted(s.stored for s in self._schedules.values() if s.queue == queue)
         limits = self._limits.get(queue, NO_LIMITS)
-        values: list[tuple[Any, ...]] = [limiter[:3] for limiter in limits]
+        values: list[tuple[Any, ...]] = [each[: 4 if each.max_pending else 3] for each in limits]
         if queue in self.dead_limits:  # Without one, the name is that which 0.1.0 gave.
             values.append(tuple(self.dead_limits[queue]))
         if kept := [s.name for s in schedules if self._schedules[s.name].has_default_keep]:
@@ -443,12 +454,19 @@ class App(Closing):
             await self.offer_handlers(style, [call.queue])
         return Handle(self, call.queue, id, admission)
 
-    def enqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
-        """Enqueue calls in batches. It is not atomic: see `PartialEnqueue`."""
-        return block(submit_many(BLOCKING, self, calls))
+    def enqueue_many(
+        self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
+    ) -> list[Handle[R]]:
+        """Enqueue calls in batches. It is not atomic: see `PartialEnqueue`.
 
-    async def aenqueue_many(self, calls: Iterable[Call[R]]) -> list[Handle[R]]:
-        return await submit_many(ASYNCIO, self, calls)
+        It stops at a job whose queue or group has had no room for `wait_for_room`.
+        """
+        return block(submit_many(BLOCKING, self, calls, timeout_of(wait_for_room)))
+
+    async def aenqueue_many(
+        self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
+    ) -> list[Handle[R]]:
+        return await submit_many(ASYNCIO, self, calls, timeout_of(wait_for_room))
 
     async def _schedule(self, style: Style, *schedules: Recurring) -> None:
         """Save schedules at run time. One that has the same name and queue is replaced."""

@@ -27,6 +27,7 @@ class Wiring(NamedTuple):
     parents: tuple[Call[Any], ...] = ()  # Within a queue, the inputs come first and in order.
     headers: Mapping[str, Any] = {}
     tolerant: bool = False
+    wait_for_room: float | None = None
 
 
 class Call(Struct, Generic[R], eq=False):
@@ -46,6 +47,11 @@ class Call(Struct, Generic[R], eq=False):
     @property
     def parents(self) -> tuple[Call[Any], ...]:
         return self.wiring.parents if self.wiring else ()
+
+    @property
+    def wait_for_room(self) -> float | None:
+        """For how many seconds its enqueue waits if the queue is full, if that was given."""
+        return self.wiring.wait_for_room if self.wiring else None
 
     @property
     def args(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from echomq.queue.batching import partial_enqueue
 from echomq.queue.watching import Key
 from echomq.styles import Style
 from echomq.tasks.call import Call
-from echomq.tasks.flows import FlowWriter, closure, payload_of
+from echomq.tasks.flows import FlowWriter, closure, longest_wait, payload_of
 from echomq.tasks.handle import Client, Handle
 from echomq.tasks.task import checked_headers
 
@@ -67,21 +67,23 @@ async def submit_wrapped(style: Style, app: Producer, call: Call[Any]) -> Handle
             writer = FlowWriter(app.bus, graph := closure([call]), outgoing.headers)
             if app.outcome_handlers:
                 await app.offer_handlers(style, (member.queue for member in graph))
-            await writer.write(style)
+            await writer.write(style, wait=call.wait_for_room)
             outgoing.handles = handles_in(app, writer, outgoing.calls)
         else:
             payload = payload_of(call.payload, call.wiring, outgoing.headers)
             coalescer = app.queue(call.queue).coalescer
-            id, admission = await coalescer.submit(style, call.options, payload)
+            id, admission = await coalescer.submit(style, call.options, payload, call.wait_for_room)
             outgoing.handles = [Handle(app, call.queue, id, admission)]
             if app.outcome_handlers:
                 await app.offer_handlers(style, [call.queue])
     return outgoing.handles[0]
 
 
-async def submit_many(style: Style, app: Producer, given: Iterable[Call[Any]]) -> list[Handle[Any]]:
+async def submit_many(
+    style: Style, app: Producer, given: Iterable[Call[Any]], wait: float | None = None
+) -> list[Handle[Any]]:
     seen = list(given) if app.enqueue_wrappers else []
-    batch = _Batch(app, seen or given)
+    batch = _Batch(app, seen or given, wait)
     with wrapped(app, seen) as outgoing:
         outgoing.handles = handles = await batch.write(style, outgoing.headers)
         if batch.flow and (others := outgoing.calls[len(seen) :]):
@@ -95,7 +97,7 @@ class _Batch:
     Plain calls are taken apart as they come: a great many would keep the garbage collector busy.
     """
 
-    def __init__(self, app: Producer, calls: Iterable[Call[Any]]) -> None:
+    def __init__(self, app: Producer, calls: Iterable[Call[Any]], wait: float | None) -> None:
         self._app = app
         self._handles: list[Handle[Any]] = []
         self.flow: FlowWriter | None = None
@@ -112,6 +114,7 @@ class _Batch:
             options.append(call.options)
             payloads.append(call.payload)
         self._queues, self._options, self._payloads = queues, options, payloads
+        self._wait = longest_wait(self._wired.values()) if wait is None else wait
 
     async def write(self, style: Style, headers: Mapping[str, str]) -> list[Handle[Any]]:
         if self._app.outcome_handlers:
@@ -146,7 +149,7 @@ class _Batch:
     async def _key_in(self, style: Style, flow: FlowWriter, call: Call[Any]) -> Key:
         if not flow.keys:
             try:
-                await flow.write(style)
+                await flow.write(style, wait=self._wait)
             except StoreError as error:
                 left = len(self._queues) - len(self._handles)
                 raise partial_enqueue(self._handles, left, error) from error
@@ -156,7 +159,9 @@ class _Batch:
         self, style: Style, queue: str, options: list[Options], payloads: list[bytes], handles: Any
     ) -> None:
         handles_for = partial(map, Handle, repeat(self._app), repeat(queue))
-        await self._app.queue(queue).admit(style, options, payloads, handles, handles_for)
+        await self._app.queue(queue).admit(
+            style, options, payloads, handles, handles_for, self._wait
+        )
 
     async def _write_by_queue(self, style: Style) -> list[Handle[Any]]:
         """Calls that keep changing queue go a window at a time, each sorted by queue."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 from echomq import ids, model
-from echomq.errors import InvalidInput, NotWritten, OutcomeUnknown, StoreError, TooLarge
-from echomq.model import Member, Options, Page, Verdict
+from echomq.errors import InvalidInput, NotWritten, OutcomeUnknown, QueueFull, StoreError, TooLarge
+from echomq.model import Full, Member, Options, Page, Verdict
+from echomq.model.backpressure import Needs
 from echomq.model.job import SECOND, Tags, moment
+from echomq.model.tuning import BATCH
 from echomq.queue import Bus, headroom, validation
 from echomq.queue.batching import PLAIN_BATCH, chunks
 from echomq.queue.watching import Key, by_queue
@@ -59,6 +62,11 @@ def closure(roots: Iterable[Call[Any]]) -> dict[Call[Any], list[Call[Any]]]:
             for parent in call.parents:
                 found[parent].append(call)
     return found
+
+
+def longest_wait(calls: Iterable[Call[Any]]) -> float | None:
+    """The longest `wait_for_room` that any of them was given."""
+    return max((c.wait_for_room for c in calls if c.wait_for_room is not None), default=None)
 
 
 def check_flow(graph: dict[Call[Any], list[Call[Any]]]) -> None:
@@ -111,21 +119,54 @@ class FlowWriter:
         style: Style,
         adoption: Callable[[], model.Adoption] | None = None,
         run: headroom.Writer | None = None,
+        wait: float | None = None,
     ) -> Verdict:
-        home, run = self._bus.queue(self._home), run or headroom.current_writer()
+        """`wait` is for how long to wait for room in full queues."""
+        run = run or headroom.current_writer()
+        write = partial(self._try, style, adoption, run)
+        return await headroom.with_room(style, self._bus.backend, run, write, wait)
+
+    async def _try(
+        self,
+        style: Style,
+        adoption: Callable[[], model.Adoption] | None,
+        run: headroom.Writer | None,
+        past_cap: bool,
+    ) -> Verdict:
+        home, needs = self._bus.queue(self._home), {} if past_cap else self._needs()
         try:
             # A flow that does not fit is discarded, so that no part of it waits in the headroom.
-            stage = partial(self._stage, style, run)
-            gate = await headroom.patiently(style, run, stage, enqueues=not adoption)
+            stage = partial(self._stage, style, run, needs)
+            gate = await headroom.patiently(style, run, stage)
         except OutcomeUnknown as error:  # The gate will discard whatever did arrive.
             raise NotWritten(f"the flow was not admitted: {error}") from error
         command = model.Commit(gate, adoption=adoption() if adoption else None)
+        command = command._replace(needs=needs.get(self._home, ())[:BATCH])
         [verdict], _ = await home.send_and_relay(style, command)
+        if isinstance(verdict, Full):
+            raise QueueFull(self._home, *verdict)
+        if run and not adoption:
+            run.has_enqueued = True
         if verdict is Verdict.GONE:
             raise NotWritten("the flow was not admitted: writing it took too long")
         return verdict
 
-    async def _stage(self, style: Style, run: headroom.Writer | None) -> str:
+    def _needs(self) -> dict[str, Needs]:
+        """By queue: room for the jobs that start at once, and for one wherever it has any."""
+        starting: dict[str, Counter[str | None]] = defaultdict(Counter)
+        for call in self._graph:
+            counts, starts = starting[call.queue], not call.parents
+            counts[None] += starts
+            if group := self._heirs.get(call, call.options).group:
+                counts[group] += starts
+        return {
+            queue: [(group, count or 1) for group, count in counts.items()]
+            for queue, counts in starting.items()
+        }
+
+    async def _stage(
+        self, style: Style, run: headroom.Writer | None, needs: Mapping[str, Needs]
+    ) -> str:
         home, backend = self._bus.queue(self._home), self._bus.backend
         calls = by_queue([(call.queue, call) for call in self._graph])
         [gate] = await home.send(style, model.Mint(1))
@@ -142,9 +183,13 @@ class FlowWriter:
                 if queue != self._home and abs(ids.time_of(first) - moment(began)) > _SAME_CLOCK:
                     deadline += await self._clock_ahead(style, queue)
                 parts = chain.from_iterable(self._parts(gate, call) for call in members)
-                for batch in chunks(parts, member_size):
-                    command = model.Stage(self._home, deadline, batch)
-                    if await headroom.send(style, backend, queue, command, run) is not Verdict.OK:
+                asks = chunks(needs.get(queue, ()))
+                for batch, ask in zip_longest(chunks(parts, member_size), asks, fillvalue=()):
+                    command = model.Stage(self._home, deadline, batch, ask)
+                    verdict = await headroom.send(style, backend, queue, command, run)
+                    if isinstance(verdict, Full):
+                        raise QueueFull(queue, *verdict)
+                    if verdict is not Verdict.OK:
                         raise NotWritten("the flow was not admitted: writing it took too long")
         except NotWritten:
             with contextlib.suppress(StoreError):

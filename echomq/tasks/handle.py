@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
@@ -114,6 +114,10 @@ class Handle(Generic[R]):
             self._queue = queue.name
         return self.app.queue(self._queue)
 
+    def wait_until_stored(self, style: Style, deadline: float) -> Awaitable[Queue]:
+        """`locate`, for a caller that is going to wait for the job."""
+        return self.locate(style, deadline)
+
     @property
     def _codec(self) -> Codec:
         """Once it is located."""
@@ -128,7 +132,7 @@ class Handle(Generic[R]):
     ) -> AsyncGenerator[Job | None]:
         seconds = _seconds(timeout)
         deadline = time.monotonic() + seconds
-        key = ((await self.locate(style, deadline)).name, self.id)
+        key = ((await self.wait_until_stored(style, deadline)).name, self.id)
         changes = _changes(style, self.app.bus, [key], deadline, only_latest)
         async with contextlib.aclosing(changes):
             async for _, job in changes:
@@ -233,7 +237,7 @@ class Handle(Generic[R]):
         self, style: Style, after: int | None, timeout: Duration | None
     ) -> AsyncGenerator[Chunk]:
         after = 0 if after is None else validation.whole("after", after, 0)
-        queue = await self.locate(style, time.monotonic() + _seconds(timeout))
+        queue = await self.wait_until_stored(style, time.monotonic() + _seconds(timeout))
         changes = self._watch(style, timeout)
         async with contextlib.aclosing(
             follow(style, queue, changes, after, self._codec.decode)
@@ -359,7 +363,7 @@ async def _finished(
     for position, handle in enumerate(handles):
         if handle.app is not handles[0].app:
             raise InvalidInput("the handles belong to different apps")
-        queue = await handle.locate(style, deadline)
+        queue = await handle.wait_until_stored(style, deadline)
         positions.setdefault((queue.name, handle.id), []).append(position)
     changes = _changes(style, bus, positions, deadline)
     async with contextlib.aclosing(changes):

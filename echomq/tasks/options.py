@@ -39,6 +39,7 @@ class CallOptions(_Shared, total=False):
     at: datetime | None
     after: Call[Any] | Iterable[Call[Any]]
     headers: Mapping[str, str]
+    wait_for_room: Duration | None
 
 
 class RemoteOptions(_Shared, total=False):

@@ -12,6 +12,7 @@ from echomq.interrupts import is_interrupt
 from echomq.model import Options
 from echomq.model.job import Tags
 from echomq.queue import validation
+from echomq.queue.backpressure import timeout_of
 from echomq.queue.limiters import Limiter, checked_limiters
 from echomq.queue.needs import write_needs
 from echomq.queue.validation import MAX_BODY, JobOptions
@@ -37,7 +38,7 @@ C = TypeVar("C")
 
 _DERIVABLE = ("group", "cost", "unique", "tags")
 _ADDED_TAGS = "added tags"  # Those from `using`, which go on top of the task's own.
-_WIRING = frozenset({"after", "headers", "allow_failures"})
+_WIRING = frozenset({"after", "headers", "allow_failures", "wait_for_room"})
 _MAX_SHAPES = 256
 
 
@@ -128,11 +129,11 @@ class Enqueuer(Generic[P, R]):
         payload = pack([task.name, lowered, {k: lower(k, v) for k, v in kwargs.items()}])
         if not inputs.numbers:
             return payload, self._wiring
-        after, headers, tolerant = self._wiring or Wiring()
+        after, headers, tolerant, wait = self._wiring or Wiring()
         parents = tuple(dict.fromkeys([*inputs.numbers, *after]))
         counts = [*map(list, inputs.counts.items())]
         headers = {**headers, envelope.INPUTS: counts, envelope.TOLERANT: tolerant}
-        return payload, Wiring(parents, headers, tolerant)
+        return payload, Wiring(parents, headers, tolerant, wait)
 
     def _derive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
         task = self._task
@@ -162,13 +163,14 @@ def _wiring(given: dict[str, Any]) -> Wiring | None:
     after, headers = given.pop("after", ()), given.pop("headers", {})
     tolerant = bool(given.pop("allow_failures", False))
     parents = tuple(dict.fromkeys(after)) if isinstance(after, Iterable) else (after,)
-    if not (parents or headers or tolerant):
+    wait = timeout_of(given.pop("wait_for_room", None))
+    if not (parents or headers or tolerant) and wait is None:
         return None
     if not all(isinstance(parent, Call) for parent in parents):
         raise InvalidInput(
             "after takes calls made by task.prepare, which are enqueued with this one"
         )
-    return Wiring(cast("tuple[Call[Any], ...]", parents), checked_headers(headers), tolerant)
+    return Wiring(cast("tuple[Call[Any], ...]", parents), checked_headers(headers), tolerant, wait)
 
 
 def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:

@@ -199,7 +199,7 @@ class SecuredApp:
         self._checks = checks
         self._app = Starlette(
             routes=routes,
-            exception_handlers=dict.fromkeys((HTTPException, errors.EchoMQError), self._failed),
+            exception_handlers=dict.fromkeys((HTTPException, errors.EchoMQError), self.failed),
         )
 
     def problem(self, request: Request, status: int, message: str) -> Response:
@@ -236,7 +236,8 @@ class SecuredApp:
             return response
         return None
 
-    async def _failed(self, request: Request, error: Exception) -> Response:
+    async def failed(self, request: Request, error: Exception) -> Response:
+        """The answer to a request that raised."""
         if not isinstance(error, HTTPException):
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
             return self.problem(request, status, str(error))

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from echomq import ids, inspection
-from echomq.errors import InvalidInput, PartialEnqueue, ResultExpired, ResultTimeout
+from echomq.errors import InvalidInput, PartialEnqueue, QueueFull, ResultExpired, ResultTimeout
 from echomq.inspection import previews
 from echomq.model import Admission, Receipt, State
 from echomq.queue import Bus, Queue, validation
@@ -27,6 +27,7 @@ from echomq.web.access import SecuredApp
 from echomq.web.events import EventStream, while_connected
 
 MAX_WAIT = 60  # Seconds. Proxies close a connection that is silent for much longer.
+RETRY_AFTER = 1  # Seconds, for a full queue.
 _CODES = {
     400: "invalid",
     401: "unauthorized",
@@ -70,10 +71,14 @@ class JobsAPI(SecuredApp):
     def problem(self, request: Request, status: int, message: str) -> Response:
         return _json(_error(status, message), status)
 
+    async def failed(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, QueueFull):
+            return _queue_full(error)
+        return await super().failed(request, error)
+
     async def _enqueue(self, request: Request) -> Response:
-        queue, (id, admission) = await run_in_threadpool(
-            self._submit, await access.body_of(request, self._max_body)
-        )
+        body = await access.body_of(request, self._max_body)
+        queue, (id, admission) = await run_in_threadpool(self._submit, body)
         status = 201 if admission is Admission.ENQUEUED else 200
         response = _json({"id": id, "queue": queue, "admission": admission}, status)
         root = quote(request.scope.get("root_path", ""))
@@ -85,6 +90,8 @@ class JobsAPI(SecuredApp):
         try:
             return job.queue, inspection.submit(self._source.bus, [job])[0]
         except PartialEnqueue as error:
+            if isinstance(error.__cause__, QueueFull):
+                raise error.__cause__ from None
             raise HTTPException(504 if error.unknown else 503, str(error.__cause__)) from None
 
     async def _enqueue_batch(self, request: Request) -> Response:
@@ -96,7 +103,9 @@ class JobsAPI(SecuredApp):
         answers, failure = batches.submit(self._source.bus, jobs)
         if not failure:
             return _json({"jobs": answers})
-        status = 502 if failure.receipts else 504 if failure.unknown else 503
+        if isinstance(failure, QueueFull):
+            return _queue_full(failure, jobs=answers)
+        status = 502 if any(answer["id"] for answer in answers) else 504 if failure.unknown else 503
         return _json({**_error(status, str(failure)), "jobs": answers}, status)
 
     def _queue_of(self, request: Request) -> Queue:
@@ -182,6 +191,13 @@ def _changed(queue: Queue, id: str, change: inspection.Change) -> Response:
 
 def _error(status: int, message: str) -> dict[str, Any]:
     return {"error": {"code": _CODES.get(status, "failed"), "message": message}}
+
+
+def _queue_full(full: QueueFull, **more: Any) -> Response:
+    facts = {name: getattr(full, name) for name in ("queue", "group", "cap", "pending")}
+    response = _json({"error": {"code": "queue_full", "message": str(full), **facts}, **more}, 429)
+    response.headers["Retry-After"] = str(RETRY_AFTER)
+    return response
 
 
 def _parsed(body: bytes) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from echomq import inspection
-from echomq.errors import InvalidInput, PartialEnqueue, TooLarge
+from echomq.errors import InvalidInput, PartialEnqueue, QueueFull, TooLarge
 from echomq.inspection import JobBuilder, NewJob
 from echomq.queue import Bus
 from echomq.tasks.app import App
 
 MAX_JOBS = 10_000
+_MOST_FULL = 100  # Each full group costs a round trip. After so many, the rest are not written.
 
 
 class JobReader:
@@ -46,17 +47,33 @@ class JobReader:
         return jobs
 
 
-def submit(bus: Bus, jobs: list[NewJob]) -> tuple[list[Any], PartialEnqueue | None]:
-    """Gives an answer for each job, in order, and what stopped the writing, if anything did."""
+def submit(bus: Bus, jobs: list[NewJob]) -> tuple[list[Any], PartialEnqueue | QueueFull | None]:
+    """Gives an answer for each job, in order, and why some were not written, if any was not.
+
+    A full queue or group holds back its own later jobs, and no others.
+    """
     # A queue at a time, or jobs that keep changing queue would each take a round trip.
-    order = sorted(range(len(jobs)), key=lambda position: jobs[position].queue)
-    failure = None
-    try:
-        fates: list[Any] = inspection.submit(bus, [jobs[position] for position in order])
-    except PartialEnqueue as error:
-        failure, fates = error, [*error.receipts, *[(None, "unknown")] * len(error.unknown)]
-        fates += [(None, "not_written")] * (len(jobs) - len(fates))
-    answers: list[Any] = [None] * len(jobs)
-    for position, (id, admission) in zip(order, fates, strict=True):
-        answers[position] = {"id": id, "queue": jobs[position].queue, "admission": admission}
+    left = sorted(range(len(jobs)), key=lambda position: jobs[position].queue)
+    fates: dict[int, Any] = dict.fromkeys(left, (None, "not_written"))
+    failure: PartialEnqueue | QueueFull | None = None
+    for _ in range(_MOST_FULL):
+        try:
+            fates.update(zip(left, inspection.submit(bus, [jobs[n] for n in left]), strict=True))
+            break
+        except PartialEnqueue as error:
+            doubts = [(None, "unknown")] * len(error.unknown)
+            fates.update(zip(left, [*error.receipts, *doubts], strict=False))
+            if not isinstance(full := error.__cause__, QueueFull):
+                failure = error
+                break
+            failure = failure or full
+            left = [n for n in left[len(error.receipts) :] if not _is_under(jobs[n], full)]
+    answers = [
+        {"id": fates[n][0], "queue": job.queue, "admission": fates[n][1]}
+        for n, job in enumerate(jobs)
+    ]
     return answers, failure
+
+
+def _is_under(job: NewJob, full: QueueFull) -> bool:
+    return job.queue == full.queue and full.group in (None, job.options.group)

@@ -8,7 +8,7 @@ import re
 import traceback
 from typing import Any
 
-from echomq.errors import JobTimeout, StoreFull
+from echomq.errors import JobTimeout, QueueFull, StoreFull
 from echomq.model import Ending, Nack, NackKind
 from echomq.model.job import SECOND
 from echomq.queue import validation
@@ -20,6 +20,7 @@ from echomq.tasks.ownership import short_hash
 from echomq.tasks.retries import Backoff, Fail, Retry, Snooze, leaves
 from echomq.tasks.steps.records import Suspend
 from echomq.tasks.task import tasks_named
+from echomq.worker.backpressure import place_of
 from echomq.worker.job_logs import stand_in_for
 from echomq.worker.logs import logger
 from echomq.worker.run import Run
@@ -91,25 +92,28 @@ def _is_misfit(run: Run, error: BaseException) -> bool:
     return False
 
 
-def _is_for_room(error: BaseException) -> bool:
-    """Whether it is a full server's refusal, or was raised from one, as `PartialEnqueue` is."""
+def _what_was_full(error: BaseException) -> str | None:
+    """A `full_queue`, or "" for the server, if it is their refusal or was raised from one."""
     if isinstance(error, Suspend):
-        return error.kind is NackKind.FULL
+        return "" if error.kind is NackKind.FULL else None
     for _ in range(_LONGEST_CHAIN):
         if isinstance(error, Fail | Retry | Snooze):  # The handler has decided.
             break
+        if isinstance(error, QueueFull):
+            return place_of(error)
         if type(error) is StoreFull or error.__cause__ is None:
-            return type(error) is StoreFull
+            return "" if type(error) is StoreFull else None
         error = error.__cause__
-    return False
+    return None
 
 
 def classify(run: Run, error: BaseException) -> Nack:
     if isinstance(error, Unpermitted):
         return run.nack_as(NackKind.RELEASE, 0, Ending.DEFERRED)._replace(needs=error.args)
     error = run.error = run.suspension or error
-    if all(map(_is_for_room, leaves(error))):
-        return run.nack_as(NackKind.FULL, round(_FOR_ROOM(run.job.full + 1) * SECOND))
+    if None not in (full := [*map(_what_was_full, leaves(error))]):
+        wait = round(_FOR_ROOM(run.job.full + 1) * SECOND)
+        return run.nack_as(NackKind.FULL, wait, full[0] or "")
     if isinstance(error, Suspend):
         nack = run.nack_as(error.kind, error.delay, error.text)
         return nack._replace(
@@ -206,6 +210,7 @@ def log_nack(run: Run, name: str, nack: Nack) -> None:
         level = logging.DEBUG if nack.text == _LEFT else logging.WARNING
         logger.log(level, "%s %s is put off: %s", name, run.id, nack.text, extra=fields)
     elif nack.kind is NackKind.FULL and (count := run.source.count_put_off()):
-        text = "%s %s is put off for %.3g s, with no retry spent: the server is full%s"
+        text = "%s %s is put off for %.3g s, with no retry spent: %s is full%s"
+        what = f"the queue {nack.text.replace(' ', ', group ', 1)}" if nack.text else "the server"
         others = f" ({count - 1:,} more put off since the last such line)" * (count > 1)
-        logger.warning(text, name, run.id, delay, others, extra=fields)
+        logger.warning(text, name, run.id, delay, what, others, extra=fields)

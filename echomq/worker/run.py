@@ -8,14 +8,15 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from echomq import model
-from echomq.backends.base import Request
-from echomq.errors import EchoMQError, StoreError, StoreFull
+from echomq.backends.base import Backend, Request
+from echomq.errors import EchoMQError, QueueFull, StoreError, StoreFull
 from echomq.model import Channel, Exchange, Job, Nack, NackKind, limits
 from echomq.queue import Queue
+from echomq.queue.backpressure import RoomWait
 from echomq.queue.budget import is_out_of_memory
 from echomq.queue.needs import Need
 from echomq.queue.reaping import ReapLimit
@@ -101,6 +102,7 @@ class Executor(ABC):
     """Where runs that have a slot go, and what a running job may ask of its worker."""
 
     inbox: deque[Run]
+    job_wait: Callable[[Style, Backend, Run, float], RoomWait]  # For a full queue.
 
     @abstractmethod
     def wake(self) -> None:
@@ -163,6 +165,7 @@ class Run(Context):
     interrupt: Callable[[], object] | None = None  # How the executor can stop it.
     buffers: dict[tuple[str, Channel], Buffer] | None = None  # By job, once it emits or logs.
     is_closing = False  # Its handler has ended, and it only waits for its buffers.
+    passed_caps: Collection[str] = ()  # The full queues that it would deadlock by waiting for.
     unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.
     grant: Grant | None = None
     batch: Run | None = None  # For a member with a grant, the run that starts for it.
@@ -209,6 +212,11 @@ class Run(Context):
 
     async def check_room_to_start(self, style: Style) -> None:
         """For a job that was put off: its handler would only get as far as it did the last time."""
+        if self.job.full_queue:
+            queue, group = self.job.full_place
+            if full := await self.queue.backend.send(style, queue, model.Room(group)):
+                raise QueueFull(queue, *full)
+            return
         until, progress = self.source.no_room
         if time.monotonic() < until and self.progress_made <= progress:
             raise StoreFull("the server has just had no room for a job like this one")
@@ -253,7 +261,7 @@ class Run(Context):
                     is_noted = True
                     text = "%s %s waits for room, with no retry spent: the server is full"
                     logger.warning(text, self.task.name, self.id)
-                    await self._note_stall(style, True)
+                    await self.note_stall(style, True)
                     if not is_lent or await self.is_limited(style):
                         give_up_at = began + IN_THE_WAY_FOR
         finally:
@@ -261,8 +269,12 @@ class Run(Context):
             if is_lent:
                 await self.executor.reclaim_slot(self, style)
             if is_noted:
-                await self._note_stall(style, False)
+                await self.note_stall(style, False)
 
-    async def _note_stall(self, style: Style, is_waiting: bool) -> None:
+    def room_wait(self, style: Style, backend: Backend, timeout: float) -> RoomWait:
+        return self.executor.job_wait(style, backend, self, timeout)
+
+    async def note_stall(self, style: Style, is_waiting: bool, queue: str | None = None) -> None:
         with contextlib.suppress(StoreError):
-            await self.queue.send(style, model.Stall(self.id, self.job.attempts, is_waiting))
+            for job in (member.job for member in self.members or (self,)):
+                await self.queue.send(style, model.Stall(job.id, job.attempts, is_waiting, queue))

@@ -49,16 +49,19 @@ function retake_key(job)
   return true
 end
 
--- Gives the id, and the admission if it is not the usual one.
-function admit(options, payload, wanted)
+-- Gives the id, and the admission if it is not the usual one. If `check` refuses a new job's
+-- group, it gives no id, and the refusal.
+function admit(options, payload, wanted, check)
   local old = options.id and load_job(options.id)
+  if old and not has_lapsed(old) then return options.id, 'duplicate' end
+  local key, due = options.unique, due_of(options)
+  local owner = key and key_owner(key)
+  local full = check and not owner and check(options.group)
+  if full then return nil, full end
   if old then
-    if not has_lapsed(old) then return options.id, 'duplicate' end
     leave(old)
     delete(old)
   end
-  local key, due = options.unique, due_of(options)
-  local owner = key and key_owner(key)
   if owner then
     local job = options.debounce and load_job(owner)
     if not (job and job.x.latest) then return owner, 'duplicate' end

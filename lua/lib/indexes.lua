@@ -16,7 +16,7 @@ function stopped_until(r)
 end
 
 function is_limited(r)
-  return r.concurrency or r.rate or r.weight or r.ordered ~= nil
+  return r.concurrency or r.rate or r.weight or r.max_pending or r.ordered ~= nil
 end
 
 function set_member(key, member, score)

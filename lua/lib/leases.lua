@@ -111,7 +111,10 @@ function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on
   end
   if x.cancelling then return finish(job, CANCELLED) end
   if needs[1] then set_needs(x, needs[1], needs[2]) end
-  if kind ~= 'release' or delay > 0 then x.full = kind == 'full' and plus(x.full, 1) or nil end
+  if kind ~= 'release' or delay > 0 then
+    x.full = kind == 'full' and plus(x.full, 1) or nil
+    x.full_queue = x.full and text ~= '' and text or nil
+  end
   if kind == 'defer' then
     x.deferred, x.last_error = x.deferred or now, text
   elseif kind == 'retry' or kind == 'die' then

@@ -27,11 +27,11 @@ function group_key(group)  -- Inline
 end
 
 -- Release 0.1.0 cannot read a limiter state that has a field that it does not know. So those of
--- a weight are stored in `data`, and `Q.weighted` counts the groups that have them.
+-- a weight or a cap are stored in `data`, and `Q.weighted` counts the groups that have them.
 function unpack_limiter(group, packed)
   local r = packed and cmsgpack.unpack(packed) or {}
   local weighted = Q.weighted and read('HGET', K.data, '*' .. group)
-  if weighted then r.weight, r.served, r.place = cmsgpack.unpack(weighted) end
+  if weighted then r.weight, r.served, r.place, r.max_pending = cmsgpack.unpack(weighted) end
   return r, weighted
 end
 
@@ -358,9 +358,9 @@ function save_limiters()  -- Lazy
   for _, limiter in ipairs(limiter_list) do
     local r = limiter.r
     if Q.stepped then shift_limiter(r, Q.stepped) end
-    local weight = r.weight
-    if weight or limiter.weighted then
-      local weighted = weight and cmsgpack.pack(weight, r.served, r.place)
+    local has_more = r.weight or r.max_pending
+    if has_more or limiter.weighted then
+      local weighted = has_more and cmsgpack.pack(r.weight, r.served, r.place, r.max_pending)
       if not weighted then
         Q.weighted = plus(Q.weighted, -1)
         defer('HDEL', K.data, '*' .. limiter.group)
@@ -368,9 +368,9 @@ function save_limiters()  -- Lazy
         if not limiter.weighted then Q.weighted = plus(Q.weighted, 1) end
         defer('HSET', K.data, '*' .. limiter.group, weighted)
       end
-      limiter.weighted, r.weight, r.served, r.place = weighted, nil, nil, nil
+      limiter.weighted, r.weight, r.served, r.place, r.max_pending = weighted, nil, nil, nil, nil
     end
-    local packed = (weight or next(r)) and cmsgpack.pack(r)
+    local packed = (has_more or next(r)) and cmsgpack.pack(r)
     if packed and packed ~= limiter.packed then defer('HSET', K.groups, limiter.group, packed) end
     if r.pending and r.pending ~= limiter.listed_pending then
       defer('ZADD', K.backlog, digits(-r.pending), limiter.group)
@@ -399,12 +399,32 @@ function sweep()  -- Lazy
   end
 end
 
+-- The limits of the queue and of each group. Their caps are stored where 0.1.0 does not look.
+function queue_limits()
+  local own, defaults = {max_pending = queue_cap}, {max_pending = Q.max_pending}
+  for field, value in pairs(Q.own) do own[field] = value end
+  for field, value in pairs(Q.defaults) do defaults[field] = value end
+  return {own, defaults}
+end
+
+function set_cap(scope, cap)
+  if scope == 'groups' then
+    Q.max_pending = cap
+  else
+    queue_cap = cap
+    defer(cap and 'HSET' or 'HDEL', K.meta, 'max_pending', cap and digits(cap))
+  end
+end
+
 -- `changes` is a list of field and value; no value clears the field.
 function change_limits(scope, changes, group, hold)
   local limiter = scope == 'group' and limiter_of(group)
   local r = limiter and limiter.r or scope == 'dead' and (Q.dead or {})
     or scope == 'queue' and Q.own or Q.defaults
-  for _, change in ipairs(changes) do r[change[1]] = change[2] end
+  for _, change in ipairs(changes) do
+    local is_cap = change[1] == 'max_pending' and not limiter
+    if is_cap then set_cap(scope, change[2]) else r[change[1]] = change[2] end
+  end
   if hold > 0 then r.held = math.max(r.held or 0, now + hold) end
   if limiter then
     r.rest = nil

@@ -8,9 +8,10 @@
 -- ARGV[5+] bodies, which the fields name by position to spare a copy
 -- Uses: limits, rows, store, task_counts, tuning, wait_lists
 
-meta = call('HMGET', K.meta, 'format', 'number', 'name', 'minted')
+meta = call('HMGET', K.meta, 'format', 'number', 'name', 'minted', 'max_pending')
 queue_number = tonumber(meta[2])
 queue_name = meta[3]
+queue_cap = tonumber(meta[5])
 -- Nothing of a queue in another format may be decoded.
 is_other_format = meta[1] and meta[1] ~= FIRST_FORMAT and meta[1] ~= FORMAT
 
@@ -22,7 +23,8 @@ function refuse_format()
 end
 
 -- Run `transition` unless this request has been run. It gives a reply and, if the reply is too
--- large to remember, a memo from which `recall` makes it again.
+-- large to remember, a memo from which `recall` makes it again. A memo of false says that it
+-- refused and wrote nothing, so the request does not count as run.
 function once(transition, recall)
   local refusal = refuse_format()
   if refusal then return refusal end
@@ -40,6 +42,7 @@ function once(transition, recall)
   local reply, memo
   if follows then
     reply, memo = transition()
+    if memo == false then return reply end
   elseif string.sub(last, 1, #mark) == mark then
     memo = string.sub(last, #mark + 1)
     reply = recall and recall(memo) or memo

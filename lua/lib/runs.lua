@@ -35,6 +35,7 @@ end
 
 -- Nothing for a claim that is given back.
 function ending_of(kind, delay, text)
+  if kind == 'full' and text ~= '' then return 'queue-full' end
   if kind ~= 'release' then
     return ({
       retry = 'failed', die = 'failed', defer = 'deferred', full = 'full', await = 'waited',

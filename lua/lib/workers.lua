@@ -87,7 +87,7 @@ function limit_items(limits, dead)
   local items = {}
   for field, value in pairs(dead or {}) do items['dead ' .. field] = cmsgpack.pack(value) end
   for n, scope in ipairs({'queue', 'groups'}) do
-    for _, field in ipairs({'concurrency', 'rate', 'ordered'}) do
+    for _, field in ipairs({'concurrency', 'rate', 'ordered', 'max_pending'}) do
       local value = limits[n][field]
       if value ~= nil then items[scope .. ' ' .. field] = cmsgpack.pack(value) end
     end
@@ -112,14 +112,14 @@ function schedule_in(item)
 end
 
 function set_limit(item, packed)
-  local scope, field = string.match(item, '(%a+) (%a+)')
+  local scope, field = string.match(item, '(%S+) (%S+)')
   change_limits(scope, {{field, packed and cmsgpack.unpack(packed)}}, '', 0)
 end
 
 -- A worker of 0.1.0 writes over other apps' items, so those apps must take them again.
 function notice_overwrites()
   if app_index[VERSION] == (call('HGET', K.meta, VERSION) or '') then return end
-  local limits = limit_items({Q.own, Q.defaults}, Q.dead)
+  local limits = limit_items(queue_limits(), Q.dead)
   for _, app in ipairs(all_apps()) do
     for item, value in pairs(app.id == '' and {} or owned_by(app)) do
       local name = schedule_in(item)

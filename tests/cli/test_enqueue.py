@@ -101,3 +101,17 @@ def test_waiting_gives_results_failures_and_timeouts_their_own_codes(cli):
     good, bad = cli.json(f"{line} -f -", input='["2030-01-02"]\n["soon"]', code=1)
     assert good["result"] == {"name": "Wednesday"}
     assert "argument 'day'" in bad["error"]
+
+
+def test_a_cap_is_set_shown_and_enforced(cli, queue):
+    cli("enqueue t -g a")
+    assert "at most 1 pending" in cli("limit default --max-pending 1").stdout
+    cli("limit default --each-group --max-pending 1")
+    refused = cli("enqueue t --wait-for-room 0.01", code=1)
+    assert "the queue 'default' is full" in refused.stderr
+    shown = cli("stats").stdout
+    assert "enqueues are refused" in shown
+    assert "1 full group" in shown
+    assert 'echomq_full{queue="default"} 1' in cli("metrics --once").stdout
+    cli("limit default --max-pending none")
+    cli("enqueue t")

@@ -22,6 +22,7 @@ from echomq import ids, model
 from echomq.backends.memory import Broker
 from echomq.backends.valkey.connector import Connector
 from echomq.model import LimiterState, NackKind, Options, Page, Scope, Side, State, Wake
+from echomq.model.admission import NO_ID
 from echomq.model.job import FINISHED, FOREVER, SECOND
 from echomq.model.task_counts import TASK_PERIODS
 from echomq.model.tuning import MAX_FAULTS, MAX_LOST, OLDEST_READS
@@ -34,6 +35,7 @@ START = 1_800_000_000 * SECOND
 QUEUES = ("a", "b")
 GROUPS = ("g", "h", "gg", "é\0")
 NO_LIMITS = {"concurrency": None, "rate": None, "ordered": None, "paused": False, "held": 0}
+NO_LIMITS |= {"max_pending": None}
 # What a queue may still hold once it has no jobs, schedules or workers.
 LASTING_KEYS = {"meta", "marker", "peers", "sender", "queues", "names"}
 LASTING_KEYS |= {"history", "returns", "tasks", "receipts", "forgotten"}
@@ -92,6 +94,7 @@ limits = st.fixed_dictionaries(
         "concurrency": st.sampled_from([None, 1, 2, 5]),
         "rate": rates,
         "ordered": st.sampled_from([None, True, False]),
+        "max_pending": st.sampled_from([None, 1000, 2000]),  # Only `fill_caps` reaches a cap.
     },
 )
 dead_limits = some(
@@ -512,6 +515,34 @@ class ModelAgainstServer(RuleBasedStateMachine):
             changes.pop("ordered", None)
         self.both(queue, model.Limit(scope, changes, group))
 
+    @rule(
+        queue=queues,
+        group=groups,
+        caps=st.tuples(*[st.sampled_from([None, 1, 2, 4])] * 3),
+        runs=st.lists(st.tuples(options, st.lists(bodies, min_size=1, max_size=3)), max_size=2),
+        when_full=st.sampled_from(model.WhenFull),
+        amount=st.integers(1, 5),
+    )
+    def fill_caps(self, queue, group, caps, runs, when_full, amount):
+        scopes = Scope.QUEUE, Scope.GROUPS, Scope.GROUP
+        own = caps[0] and caps[0] + self.both(queue, model.Stats()).sizes[State.PENDING]
+        for scope, cap in zip(scopes, (own, *caps[1:]), strict=True):
+            self.both(queue, model.Limit(scope, {"max_pending": cap}, group))
+        needs, grouped = [(None, amount), (group, amount)], Options(group=group)
+        self.both(queue, model.Room(*needs[amount % 2]))
+        gate, *ids = self.both(queue, model.Mint(4))
+        members = [model.Member(id, grouped, b"m") for id in ids]
+        self.both(queue, model.Gate(gate, [Page(queue, (ids[0],))], SECOND))
+        self.both(queue, model.Stage(queue, self.now, members[:1], needs))
+        for sent in (runs, [(grouped, [b"g"] * 2)], [(Options(), [b"p"] * amount)]):
+            ids += filter(NO_ID.__ne__, self.both(queue, model.Enqueue(sent, when_full)).ids)
+        self.both(queue, model.Commit(gate, needs=needs))
+        writes = [model.Write(member.id, member) for member in members[1:]]
+        self.both(queue, model.WriteOnce(self.both(queue, model.Forget([])), writes))
+        self.ids[queue] += ids
+        for scope in scopes:
+            self.both(queue, model.Limit(scope, {"max_pending": None}, group))
+
     @rule(queue=queues, group=groups, weight=st.sampled_from([None, 1, 2, 3, 1000]), jobs=picks)
     def weigh_and_start(self, queue, group, weight, jobs):
         self.both(queue, model.Limit(Scope.GROUP, {"weight": weight}, group))
@@ -543,7 +574,10 @@ class ModelAgainstServer(RuleBasedStateMachine):
     def wait_for_room(self, queue, asks):
         for pick, progress in asks:
             self.both(queue, model.Lead(*self.lease(queue, pick), progress))
-            self.both(queue, model.Stall(*self.lease(queue, pick), progress > 0))
+            self.both(
+                queue,
+                model.Stall(*self.lease(queue, pick), progress > 0, "b g" if pick % 2 else None),
+            )
 
     @rule(
         nodes=st.lists(

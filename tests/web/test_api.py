@@ -137,3 +137,15 @@ def test_when_the_reply_is_lost_it_does_not_say_that_nothing_was_written(server,
     assert (response.status_code, response.json()["error"]["code"]) == (504, "outcome_unknown")
     with echomq.connect(server.url, prefix=prefix) as bus:
         assert bus.queue().counts().pending == 2
+
+
+def test_a_full_group_gets_429_and_holds_back_only_its_own_jobs(api, app):
+    app.queue("billing").limit_groups(max_pending=1)
+    first, other = {**BILL, "group": "a"}, {**BILL, "group": "b"}
+    batch = api.post("/v1/jobs/batch", json={"jobs": [first, first, other, first]})
+    fates = [job["admission"] for job in batch.json()["jobs"]]
+    assert fates == ["enqueued", "not_written", "enqueued", "not_written"]
+    for response in (batch, api.post("/v1/jobs", json=first)):
+        assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+        error = response.json()["error"]
+        assert (error["code"], error["group"], error["cap"]) == ("queue_full", "a", 1)

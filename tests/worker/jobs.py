@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from echomq import App, Snooze, current
+from echomq import App, QueueFull, Snooze, current
 from echomq.worker import timeouts
 from echomq.worker.executors import processes
 
@@ -177,3 +177,13 @@ def run_a_program():
 @app.batch(size=3, wait=60, executor="process", retries=0)
 def invert(numbers):
     return [1 / n if n else ValueError("zero") for n in numbers]
+
+
+@app.task(executor="process", retries=0)
+def send_mail(count):
+    for _ in range(count):
+        app.queue("mail").enqueue(b"x")
+    try:
+        app.queue("mail").enqueue(b"x", wait_for_room=0)
+    except QueueFull as error:
+        return [error.queue, error.cap]

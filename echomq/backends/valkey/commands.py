@@ -36,6 +36,7 @@ ReadBodies = dict[bytes, Any]  # A reply's, by name.
 Upload = dict[bytes, bytes]  # Fields for the data hash: the upload's id, then its payloads.
 
 _FIRST_BODY = 5  # Its position in ARGV.
+_ID_START = ord("J")
 _NO_BODIES: ReadBodies = {}
 _SHIFTED = b"shifted"  # In a schedule, in the place of `fresh`.
 
@@ -52,11 +53,11 @@ class Entry:
     durable: bool = True  # If not, a failover may lose the write, so it waits for no replica.
 
     def encode(
-        self, command: Any, channel: bytes, cap: int, may_upload: bool = True
+        self, command: Any, channel: bytes, cap: int, may_upload: bool = True, may_push: bool = True
     ) -> tuple[str, Sequence[bytes], Upload | None]:
         """The script to call, its arguments from ARGV[4] on, and any payloads to upload."""
         is_enqueue, upload = type(command) is model.Enqueue, None
-        if is_enqueue and len(command.runs) == 1:
+        if is_enqueue and may_push and len(command.runs) == 1:
             options, payloads = command.runs[0]
             if options.is_plain and max(map(len, payloads)) <= LONG:
                 return "push", (b"%d" % options.keep, *payloads), None
@@ -76,7 +77,7 @@ class Entry:
 
     def decode(self, script: str, command: Any, reply: Any) -> Any:
         """The script's reply, as the value that the model gives."""
-        if script == "push":
+        if script == "push" and reply[0] == _ID_START:  # Else `enqueue` ran for an earlier send.
             return model.Admitted(reply.decode().split(), {})
         bodies = _NO_BODIES
         if type(reply) is list:
@@ -115,7 +116,8 @@ def _options(options: model.Options) -> dict[str, Any]:
 def _enqueue(command: model.Enqueue, bodies: Bodies) -> Any:
     for _, payloads in command.runs:
         bodies += payloads
-    return ([(_options(options), len(payloads)) for options, payloads in command.runs],)
+    runs = [(_options(options), len(payloads)) for options, payloads in command.runs]
+    return runs, command.when_full
 
 
 def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
@@ -173,7 +175,7 @@ def _stage(command: model.Stage, bodies: Bodies) -> Any:
             last, options = given, _options(given)
         links = write_pages(parents), write_pages(dependants)
         members.append((id, options, payload and _body(payload, bodies), *links, tolerant))
-    return (command.home, command.deadline, members)
+    return (command.home, command.deadline, members, command.needs)
 
 
 def _write_once(command: model.WriteOnce, bodies: Bodies) -> Any:
@@ -192,7 +194,7 @@ def _write_once(command: model.WriteOnce, bodies: Bodies) -> Any:
 def _commit(command: model.Commit, bodies: Bodies) -> Any:
     adoption = command.adoption
     fields = adoption and (*adoption[:2], write_pages(adoption.parents), *adoption[3:])
-    return (command.gate, command.abort, fields)
+    return (command.gate, command.abort, fields, command.needs)
 
 
 def _deliver(command: model.Deliver, bodies: Bodies) -> Any:
@@ -210,7 +212,7 @@ def _run_schedule(command: model.RunSchedule, bodies: Bodies) -> Any:
 
 
 def _heartbeat(command: model.Heartbeat, bodies: Bodies) -> Any:
-    limits = [dict(zip(limiter._fields[:3], limiter, strict=False)) for limiter in command.limits]
+    limits = [dict(zip(limiter._fields[:4], limiter, strict=False)) for limiter in command.limits]
     declared = command.dead._asdict(), _handlers(command.handlers)
     return (*command[:5], limits, *command[6:9], *declared, *command[11:])
 
@@ -250,16 +252,33 @@ def _verdicts(value: Any, *_: Any) -> model.Verdicts:
     return model.Verdicts([_verdict(verdict) for verdict in value[0]], value[1])
 
 
+def _full(value: Any, *_: Any) -> model.Full | None:
+    return model.Full(value[0].decode() if value[0] else None, *value[1:]) if value else None
+
+
+def _refusals(flat: list[Any]) -> dict[int, Any]:
+    return {position: _full(value) for position, value in _pairs(flat)}
+
+
+def _verdict_or_full(value: Any, *_: Any) -> Any:
+    return _full(value) if type(value) is list else _verdict(value)
+
+
+def _committed(value: Any, *_: Any) -> model.Committed:
+    return model.Committed([_verdict_or_full(value[0][0])], value[1])
+
+
 def _admitted(value: Any, *_: Any) -> model.Admitted:
     unusual = {position: model.Admission(word.decode()) for position, word in _pairs(value[1])}
-    return model.Admitted(value[0].decode().split(), unusual)
+    refused = _refusals(value[2]) if len(value) > 2 else {}
+    return model.Admitted(value[0].decode().split(), unusual, refused)
 
 
 def _written(value: Any, *_: Any) -> model.Written:
-    mark, is_stale, flat = value
+    mark, is_stale, flat, refused = value
     receipts = ((position, receipt.decode()) for position, receipt in _pairs(flat))
     unusual = {n: (text[: ids.LENGTH], model.Admission(text[ids.LENGTH :])) for n, text in receipts}
-    return model.Written(mark, is_stale, unusual)
+    return model.Written(mark, is_stale, unusual, _refusals(refused))
 
 
 def _exchanged(value: Any, command: model.Exchange, bodies: ReadBodies) -> model.Exchanged:
@@ -428,7 +447,7 @@ COMMANDS: dict[type, Entry] = {
     model.Candidates: Entry("candidates", status.candidates, reads_only=True),
     model.Cap: Entry("cap", lambda *_: None, creates_queue=True),
     model.ChangeLimiter: Entry("change_limiter", limiters.wakes, limiters.change),
-    model.Commit: Entry("commit", _verdicts, _commit),
+    model.Commit: Entry("commit", _committed, _commit),
     model.Counts: Entry("counts", request=_with_state, reads_only=True),
     model.Deliver: Entry("deliver", request=_deliver),
     model.Enqueue: Entry("enqueue", _admitted, _enqueue, creates_queue=True),
@@ -471,6 +490,7 @@ COMMANDS: dict[type, Entry] = {
     model.Reopen: Entry("reopen", lambda *_: None, durable=False),
     model.Replay: Entry("replay", _verdicts),
     model.Reschedule: Entry("reschedule", _verdict),
+    model.Room: Entry("room", _full, reads_only=True),
     model.RunSchedule: Entry("run_schedule", status.receipt, _run_schedule),
     model.SaveSchedules: Entry("save_schedules", creates_queue=True),
     model.Scan: Entry("scan", _scanned, _with_state, reads_only=True),
@@ -480,7 +500,7 @@ COMMANDS: dict[type, Entry] = {
     model.Signal: Entry("signal", _verdict, _with_body),
     model.Sizes: Entry("sizes", _sizes, reads_only=True),
     model.Spend: Entry("spend", limiters.wakes),
-    model.Stage: Entry("stage", _verdict, _stage, creates_queue=True),
+    model.Stage: Entry("stage", _verdict_or_full, _stage, creates_queue=True),
     model.Stall: Entry("stall", _verdict, durable=False),
     model.Stats: Entry("stats", _summary, reads_only=True),
     model.Status: Entry("status", lambda v, *_: model.StatusCounts(*v), reads_only=True),

@@ -45,6 +45,7 @@ class Evaluator:
         blocks: float = 0,
         tries: int = _TRIES,
         bound: bytes = b"",
+        may_push: bool = True,
     ) -> Any:
         """With `blocks`, the server first waits so long for the queue's marker.
 
@@ -54,7 +55,7 @@ class Evaluator:
             return await self._evaluate_other(sender, connection, queue, command)
         # A full server takes no upload, as that is a plain write.
         own_name, arguments, upload = entry.encode(
-            command, self._channel, connection.server.kept_cap, not bound
+            command, self._channel, connection.server.kept_cap, not bound, may_push
         )
         name = own_name
         if bound:
@@ -84,6 +85,8 @@ class Evaluator:
             sender.in_doubt = was_in_doubt
             if was_in_doubt and not bound and isinstance(reply, exceptions.OutOfMemoryError):
                 bound = b"0"  # The first send may be what filled the server, so ask for its reply.
+            elif str(reply).startswith("ECHOMQ_FULL"):
+                may_push, tries = False, tries + 1  # `enqueue` answers for each job.
             else:
                 await self._recover(reply, sender, connection, name, queue)
             if tries == 1:
@@ -97,7 +100,9 @@ class Evaluator:
                 if writes:
                     sender.last_tokens[queue] = token
                 return entry.decode(own_name, command, reply)
-        return await self.evaluate(sender, connection, queue, command, 0, tries - 1, bound)
+        return await self.evaluate(
+            sender, connection, queue, command, 0, tries - 1, bound, may_push
+        )
 
     async def _evaluate_other(
         self, sender: Sender, connection: Connection, queue: str, command: Any

@@ -58,6 +58,9 @@ class ModelTable(Table):
         rows = rows.filter(**{_LOOKUPS[name]: given[name] for name in _LOOKUPS if name in given})
         if where.failing:
             rows = rows.filter(failures__gt=0)
+        if where.after:
+            due, number = where.after
+            rows = rows.filter(Q(due__gt=due) | Q(number__gt=number), due__gte=due)
         if where.except_queues:
             rows = rows.exclude(queue__in=where.except_queues)
         if (other := where.except_destination) is not None:  # An index cannot serve `!=`.

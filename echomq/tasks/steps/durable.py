@@ -28,7 +28,7 @@ from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
 from echomq.tasks.enqueue import handles_in, wrapped
 from echomq.tasks.flow_graph import Jobs, read_jobs
-from echomq.tasks.flows import FlowWriter, closure, pages_of
+from echomq.tasks.flows import FlowWriter, closure, longest_wait, pages_of
 from echomq.tasks.handle import encoded
 from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import hints_for
@@ -229,7 +229,8 @@ class Durable(Attempt):
                 parents = pages_of([*dict.fromkeys(keys)])
                 return model.Adoption(*self.lease(), parents, record, pack_children(keys))
 
-            if records.is_written(await writer.write(style, adoption, self)):
+            wait = longest_wait(children)
+            if records.is_written(await writer.write(style, adoption, self, wait)):
                 if app.enqueue_wrappers:
                     outgoing.handles = handles_in(app, writer, outgoing.calls)
                 return [writer.keys[child] for child in children]

@@ -15,6 +15,7 @@ from echomq.queue.batching import chunks
 from echomq.queue.watching import Key, by_queue
 from echomq.styles import Style
 from echomq.worker.appends import BUFFER_BYTES, Appender, Buffer
+from echomq.worker.backpressure import JobWait
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
 from echomq.worker.run import Executor, Run
@@ -27,6 +28,7 @@ _RESUME_WITHIN = 1.0  # How long a job whose wait has ended waits to have a slot
 
 class LocalExecutor(Executor):
     most_lent = 1000  # Each job that has lent its slot still has a thread or a task.
+    job_wait = JobWait
 
     def __init__(self, slots: Slots, lifecycle: Lifecycle) -> None:
         self.slots, self.lifecycle = slots, lifecycle

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import importlib
 import inspect
+import math
 import os
 import pickle
 import signal
@@ -25,6 +26,7 @@ from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
 from echomq.tasks import hooks
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
+from echomq.worker.backpressure import JobWait
 from echomq.worker.environment import Environment
 from echomq.worker.execution import perform, run_hooks
 from echomq.worker.executors.proxy import ProxyBackend
@@ -84,6 +86,8 @@ def load(homes: list[tuple[str, str]]) -> App:
 class _InChild(Executor):
     """Runs one job at a time on the main thread, and leaves slots to the worker."""
 
+    job_wait = JobWait
+
     def __init__(self, pipe: Connection[Any, Any], runner: asyncio.Runner) -> None:
         self._pipe, self._runner = pipe, runner
         self._sending = threading.RLock()  # A job's own threads may wait for results, emit or log.
@@ -114,14 +118,17 @@ class _InChild(Executor):
         return self._runner.run(coroutine)
 
     async def lend_slot(self, run: Run, style: Style, keys: Sequence[Key]) -> bool:
-        self.tell("lend", keys)
-        return True
+        with self._sending:
+            if run.ended:  # The answer would never come.
+                return False
+            self.tell("lend", keys)
+            return bool(self._pipe.recv())
 
     async def reclaim_slot(self, run: Run, style: Style) -> None:
         self.tell("reclaim")
 
     def extend_timeout(self, run: Run, seconds: float) -> None:
-        self.tell("extend", seconds)
+        self.tell("extend", seconds, run.stalled_at < math.inf)
 
     def append(self, run: Run, channel: Channel, entry: bytes) -> bool:
         """The worker has the buffers, so entries outlive this process. A full pipe holds it up."""

@@ -281,12 +281,14 @@ class Processes(Threads):
                     run.started, process.is_ready = time.monotonic(), True
                     process.send(request)
                 elif kind == "lend":
-                    block(self.lend_slot(run, BLOCKING, *body))
+                    process.send(block(self.lend_slot(run, BLOCKING, *body)))
                 elif kind == "reclaim":
                     self.slots.reclaim(run, ThreadEvent())
                 elif kind == "extend":
-                    self.extend_timeout(run, *body)
-                    if run not in self.slots.lent:  # With no slot free, nothing might make room.
+                    seconds, is_server_full = body
+                    self.extend_timeout(run, seconds)
+                    # With no slot free, nothing might make room.
+                    if is_server_full and run not in self.slots.lent:
                         run.stop = Stop.SHUTDOWN
                 elif kind == "append":
                     self._append_for_child(run, Channel(body[0]), body[1])
