@@ -7,9 +7,11 @@
 local function adopt(gate, id, token, parents, name, value)
   local verdict, job = fence(id, token)
   if verdict ~= 'ok' then return 'stale' end
+  if job.x.cancelling then return 'cancelling' end
   verdict = add_record(job, name, value)
   if verdict == 'ok' then
     local x = job.x
+    x.first_child = x.first_child or (x.parents or 0) + 1
     if x.waiting then
       x.hears = x.hears .. ' ' .. gate
     else

@@ -137,9 +137,12 @@ def _adopt(q: Draft, gate: str, adoption: Adoption) -> Verdict:
     id, token, parents, name, value = adoption
     if fence(q, id, token) is not Verdict.OK:
         return Verdict.STALE
+    if q.rows[id].cancelling:
+        return Verdict.CANCELLING
     verdict = add_record(q, q.rows[id], name, value)
     if verdict is Verdict.OK:
         job = q.rows[id]
+        job = job._replace(first_child=job.first_child or job.parents + 1)
         if job.waiting:
             job = job._replace(hears=f"{job.hears} {gate}")
         else:

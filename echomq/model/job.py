@@ -208,6 +208,8 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     tick: int = 0  # When that was due; 0 if it was run by hand.
     needs: str = ""  # Its named limiters and their keys: see `wait_lists`.
     costs: str = ""  # For each of those, with spaces between. Empty if all are 1.
+    first_child: int = 0  # Which of its pages of `parents` is the first of a gather, from 1.
+    orphaned: bool = False  # It was cancelled with the last job that needed it.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
 
     def _replace(self, **changes: Any) -> Job:
@@ -303,7 +305,7 @@ class LinkEvent(StrEnum):
     DONE = "done"
     BROKE = "broke"
     AGAIN = "again"  # It was dead, and is live once more.
-    RELEASE = "release"  # It no longer needs your result.
+    RELEASE = "release"  # It no longer needs your result or, with a cause, you.
     OPEN = "open"  # The flow is whole: you may start.
     DISCARD = "discard"  # The flow never will be.
     DROP = "drop"  # Sent to nobody: the page itself is deleted.

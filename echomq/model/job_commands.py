@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from echomq.model import links
 from echomq.model.admission import retake_key
-from echomq.model.job import FINISHED, FOREVER, KEPT, Job, State, Verdict, Wake
+from echomq.model.job import FINISHED, KEPT, Job, State, Verdict, Wake
 from echomq.model.lifecycle import (
     add_record,
+    cancel,
     deletable,
     enter,
-    finish,
     leave,
     notify,
     ready,
@@ -49,27 +49,9 @@ def _each(
     return Verdicts(verdicts, links.has_messages(q))
 
 
-def _cancel_staged(q: Draft, job: Job) -> None:
-    """A staged job's dependants may not exist yet, so it ends only once its flow is decided."""
-    enter(q, leave(q, job)._replace(cancelling=True), State.BLOCKED, job.at, FOREVER)
-
-
-def _cancel(q: Draft, job: Job) -> Verdict:
-    if job.state in KEPT:
-        return Verdict.GONE
-    if job.state is State.ACTIVE:
-        save(q, job._replace(cancelling=True))
-        return Verdict.CANCELLING
-    if job.staged and job.state is State.BLOCKED:
-        _cancel_staged(q, job)
-        return Verdict.CANCELLING
-    finish(q, leave(q, job)._replace(stranded=False), State.CANCELLED)
-    return Verdict.OK
-
-
 def _remove(q: Draft, job: Job) -> Verdict:
     if job.staged and job.state is State.BLOCKED:
-        _cancel_staged(q, job._replace(keep=0))
+        cancel(q, job._replace(keep=0))
     else:
         remove(q, job)
     return Verdict.OK
@@ -93,7 +75,7 @@ class Cancel(NamedTuple):
     states: Sequence[State] = ()
 
     def apply(self, q: Draft) -> Verdicts:
-        return _each(q, self.ids, _cancel, self.states)
+        return _each(q, self.ids, cancel, self.states)
 
 
 class Remove(NamedTuple):

@@ -93,12 +93,12 @@ def notify(q: Draft, job: Job, events: int) -> None:
 
 
 def start_fan_out(
-    q: Draft, event: LinkEvent, id: str, side: Side, pages: int, cause: str = ""
+    q: Draft, event: LinkEvent, id: str, side: Side, pages: int, cause: str = "", first: int = 0
 ) -> None:
     last = q.fan_outs.last()
     start = 0 if last is None else last[0] + 1
-    for n in range(pages):
-        q.fan_outs = q.fan_outs.add((start + n, FanOut(event, id, side, n, cause)))
+    for n in range(first, pages):
+        q.fan_outs = q.fan_outs.add((start + n - first, FanOut(event, id, side, n, cause)))
 
 
 def free_key(q: Draft, job: Job) -> None:
@@ -125,6 +125,32 @@ def _release_all(q: Draft, job: Job) -> Job:
     return stop_expiry(q, job)
 
 
+def _release_parents(q: Draft, job: Job, ending: str | None) -> None:
+    """With an `ending`, the jobs that were made for this one are given a cause to stop.
+
+    Those are its children and, if it is an orphan, all that it depends on.
+    """
+    first = 1 if job.orphaned else job.first_child
+    inputs = first - 1 if ending and first else job.parents
+    cause = f"{job.id}, which needed it, was {ending}"
+    start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, inputs)
+    start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents, cause, inputs)
+
+
+def cancel(q: Draft, job: Job) -> Verdict:
+    if job.state in KEPT:
+        return Verdict.GONE
+    if job.state is State.ACTIVE:
+        save(q, job._replace(cancelling=True))
+        return Verdict.CANCELLING
+    if job.staged and job.state is State.BLOCKED:
+        # Its dependants may not exist yet, so it ends only once its flow is decided.
+        enter(q, leave(q, job)._replace(cancelling=True), State.BLOCKED, job.at, FOREVER)
+        return Verdict.CANCELLING
+    finish(q, leave(q, job)._replace(stranded=False), State.CANCELLED)
+    return Verdict.OK
+
+
 def finish(q: Draft, job: Job, state: State) -> None:
     """End a job that is in no index, and tell the jobs that it is linked to."""
     if job.dependants and job.state is not State.DEAD:
@@ -142,8 +168,7 @@ def finish(q: Draft, job: Job, state: State) -> None:
     if state is State.DEAD:
         enter(q, job, state, q.now)
         return
-    if job.parents:
-        start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
+    _release_parents(q, job, "cancelled" if state is State.CANCELLED else None)
     if state is State.COMPLETED:
         q.totals = q.totals._replace(completed=q.totals.completed + 1)
     else:
@@ -213,7 +238,7 @@ def remove(q: Draft, job: Job, *, silently: bool = False) -> None:
         cause = f"dependency {job.id} was removed"
         start_fan_out(q, LinkEvent.BROKE, job.id, Side.DEPENDANTS, job.dependants, cause)
     if not silently and job.state not in KEPT:
-        start_fan_out(q, LinkEvent.RELEASE, job.id, Side.PARENTS, job.parents)
+        _release_parents(q, job, "removed")
     q.changed.append(job.id)
     q.wake = True
     delete(q, job._replace(leaked=True) if job.state is State.ACTIVE else job)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from echomq.model.admission import retake_key
 from echomq.model.job import KEPT, OWN_FLOW, Job, LinkEvent, Page, Side, State, Wake
 from echomq.model.lifecycle import (
+    cancel,
     enter,
     finish,
     keep_outcome,
@@ -79,7 +80,7 @@ def apply_event(q: Draft, event: LinkEvent, ids: Iterable[str], cause: str, gate
         if event is LinkEvent.DISCARD:
             remove(q, job, silently=True)
         elif event is LinkEvent.RELEASE:
-            _unpin(q, job)
+            _unpin(q, job, cause)
         elif job.state not in KEPT and gate in job.hears:
             if event is LinkEvent.OPEN:
                 job = job._replace(staged=False)
@@ -105,11 +106,15 @@ def _apply_child_event(q: Draft, job: Job, event: LinkEvent, gate: str) -> None:
     notify(q, job, events)
 
 
-def _unpin(q: Draft, job: Job) -> None:
+def _unpin(q: Draft, job: Job, cause: str) -> None:
+    """With a cause, the last release cancels the job. One that failed stays dead, as a record."""
     unpinned = job._replace(pins=max(job.pins - 1, 0))
     if job.pins == 1 and job.state in KEPT:
         leave(q, job)
         keep_outcome(q, unpinned, job.state, job.at)
+    elif job.pins == 1 and cause and (job.state is not State.DEAD or job.stranded or job.waiting):
+        error = job.last_error if job.faults else cause
+        cancel(q, unpinned._replace(orphaned=True, last_error=error))
     else:
         save(q, unpinned)
 

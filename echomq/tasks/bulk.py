@@ -14,7 +14,7 @@ from echomq.model.job import KEPT
 from echomq.queue import Bus
 from echomq.queue.batching import chunks
 from echomq.styles import Style
-from echomq.tasks.flow_graph import dependants_first
+from echomq.tasks.flow_graph import dependants_first, read_jobs
 
 _WAITING = (State.SCHEDULED, State.BLOCKED, State.PENDING)
 
@@ -48,7 +48,8 @@ class Action(StrEnum):
             return model.Replay(ids)
         states = _WAITING if seen in _WAITING else (seen,)
         if self is Action.REMOVE:
-            return model.Remove(ids, states)
+            # It may have been cancelled by the removal of its parent.
+            return model.Remove(ids, states if seen in KEPT else (*states, State.CANCELLED))
         return model.Cancel(ids, states if seen is State.DEAD else (*_WAITING, State.ACTIVE))
 
 
@@ -103,6 +104,12 @@ async def change(
         for (queue, state), ids in alike.items():
             for chunk in chunks(ids):
                 command = action.command([*chunk], state)
-                verdicts = Counter((await bus.queue(queue).send_and_relay(style, command)).verdicts)
+                replies, _ = await bus.queue(queue).send_and_relay(style, command)
+                by_key = dict(zip(((queue, id) for id in chunk), replies, strict=True))
+                if action is Action.CANCEL:  # Those that went with their parents count too.
+                    late = [key for key, verdict in by_key.items() if verdict is Verdict.STALE]
+                    jobs = await read_jobs(style, bus, late, results=False)
+                    by_key |= {key: Verdict.OK for key, job in jobs.items() if job and job.orphaned}
+                verdicts = Counter(by_key.values())
                 changed = verdicts[Verdict.OK] + verdicts[Verdict.CANCELLING]
                 yield Report(verdicts, Counter({queue: changed}))

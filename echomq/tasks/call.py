@@ -38,6 +38,7 @@ class Call(Struct, Generic[R], eq=False):
     options: Options
     payload: bytes
     wiring: Wiring | None
+    ungrouped: bool = False  # By `using(group=None)`, so it takes no group from a parent.
 
     @property
     def output(self) -> R:

@@ -6,7 +6,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -105,6 +105,7 @@ class FlowWriter:
         holder: Key | None = None,
         children: Iterable[Call[Any]] = (),
         holder_tags: Tags = (),
+        holder_group: str | None = None,
     ) -> None:
         self._bus, self._graph, self._holder, self._children = bus, graph, holder, set(children)
         self._home = holder[0] if holder else next(reversed(graph)).queue
@@ -113,6 +114,12 @@ class FlowWriter:
         self._payloads = {call: payload_of(call.payload, call.wiring, headers) for call in graph}
         has_tags = holder_tags or any(call.options.tags for call in graph)
         self._heirs = inherit_tags(graph, self._children, holder_tags) if has_tags else {}
+        if holder_group:
+            # Like options stay one object, so that a command converts them once.
+            in_group = cache(partial(Options._replace, group=holder_group))
+            for call in graph:
+                if not (call.options.group or call.ungrouped):
+                    self._heirs[call] = in_group(self._heirs.get(call, call.options))
 
     async def write(
         self,

@@ -38,6 +38,7 @@ C = TypeVar("C")
 
 _DERIVABLE = ("group", "cost", "unique", "tags")
 _ADDED_TAGS = "added tags"  # Those from `using`, which go on top of the task's own.
+_UNGROUPED = "ungrouped"  # `using` was given `group=None`.
 _WIRING = frozenset({"after", "headers", "allow_failures", "wait_for_room"})
 _MAX_SHAPES = 256
 
@@ -51,6 +52,7 @@ class Enqueuer(Generic[P, R]):
         self.queue: str = task.checked_queue(given.pop("queue"))
         self._wiring = _wiring(given)
         self._added_tags: dict[str, str] = given.pop(_ADDED_TAGS, {})
+        self._ungrouped: bool = given.pop(_UNGROUPED, False)
         self._derivers: dict[str, Deriver] = {}
         limiters = checked_limiters(given.pop("limits", None))
         self.limits = task.limits_of(limiters) if limiters else None
@@ -81,6 +83,8 @@ class Enqueuer(Generic[P, R]):
         """The same task, with other options for the jobs that it makes."""
         check_names(options, CallOptions, "a call")
         given: dict[str, Any] = {**self._given, **options}
+        if "group" in options:
+            given[_UNGROUPED] = options["group"] is None
         if "tags" in options and not callable(tags := options["tags"]):
             given["tags"] = self._given.get("tags")
             if tags is not None:
@@ -105,7 +109,7 @@ class Enqueuer(Generic[P, R]):
             )
         if self._is_derived:
             options = self._derive(args, kwargs)
-        return Call(task, self.queue, options, payload, wiring)
+        return Call(task, self.queue, options, payload, wiring, self._ungrouped)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Add a job. It returns once the store has it."""

@@ -1,16 +1,10 @@
 -- What cancel, remove, replay and purge share.
--- Uses: lifecycle, links, rows, store
-
--- A staged job's dependants may not exist yet, so it ends only once its flow is decided.
-function cancel_staged(job)
-  if not (job.x.staged and job.state == BLOCKED) then return false end
-  job.x.cancelling = true
-  enter(job, BLOCKED, job.at, FOREVER)
-  return true
-end
+-- Uses: lifecycle, links, rows
 
 function remove_or_cancel(job)
-  if cancel_staged(job) then job.keep = 0 else remove(job) end
+  if not (job.x.staged and job.state == BLOCKED) then return remove(job) end
+  job.keep = 0
+  cancel(job)
 end
 
 -- Apply `change` to each job, fan out the events, and reply with the verdicts.

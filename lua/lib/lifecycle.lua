@@ -83,8 +83,8 @@ function notify(job, events)
   end
 end
 
-function start_fan_out(event, id, side, pages, cause)
-  for page = 0, (pages or 0) - 1 do
+function start_fan_out(event, id, side, pages, cause, first)
+  for page = first or 0, (pages or 0) - 1 do
     defer('RPUSH', FAN_OUTS, event .. ' ' .. page_name(id, side, page) .. ' ' .. (cause or ''))
   end
 end
@@ -123,6 +123,30 @@ function cause_of(job, state)
   return 'dependency ' .. job.id .. ' ' .. ending
 end
 
+-- With an `ending`, the jobs that were made for this one are given a cause to stop.
+-- Those are its children and, if it is an orphan, all that it depends on.
+function release_parents(job, ending)
+  local first = ending and (job.x.orphaned and 1 or job.x.first_child)
+  start_fan_out('release', job.id, PARENTS, first and first - 1 or job.x.parents)
+  if first then
+    local cause = job.id .. ', which needed it, was ' .. ending
+    start_fan_out('release', job.id, PARENTS, job.x.parents, cause, first - 1)
+  end
+end
+
+function cancel(job)
+  if is_kept(job.state) then return 'gone' end
+  if job.state == ACTIVE or (job.x.staged and job.state == BLOCKED) then
+    job.x.cancelling = true
+    -- A staged job's dependants may not exist yet, so it ends only once its flow is decided.
+    if job.state == ACTIVE then save(job) else enter(job, BLOCKED, job.at, FOREVER) end
+    return 'cancelling'
+  end
+  leave(job)
+  job.x.stranded = nil
+  finish(job, CANCELLED)
+end
+
 function finish(job, state)
   local x = job.x
   if x.dependants and job.state ~= DEAD then
@@ -138,7 +162,7 @@ function finish(job, state)
   if Q.heard then tell_handlers(job, state) end
   changed[#changed + 1] = job.id
   if state == DEAD then return enter(job, state, now) end
-  if x.parents then start_fan_out('release', job.id, PARENTS, x.parents) end
+  if x.parents then release_parents(job, state == CANCELLED and 'cancelled') end
   add_total(state == COMPLETED and 'completed' or 'cancelled', 1)
   keep_outcome(job, state, now)
 end
@@ -204,7 +228,7 @@ function remove(job, silently)
     if x.dependants and job.state ~= DEAD then
       start_fan_out('broke', id, DEPENDANTS, x.dependants, 'dependency ' .. id .. ' was removed')
     end
-    start_fan_out('release', id, PARENTS, x.parents)
+    if x.parents then release_parents(job, 'removed') end
   end
   changed[#changed + 1] = id
   wake = true

@@ -99,11 +99,19 @@ function has_messages()
   return call('EXISTS', FAN_OUTS, K.outbox) > 0
 end
 
-function unpin(job)
-  local last = job.x.pins == 1 and is_kept(job.state)
+-- With a cause, the last release cancels the job. One that failed stays dead, as a record.
+function unpin(job, cause)
+  local x = job.x
+  local last = x.pins == 1 and is_kept(job.state)
+  local is_orphan = x.pins == 1 and not last and cause ~= ''
+  if is_orphan and (job.state ~= DEAD or x.stranded or x.waiting) then
+    x.pins, x.orphaned = nil, true
+    if not x.faults then x.last_error = cause end
+    return cancel(job)
+  end
   -- A job that stays is only given a new score.
   if last and job.at + lifetime(job) <= now then leave(job) end
-  job.x.pins = plus(job.x.pins, -1)
+  x.pins = plus(x.pins, -1)
   if last then keep_outcome(job, job.state, job.at) else save(job) end
 end
 
@@ -140,7 +148,7 @@ function apply_event(event, joined_ids, cause, gate)
     if job and event == 'discard' then
       remove(job, true)
     elseif job and event == 'release' then
-      unpin(job)
+      unpin(job, cause)
     elseif job and not is_kept(job.state) and string.find(job.x.hears or '', gate, 1, true) then
       if event == 'open' then
         job.x.staged = nil

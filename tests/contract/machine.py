@@ -6,6 +6,7 @@ chance alone would seldom put them in order. `situations.py` lists what a run ha
 
 import secrets
 from collections import Counter
+from itertools import pairwise
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, settings
@@ -260,6 +261,7 @@ class ModelAgainstServer(RuleBasedStateMachine):
                 queue, command._replace(completions=(), nacks=(), tasks=(), answer=answer)
             )
             self.leases[queue] += [(job.id, job.attempts) for job in reply.jobs]
+        return reply
 
     @rule(
         queue=queues,
@@ -704,6 +706,34 @@ class ModelAgainstServer(RuleBasedStateMachine):
         self.exchange(queue, model.Exchange(nacks=[nack]))
         for child, ending in zip(children[len(early) :], late, strict=False):
             self.run_to_end(*child, ending)
+
+    @rule(
+        levels=st.lists(queues, min_size=2, max_size=4),
+        waits=st.lists(st.booleans(), min_size=3, max_size=3),
+        early=st.none() | endings,
+        kind=st.sampled_from([model.Cancel, model.Remove]),
+    )
+    def cancel_a_parent(self, levels, waits, early, kind):
+        """Each level has two children, one of which is the next parent. Some are left running."""
+        if not (lease := self.start_new(levels[0])):
+            return
+        root, held = lease[0], []
+        for (home, queue), waits_now in zip(pairwise(levels), waits, strict=False):
+            first, second = (self.new_member(queue) for _ in range(2))
+            self.admit(home, [(queue, first), (queue, second)], lease)
+            join = (home, model.Exchange(nacks=[model.Nack(*lease, NackKind.JOIN)]))
+            self.exchange(*join) if waits_now else held.append(join)
+            self.both(queue, model.Prioritize([first.id], 10**9))
+            if not (started := self.exchange(queue, model.Exchange(want=1, lease=SECOND)).jobs):
+                break
+            lease = started[0].id, started[0].attempts
+        if early is not None:
+            self.run_to_end(queue, second.id, early)
+        self.both(levels[0], kind([root]))
+        for queue in levels:
+            self.relay(queue, True, [])
+            if held:
+                self.exchange(*held.pop(0))
 
     @exists(is_runnable_dependency)
     @rule(pick=picks, ending=endings)

@@ -61,6 +61,7 @@ class AsyncOperation(Operation):
     future: Future | None = None
     waits_for: Wait | None = None  # While it is parked on a wait.
     parked_at = 0.0
+    is_deadlocked = False  # Its children need the slot that the job has in its group.
     ended_at: int | None = None  # While it is parked with a result.
 
     def __init__(self, records: Records, record: str, branches: Branches) -> None:
@@ -110,6 +111,7 @@ class Branches:
         self._changes = 0  # How often an operation has begun, parked or ended.
         self._changed_at = time.monotonic()
         self._has_warned = False
+        self._checked_at = -math.inf  # For a deadlock.
         self.lock = asyncio.Lock()  # So that branches share one read or write of the records.
         self.is_closed = False
 
@@ -153,6 +155,7 @@ class Branches:
             await operation.future
         finally:
             operation.future = operation.waits_for = operation.ended_at = None
+            operation.is_deadlocked = False
 
     async def save_order(self) -> None:
         """Before anything is done that may depend on who won a race."""
@@ -197,6 +200,7 @@ class Branches:
                     self._resume_out_of_order()
                 elif (tasks := await self._blocked()) is None:
                     await self._poll_store(_POLL)
+                    await self._check_deadlock()
                     await self._pause(seen)
                 elif not self._resume_out_of_order():
                     await self._suspend(tasks)
@@ -268,7 +272,8 @@ class Branches:
         if seen != self._changes:
             return None
         branches = {each.task for each in self._operations}.union([root] if root else tasks)
-        if any(wait.error or wait.child_failed for wait in self.waits):
+        is_deadlocked = any(each.is_deadlocked for each in self._parked())
+        if is_deadlocked or any(wait.error or wait.child_failed for wait in self.waits):
             return None if blocked_on(parked, steps, run.root, tasks) is None else branches
         blocked = blocked_on(parked, branches, run.root, tasks)
         idle_for = time.monotonic() - self._changed_at
@@ -294,6 +299,15 @@ class Branches:
         if waits := self.waits:
             with contextlib.suppress(EchoMQError):  # The next poll may do better.
                 await self._records.refresh(waits, unless_within)
+
+    async def _check_deadlock(self) -> None:
+        """A gather beside something that is not durable keeps the job's slot in its group."""
+        now = time.monotonic()
+        gathers = [each for each in self._parked() if each.waits_for and each.waits_for.is_gather]
+        if gathers and now > max(gathers[0].parked_at + _POLL, self._checked_at + _GRACE):
+            self._checked_at = now
+            with contextlib.suppress(EchoMQError):
+                gathers[0].is_deadlocked = await self._records.is_group_deadlocked()
 
     async def _suspend(self, tasks: set[Task] | None) -> None:
         records, seen = self._records, self._changes

@@ -16,7 +16,7 @@ import msgpack
 from echomq import model
 from echomq.backends.base import running
 from echomq.errors import OUTAGES, EchoMQError, InvalidInput, SignalTimeout, StoreError
-from echomq.model import Ending, Job, NackKind, State
+from echomq.model import Ending, Job, NackKind, State, Verdict
 from echomq.model.job import FINISHED, FOREVER, SECOND
 from echomq.queue import validation
 from echomq.queue.budget import is_out_of_memory
@@ -42,6 +42,10 @@ T = TypeVar("T")
 
 _NO_SIGNAL = b""  # Saved in a signal's place once the wait for it has timed out.
 _MAX_CHILDREN = 500_000  # Their ids are one record.
+
+
+class _Cancelling(Fail):
+    """The store ends the job as cancelled, however its attempt ends."""
 
 
 class Durable(Attempt):
@@ -219,8 +223,8 @@ class Durable(Attempt):
         records.adopted.add(record)
         with wrapped(app, children) as outgoing:
             with _no_retry():
-                graph, tags = closure(children), self.job.tags
-                writer = FlowWriter(app.bus, graph, outgoing.headers, holder, children, tags)
+                graph, inherited = closure(children), (self.job.tags, self.job.group)
+                writer = FlowWriter(app.bus, graph, outgoing.headers, holder, children, *inherited)
             if app.outcome_handlers:
                 await app.offer_handlers(style, (call.queue for call in graph))
 
@@ -229,8 +233,10 @@ class Durable(Attempt):
                 parents = pages_of([*dict.fromkeys(keys)])
                 return model.Adoption(*self.lease(), parents, record, pack_children(keys))
 
-            wait = longest_wait(children)
-            if records.is_written(await writer.write(style, adoption, self, wait)):
+            verdict = await writer.write(style, adoption, self, longest_wait(children))
+            if verdict is Verdict.CANCELLING:
+                raise _Cancelling(f"{self.job.id} is cancelled, so it may have no more children")
+            if records.is_written(verdict):
                 if app.enqueue_wrappers:
                     outgoing.handles = handles_in(app, writer, outgoing.calls)
                 return [writer.keys[child] for child in children]
@@ -240,7 +246,10 @@ class Durable(Attempt):
     def gather(
         self, name: str, calls: Iterable[Call[T]], *, allow_failures: bool = False
     ) -> list[T]:
-        """Run the calls as jobs, free the slot until they end, and give their results in order."""
+        """Run the calls as jobs, free the slot until they end, and give their results in order.
+
+        They take this job's group unless they name their own, and are cancelled if this job is.
+        """
         return block(self._gather(BLOCKING, name, calls, allow_failures))
 
     async def agather(
@@ -344,6 +353,8 @@ class Journal:
 
     def _ending_for(self, error: Exception, record: str) -> BaseException:
         """How an attempt ends when a wait cannot be set up. An outage is not the job's failure."""
+        if isinstance(error, _Cancelling):
+            return Suspend(NackKind.JOIN)
         if not any(isinstance(each, OUTAGES) for each in (error, error.__cause__)):
             return error
         text = "%s %s is put off at %s, with no retry spent: %s"

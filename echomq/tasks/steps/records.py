@@ -12,8 +12,9 @@ import msgpack
 
 from echomq import model
 from echomq.errors import Stale
-from echomq.model import Ending, NackKind, Verdict, Wake
+from echomq.model import Ending, NackKind, State, Verdict, Wake
 from echomq.model.job import FOREVER, SECOND
+from echomq.model.limits import rules_of
 from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Queue, headroom
 from echomq.queue.queue import require_lease
@@ -24,6 +25,7 @@ from echomq.tasks.task import Task
 
 ORDER = "order:results"  # The record of the order in which parallel branches had their results.
 _NAMED_SIGNALS = 20  # How many of the signals that a job waits for are named in its row.
+_ACTIVE_READ = 2048  # How many of a queue's active jobs a search for a deadlock reads.
 
 
 class Attempt(headroom.Writer):
@@ -175,6 +177,23 @@ class Records:
             self.row = row or self.row
             if self.row.records > self._records_read and any(wait.signal for wait in waits):
                 await self.read_new(ASYNCIO)
+
+    async def is_group_deadlocked(self) -> bool:
+        """Whether the group has pending jobs, and all its slots go to jobs that await children."""
+        send, group = partial(self.run.queue.send, ASYNCIO), self.row.group
+        if not group:
+            return False
+        [(_, limiter)] = await send(model.Groups([group]))
+        most = rules_of(limiter, (await send(model.Stats())).defaults).concurrency
+        if not (most and limiter.pending and limiter.active >= most):
+            return False
+        if limiter.active == 1:
+            return True
+        ids = (await send(model.Unfinished(_ACTIVE_READ)))[State.ACTIVE]
+        jobs = self.run.queue.fetch(ASYNCIO, ids, payloads=False, results=False)
+        return (
+            len([job async for job in jobs if job and job.group == group and job.waiting]) >= most
+        )
 
     async def save(self, style: Style, record: str, value: bytes, replace: bool = False) -> bytes:
         """Gives the value that stands, which is another's if that was saved first."""
