@@ -72,6 +72,7 @@ def resume(session: Session, queue: str, group: str | None) -> None:
 @click.option("--rate", "-r", metavar="RATE|none", help="Such as 100/s, 600/min or 5/10s.")
 @click.option("--ordered", metavar="yes|no|none", help="For groups: one at a time, in order.")
 @click.option("--max-pending", metavar="N|none", help="Refuse enqueues at this many pending jobs.")
+@click.option("--weight", metavar="N|none", help="For one group: its turns to another's one.")
 @click.option("--dead-count", metavar="N|none", help="Keep only this many dead jobs, the newest.")
 @click.option("--dead-age", metavar="TIME|none", help="Keep dead jobs this long: 7d, 12h, 30min.")
 @_create_option
@@ -92,6 +93,8 @@ def limit(
         raise InvalidInput("give --group or --each-group, not both")
     if "ordered" in texts and scope is Scope.QUEUE:
         raise InvalidInput("--ordered is for groups: add --group or --each-group")
+    if "weight" in texts and scope is not Scope.GROUP:
+        raise InvalidInput("--weight is for one group: name it with --group")
     found = _queue(session, queue, create)
     inspection.change_settings(found, {scope: texts, Scope.DEAD: texts}, group)
     _report(session, found, group)

@@ -164,14 +164,19 @@ class Dependants:
     unread: int  # So many more depend on it, and were not looked at.
     whole: bool
     are_dead: bool  # They died with it, and would come back if it were replayed.
+    children: int = 0  # Those of its gathers that have not ended.
 
     def __bool__(self) -> bool:
-        return bool(self.count or self.unread)
+        return bool(self.count or self.unread or self.children)
 
     @property
     def warning(self) -> str:
         """Empty if there are none."""
-        if not self:
+        own = f"its {many(self.children, 'unfinished child job')} will be cancelled too"
+        return ", and ".join(filter(None, [self._deaths(), own if self.children else ""]))
+
+    def _deaths(self) -> str:
+        if not (self.count or self.unread):
             return ""
         count, verb = many(self.count, "job"), "depend" + "s" * (self.count == 1)
         if self.are_dead:
@@ -201,7 +206,8 @@ def dependants_of(queue: Queue, job: Job) -> Dependants:
         level = {key: row for key, row in rows.items() if row and _dies(row, are_dead)}
         count += len(level)
         level = {key: row for key, row in level.items() if row.dependants}
-    return Dependants(count, unread, reader.is_whole and not (level or unread), are_dead)
+    whole = reader.is_whole and not (level or unread)
+    return Dependants(count, unread, whole, are_dead, job.live_children)
 
 
 def _dies(job: Job, is_dead: bool) -> bool:

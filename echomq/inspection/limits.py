@@ -21,13 +21,20 @@ class Limits:
     paused: bool
     held_until: datetime | None
     max_pending: int | None
+    weight: int | None = None  # Only one group has one.
 
     @classmethod
     def of(cls, limiter: LimiterState, rules: LimiterState, now: int) -> Limits:
         rate = rate_text(rules.rate) if rules.rate else None
         held = moment(limiter.held) if limiter.held > now else None
         return cls(
-            rules.concurrency, rate, bool(rules.ordered), limiter.paused, held, rules.max_pending
+            rules.concurrency,
+            rate,
+            bool(rules.ordered),
+            limiter.paused,
+            held,
+            rules.max_pending,
+            rules.weight,
         )
 
     def is_full(self, pending: int) -> bool:
@@ -42,6 +49,7 @@ class Limits:
             "ordered" if self.ordered else self.concurrency and f"{self.concurrency:,} at once",
             self.rate,
             self.max_pending and f"at most {self.max_pending:,} pending",
+            self.weight and f"weight {self.weight:,}",
         )
         return ", ".join(part for part in parts if part)
 

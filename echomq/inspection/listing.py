@@ -67,6 +67,7 @@ class JobRow:
     lease_expired: bool
     stranded: bool  # It died of a dependency, so it cannot be replayed itself.
     dependants: int  # How many jobs depend on it directly, and still need it.
+    children: int  # How many unfinished children would be cancelled with it.
 
     @classmethod
     def of(cls, queue: str, job: Job) -> JobRow:
@@ -93,6 +94,7 @@ class JobRow:
             lease_expired=job.lease_expired,
             stranded=job.stranded,
             dependants=job.pins,
+            children=job.live_children,
         )
 
 

@@ -21,11 +21,11 @@ __all__ = ["SETTINGS", "Setting", "SettingValue", "change_settings", "settings"]
 _YES, _NO = ("yes", "y", "true", "t", "on", "1"), ("no", "n", "false", "f", "off", "0")
 
 
-def _whole(least: int) -> Callable[[str, str], int]:
+def _whole(least: int, most: int = validation.MAX_COUNT) -> Callable[[str, str], int]:
     def parse(name: str, text: str) -> int:
         if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
             raise _refusal(name, f"a whole number of {least} or more", text)
-        return validation.whole(name, int(text), least)
+        return validation.whole(name, int(text), least, most)
 
     return parse
 
@@ -84,6 +84,13 @@ _ORDERED = Setting(
 _MAX_PENDING = Setting(
     "max-pending", "max_pending", "Max pending", "Enqueues are refused at this many.", _whole(1)
 )
+_WEIGHT = Setting(
+    "weight",
+    "weight",
+    "Weight",
+    "How many turns it gets to one of a group with no weight. Up to 1,000.",
+    _whole(1, validation.MAX_WEIGHT),
+)
 _DEAD_COUNT = Setting("dead-count", "count", "Count", "Keep only this many, the newest.", _whole(0))
 _DEAD_AGE = Setting(
     "dead-age",
@@ -96,7 +103,7 @@ _DEAD_AGE = Setting(
 SETTINGS: dict[Scope, tuple[Setting, ...]] = {
     Scope.QUEUE: (_CONCURRENCY, _RATE, _MAX_PENDING),
     Scope.GROUPS: (_CONCURRENCY, _RATE, _ORDERED, _MAX_PENDING),
-    Scope.GROUP: (_CONCURRENCY, _RATE, _ORDERED, _MAX_PENDING),
+    Scope.GROUP: (_CONCURRENCY, _RATE, _ORDERED, _MAX_PENDING, _WEIGHT),
     Scope.DEAD: (_DEAD_COUNT, _DEAD_AGE),
 }
 

@@ -225,6 +225,11 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
         """For how long its outcome is stored."""
         return max(self.keep, STREAM_KEEP if self.stream.length else 0) * SECOND
 
+    @property
+    def live_children(self) -> int:
+        """How many of its gathers' children would be cancelled with it."""
+        return self.waiting if self.first_child and self.state not in KEPT else 0
+
     def extent(self, channel: Channel) -> Extent:
         """How much its stream or its log holds."""
         return self.log if channel is Channel.LOG else self.stream

@@ -272,7 +272,10 @@ class Handle(Generic[R]):
     logs, alogs = twins(_logs)
 
     async def _cancel(self, style: Style, *, flow: bool = False) -> bool:
-        """Cancel the job and, with `flow`, all that it depends on. False if it was too late."""
+        """Cancel the job and its children or, with `flow`, all that it depends on.
+
+        False if it was too late.
+        """
         queue = await self.locate(style)
         if flow:
             return await cancel_flow(style, self.app.bus, queue.name, self.id) > 0

@@ -104,6 +104,21 @@ def blocked_on(
     return {future for future in seen if isinstance(future, asyncio.Task)}
 
 
+def awaited_by(tasks: Iterable[Task], root: Root | None, others: list[Task]) -> set[Task]:
+    """`tasks`, and all the tasks that they await."""
+    left: list[Future] = list(tasks)
+    seen: set[Future] = set()
+    while left:
+        if (future := left.pop()) not in seen and not future.done():
+            seen.add(future)
+            left += (
+                _awaiting(future, root, others)[0]
+                if isinstance(future, asyncio.Task)
+                else _parts_of(future)
+            )
+    return {future for future in seen if isinstance(future, asyncio.Task)}
+
+
 def shortest_timeout(tasks: list[Task], root: Root | None) -> float:
     """The seconds until an asyncio timeout ends in one of the tasks, at most."""
     return min((_awaiting(task, root, []).timeout for task in tasks), default=math.inf)

@@ -87,6 +87,16 @@ def test_a_misspelt_queue_is_not_created(cli, app):
     assert cli("pause emails --create").stdout == "emails: paused\n"
 
 
+def test_one_group_takes_a_weight(cli):
+    assert cli("limit q --create -g gold --weight 3").stdout.endswith(": weight 3\n")
+    assert [group["name"] for group in cli.json("groups --limited")] == ["gold"]
+    assert "1,000" in cli("limit q -g gold --weight 1001", code=2).stderr
+    for scope in ("", "--each-group"):
+        assert "--group" in cli(f"limit q {scope} --weight 3", code=2).stderr
+    assert cli("limit q -g gold --weight none").stdout.endswith(": no limits\n")
+    assert cli.json("groups --limited") == []
+
+
 def test_a_limit_that_is_left_out_stays_and_none_clears_one(cli):
     assert cli("limit q --create -c 8 -r 600/min").stdout == "q: 8 at once, 600/min\n"
     assert cli("limit q -c none").stdout == cli("limit q").stdout == "q: 600/min\n"

@@ -116,6 +116,20 @@ def test_a_parallel_branch_does_not_keep_the_slot_from_the_children(world, limit
     assert handle.result(0) == [["child"]]
 
 
+def test_the_other_branches_are_then_unwound_as_at_any_suspension(world):
+    world.app.queue("a").limit_groups(concurrency=1)
+
+    async def beside(world):
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            world.ran.append("unwound")
+
+    racing_parent(world, beside).enqueue()
+    world.work()
+    assert world.ran[:2] == ["unwound", "child"]
+
+
 def test_nor_do_several_parents_that_have_all_the_slots(world):
     world.app.queue("a").limit_groups(concurrency=2)
 

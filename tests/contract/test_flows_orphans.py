@@ -2,8 +2,10 @@
 
 import pytest
 
-from echomq import JobCancelled, State, current, model
+from echomq import JobCancelled, State, current, inspection, model
 from echomq.model import NackKind
+from echomq.styles import BLOCKING, block
+from echomq.tasks.bulk import Action, Match, change
 from tests.contract.moves import MANY
 from tests.flows.world import QUEUES
 
@@ -155,9 +157,26 @@ def test_cancelling_a_child_leaves_its_siblings(world):
     assert world.ran == ["second", "parent"]
 
 
+def unfinished(queue):
+    return [*queue.jobs(State.BLOCKED), *queue.jobs(State.SCHEDULED)]
+
+
+def test_the_warning_counts_the_children(world):
+    handle = parent_of(world, [world.node("done"), later(world, 1), later(world, 2)]).enqueue()
+    world.work()
+    text = inspection.cancel_job(world.app.queue("a"), handle.id).text
+    assert text == "is cancelled; its 2 unfinished child jobs will be cancelled too"
+
+
 @ENDS
 def test_a_bulk_change_counts_the_children_that_went_with_their_parent(world, end):
     parent_of(world, [later(world, queue, queue=queue) for queue in QUEUES]).enqueue()
     world.work()
-    assert getattr(world.app.find(), end)() == 4
+    found = [Match(job.id, q, job.state) for q in QUEUES for job in unfinished(world.app.queue(q))]
+
+    async def count():
+        steps = change(BLOCKING, world.app.bus, Action(end), found)
+        return [(report.changed, report.notes()) async for report in steps]
+
+    assert block(count()) == [(1, [])] * 4
     assert_nothing_is_left_to_run(world, 4 if end == "cancel" else 0)

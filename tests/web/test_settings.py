@@ -106,6 +106,14 @@ def test_the_limits_of_groups_and_dead_jobs_change(browser, queue):
     assert save(browser, "group", concurrency="1").status == 400
 
 
+def test_a_group_s_weight_changes(browser, queue):
+    queue.enqueue(b"", group="acme")
+    save(browser, "group", "gold", weight="3")
+    assert "weight 3 Own" in browser.open("/groups", show="limited").text
+    save(browser, "group", "gold", was_weight="3", weight="")
+    assert inspection.groups(queue, ["gold"])[0].limits.weight is None
+
+
 def test_a_change_lasts_until_a_deploy_changes_that_declaration(browser, app, queue):
     def deploy(**limits):
         deployed = App(app.bus, name="shop")

@@ -19,7 +19,14 @@ import time
 from collections.abc import Iterable
 
 from echomq.errors import EchoMQError
-from echomq.tasks.introspection import Future, Task, blocked_on, shortest_timeout, tasks_of
+from echomq.tasks.introspection import (
+    Future,
+    Task,
+    awaited_by,
+    blocked_on,
+    shortest_timeout,
+    tasks_of,
+)
 from echomq.tasks.steps.records import Records, Wait, suspension_for
 
 logger = logging.getLogger("echomq.worker")
@@ -61,6 +68,7 @@ class AsyncOperation(Operation):
     future: Future | None = None
     waits_for: Wait | None = None  # While it is parked on a wait.
     parked_at = 0.0
+    check_at = 0.0  # When to look for a deadlock next, if it is a gather.
     is_deadlocked = False  # Its children need the slot that the job has in its group.
     ended_at: int | None = None  # While it is parked with a result.
 
@@ -111,7 +119,6 @@ class Branches:
         self._changes = 0  # How often an operation has begun, parked or ended.
         self._changed_at = time.monotonic()
         self._has_warned = False
-        self._checked_at = -math.inf  # For a deadlock.
         self.lock = asyncio.Lock()  # So that branches share one read or write of the records.
         self.is_closed = False
 
@@ -148,6 +155,7 @@ class Branches:
         if self.is_closed:
             raise asyncio.CancelledError
         operation.future, operation.parked_at = self._loop.create_future(), time.monotonic()
+        operation.check_at = operation.parked_at + _POLL
         if self._driver is None or self._driver.done():
             self._driver = self._loop.create_task(self._drive(), context=contextvars.Context())
         self._note_change()
@@ -272,9 +280,11 @@ class Branches:
         if seen != self._changes:
             return None
         branches = {each.task for each in self._operations}.union([root] if root else tasks)
-        is_deadlocked = any(each.is_deadlocked for each in self._parked())
-        if is_deadlocked or any(wait.error or wait.child_failed for wait in self.waits):
+        if any(wait.error or wait.child_failed for wait in self.waits):
             return None if blocked_on(parked, steps, run.root, tasks) is None else branches
+        if any(each.is_deadlocked for each in self._parked()):
+            has_work = blocked_on(parked, steps, run.root, tasks) is None
+            return None if has_work else awaited_by(branches, run.root, tasks)
         blocked = blocked_on(parked, branches, run.root, tasks)
         idle_for = time.monotonic() - self._changed_at
         if blocked is None:
@@ -304,8 +314,8 @@ class Branches:
         """A gather beside something that is not durable keeps the job's slot in its group."""
         now = time.monotonic()
         gathers = [each for each in self._parked() if each.waits_for and each.waits_for.is_gather]
-        if gathers and now > max(gathers[0].parked_at + _POLL, self._checked_at + _GRACE):
-            self._checked_at = now
+        if gathers and now > gathers[0].check_at:
+            gathers[0].check_at = now + _GRACE
             with contextlib.suppress(EchoMQError):
                 gathers[0].is_deadlocked = await self._records.is_group_deadlocked()
 
