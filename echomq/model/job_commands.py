@@ -16,7 +16,6 @@ from echomq.model.lifecycle import (
     notify,
     ready,
     remove,
-    save,
 )
 from echomq.model.queries import ids_in
 from echomq.model.state import Draft

@@ -231,12 +231,15 @@ def test_a_job_admitted_under_a_used_id_ignores_the_old_jobs_children(world):
     again = parent.using(id="JOB0NbAb1xcFCy")
     again.enqueue(10)
     world.work()
-    assert world.app.queue("a").remove("JOB0NbAb1xcFCy")
+    world.clock.advance(10)
+    queue = world.app.queue("a")
+    child = queue.claim()
+    assert queue.remove("JOB0NbAb1xcFCy")
     handle = again.enqueue(60)
     world.work()
-    world.later(10)
-    assert (handle.status().state, world.ran) == (State.BLOCKED, ["child"])
-    world.later(50)
+    queue.complete(child.id, child.attempts)
+    assert (handle.status().state, queue.get(child.id).state) == (State.BLOCKED, State.CANCELLED)
+    world.later(60)
     assert handle.result(0) == [["child"]]
 
 
