@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.figures import Figure
 from benchmarks.scenarios import breadth, scenario
-from benchmarks.scenarios.support import using, worker
+from benchmarks.scenarios.support import cpu_seconds, using, worker
 from tools.proxy import Proxy
 from tools.servers import Server
 
@@ -46,10 +46,10 @@ def idle_workers(server: Server) -> Iterator[Figure]:
         workers.wait_for_log(" serves ", 50, timeout=120)
         time.sleep(2)
         watched = {"server": [psutil.Process(server.pid)], "workers": workers.descendants()}
-        before = {name: _cpu(processes) for name, processes in watched.items()}
+        before = {name: cpu_seconds(processes) for name, processes in watched.items()}
         time.sleep(5)
         for name, processes in watched.items():
-            share = (_cpu(processes) - before[name]) / 5
+            share = (cpu_seconds(processes) - before[name]) / 5
             yield Figure(f"50 idle workers, CPU of the {name}", share * 100, "% of a core")
         stack.enter_context(using(breadth.app, server.url))
         samples = []
@@ -73,7 +73,3 @@ def idle_commands(server: Server) -> Iterator[Figure]:
         yield Figure(
             "One idle worker", (proxy.requests - before) * 60 * 24 * 30, "commands a month"
         )
-
-
-def _cpu(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -12,7 +11,16 @@ import echomq
 from benchmarks.child.settings import PAYLOAD
 from benchmarks.figures import Figure
 from benchmarks.scenarios import scenario
-from benchmarks.scenarios.support import drain, expect, interleaved, slow_log, timed, using, worker
+from benchmarks.scenarios.support import (
+    busiest_second,
+    drain,
+    expect,
+    interleaved,
+    slow_log,
+    timed,
+    using,
+    worker,
+)
 from echomq.testing import FakeClock
 from tools.servers import Server
 
@@ -146,8 +154,7 @@ def rate_limit(server: Server) -> Iterator[Figure]:
         for _ in range(4):
             stack.enter_context(worker(__name__, server.url))
         starts = sorted(echomq.gather(app.enqueue_many([start_time.prepare()] * PACED), 60))
-    busiest = max(bisect_left(starts, start + 1) - n for n, start in enumerate(starts))
-    yield Figure("most in any second", busiest, "jobs")
+    yield Figure("most in any second", busiest_second(starts), "jobs")
     # The first hundred go at once, and counting them would flatter the pace.
     yield Figure("pace", (PACED - 100) / (starts[-1] - starts[99]), "jobs/s")
 

@@ -3,9 +3,12 @@
 import io
 import statistics
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
+
+import psutil
 
 import echomq
 from benchmarks.errors import BenchmarkError
@@ -17,6 +20,15 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
     began = time.perf_counter()
     action(*arguments)
     return time.perf_counter() - began
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def busiest_second(starts: list[float]) -> int:
+    """The most of these sorted times in any window of one second."""
+    return max(bisect_left(starts, start + 1) - n for n, start in enumerate(starts))
 
 
 def expect(what: str, found: object, wanted: object) -> None:
