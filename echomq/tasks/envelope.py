@@ -18,6 +18,7 @@ INPUTS = "@inputs"  # A header: for each queue in order, how many of its parents
 TOLERANT = "@tolerant"  # A header: an error may stand in for such an argument.
 TICK = "@tick"  # A header: when the schedule that made the job was due.
 TAGS = "@tags"  # In a schedule's headers: its jobs' tags. 0.1.0 would refuse them as an option.
+NEEDS = "@needs"  # Likewise: their needs and costs.
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 

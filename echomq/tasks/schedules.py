@@ -65,7 +65,9 @@ class Spec(NamedTuple):
         """What it enqueues for a tick."""
         headers = {**self.headers, envelope.TICK: tick}
         tags = tuple(map(tuple, headers.pop(envelope.TAGS, ())))
-        return Options(**self.options, tags=tags), envelope.with_headers(self.payload, headers)
+        needs, costs = headers.pop(envelope.NEEDS, ("", ""))
+        options = Options(**self.options, tags=tags, needs=needs, costs=costs)
+        return options, envelope.with_headers(self.payload, headers)
 
     def after(self, time: int, anchor: int) -> int:
         """The first tick later than `time`. An interval keeps in step with `anchor`."""
@@ -120,8 +122,11 @@ class Recurring:
             raise InvalidInput("missed is 'latest', 'skip' or 'all', and overlap 'allow' or 'skip'")
         self.name, self.queue = validation.text("a schedule's name", name), call.queue
         self.is_remote = call.task.is_remote
-        options = call.options._replace(tags=())
-        tags = {envelope.TAGS: call.options.tags} if call.options.tags else {}
+        # A 0.1.0 worker cannot fire a schedule with an option that it does not know.
+        options = call.options._replace(tags=(), needs="", costs="")
+        newer: dict[str, Any] = {envelope.TAGS: call.options.tags} if call.options.tags else {}
+        if call.options.needs:
+            newer[envelope.NEEDS] = call.options.needs, call.options.costs
         if overlap == "skip" and options.unique is None:
             options = options._replace(unique=f"@schedule {name}")
         spec = Spec(
@@ -134,7 +139,7 @@ class Recurring:
             overlap=overlap,
             options={k: v for k, v in options._asdict().items() if v != Options._field_defaults[k]},
             payload=validation.body("a schedule's payload", call.payload, MAX_PAYLOAD),
-            headers={**(call.wiring.headers if call.wiring else {}), **tags},
+            headers={**(call.wiring.headers if call.wiring else {}), **newer},
         )
         self.has_default_keep = options.keep == KEEP
         # A new digest restarts a schedule, and the default was an hour when 0.1.0 made it.

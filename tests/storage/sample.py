@@ -21,7 +21,7 @@ from echomq.model.job import SECOND
 from echomq.testing import FakeClock
 
 WRITTEN_AT = datetime(2030, 1, 1, tzinfo=UTC)
-QUEUES = ["main", "leaves", "children", "limited"]
+QUEUES = ["main", "leaves", "children", "limited", "calls"]
 LARGE = "large " * 200
 UPLOADED = "stowed " * 2400  # This text and the jobs' labels are fixed by the fixture.
 OWN_ID = "JOB0NbAb1xcFCy"
@@ -68,6 +68,8 @@ class Sample:
             app.register(cls)
         app.limit("limited", concurrency=3, rate="100/s")
         app.limit_groups("limited", ordered=True)
+        self.api = app.limiter("api", concurrency=1, rate=["100/s", "1000/h"])
+        self.tenant = app.limiter("tenant", concurrency=1)
 
         def echo(value):
             log.append(value)
@@ -107,7 +109,7 @@ def populate(url: str) -> dict[str, list[str]]:
     with sample.app:
         _give_back(sample.app.queue("main"))
         handles = _run_by_a_worker(sample) | _ended_by_hand(sample) | _waiting(sample)
-        handles |= _limited(sample) | _flows(sample, clock)
+        handles |= _limited(sample) | _flows(sample, clock) | _with_named_limiters(sample)
         backend = sample.app.bus.backend
         backend.run("main", model.Watch([handles["typed"].id]))
         version = sample.app.version("main")
@@ -182,6 +184,7 @@ def _limited(sample):
     queue = sample.app.queue("limited")
     queue.group("acme").limit(rate="5/min")
     queue.group("paused").pause()
+    queue.group("free").limit(weight=3, max_pending=10)
 
     def enqueue(label, group, **options):
         return {label: sample.echo.using(queue="limited", group=group, **options).enqueue(label)}
@@ -190,6 +193,33 @@ def _limited(sample):
     assert queue.claim(lease=60)
     handles |= enqueue("second in line", "acme") | enqueue("third in line", "acme", priority=5)
     return handles | enqueue("paused", "paused") | enqueue("free", "free")
+
+
+def _with_named_limiters(sample):
+    """A worker has died with the places of `api` and of one tenant, so others are refused."""
+    app, api, tenant = sample.app, sample.api, sample.tenant
+    queue = app.queue("calls")
+    queue.limit(max_pending=100)
+    queue.limit_groups(max_pending=50)
+
+    def enqueue(label, *limits, **options):
+        return {label: sample.echo.using(queue="calls", limits=limits, **options).enqueue(label)}
+
+    handles = enqueue("charged", api.using(cost=5))
+    sample.work("calls")
+    tenant.using(key="large").limit(concurrency=5)
+    tenant.using(key="held").hold(60)
+    asks = [model.Ask([id], [2], 1, 0, id, id) for id in ("api", "tenant acme")]
+    app.bus.backend.run(model.LIMITERS, model.Take("lost", 1, 60 * SECOND, "calls", asks=asks))
+    queue.group("held").hold(60)
+    handles |= enqueue("in a closed shape", api.using(cost=2))
+    handles |= enqueue("asleep for its key", tenant.using(key="acme"))
+    handles |= enqueue("asleep for its group", tenant.using(key="large"), group="held")
+    sample.work("calls")
+    call = sample.echo.using(queue="calls", limits=api).prepare("limited hourly")
+    app.schedule(echomq.Recurring("hourly", call, every=HOUR))
+    handles |= enqueue("awake", api, tenant.using(key="large"), group="acme")
+    return handles | enqueue("needs later", api, delay=60)
 
 
 def _flows(sample, clock):

@@ -5,9 +5,11 @@ import re
 from datetime import timedelta
 from pathlib import Path
 
+import msgpack
 import pytest
 
 import echomq
+from echomq import model
 from echomq.backends.valkey.rows import FORMAT
 from echomq.tasks.codec.values import FORMS
 from echomq.testing import FakeClock
@@ -22,11 +24,11 @@ KEYS = set(re.findall(r"\bK\.(\w+)", re.sub(r"--.*", "", LUA))) - {"registry", "
 }
 
 STATES = {
-    "completed": ["completed", "large result"],
+    "completed": ["completed", "large result", "charged"],
     "dead": ["dead"],
     "cancelled": ["cancelled"],
     "active": ["active", "cancelling", "first in line"],
-    "scheduled": ["asleep", "retrying", "delayed", "expiring", "debounced"],
+    "scheduled": ["asleep", "retrying", "delayed", "expiring", "debounced", "needs later"],
     "blocked": ["awaiting", "parent", "flow", "half-written"],
 }
 RESULTS = {  # Any other job returns its label.
@@ -75,12 +77,12 @@ def jobs(dump, sample):
     return {label: sample.app.handle(id, queue) for label, (queue, id) in dump["jobs"].items()}
 
 
-def test_it_opens(sample, jobs):
+def test_it_opens(dump, sample, jobs):
     app, states = sample.app, {label: state for state in STATES for label in STATES[state]}
     assert {label: job.status().state for label, job in jobs.items()} == {
         label: states.get(label, "pending") for label in jobs
     }
-    assert app.bus.queue_names() == sorted(QUEUES)
+    assert app.bus.queue_names() == sorted(dump["keys"]["echomq:{#}:queues"]["hash"])
     assert app.handle(jobs["completed"].id).result(0) == "completed"
     assert jobs["active"].status().progress == {"done": 3}
     with pytest.raises(echomq.JobFailed, match="ValueError: bad") as caught:
@@ -90,7 +92,7 @@ def test_it_opens(sample, jobs):
         ("hourly", False),
         ("nightly", True),
     ]
-    limits = app.bus.backend.run("limited", echomq.model.Stats())
+    limits = app.bus.backend.run("limited", model.Stats())
     assert (limits.own.concurrency, limits.own.rate[0], limits.defaults.ordered) == (3, 100, True)
     for key in ("unique", "throttled"):
         assert sample.echo.using(unique=key).enqueue("again").id == jobs[key].id
@@ -126,6 +128,39 @@ def test_it_drains(sample, jobs, clock):
     assert not {"completed", "done", "never admitted"} & set(map(str, log))
     assert all(sample.app.queue(name).counts()[:5] == (0, 0, 0, 0, 0) for name in QUEUES)
     assert not sample.server.call("KEYS", "*:outbox")
+
+
+@pytest.mark.parametrize("dump", [*range(2, FORMAT + 1), "fresh"], indirect=True)
+def test_its_limiters_weights_and_caps_are_in_force(sample, jobs):
+    api, backend = sample.api.status(), sample.app.bus.backend
+    assert (api.active, api.used["1000/h"]) == (1, 5 + 2)
+    assert sample.tenant.using(key="large").status().concurrency == 5
+    assert sample.tenant.using(key="held").status().held_until
+    [(_, free)] = backend.run("limited", model.Groups(["free"]))
+    calls = backend.run("calls", model.Stats())
+    assert (free.weight, free.max_pending) == (3, 10)
+    assert (calls.own.max_pending, calls.defaults.max_pending) == (100, 50)
+    sample.work("calls")
+    assert sample.log == []
+
+
+def records(dump, key):
+    fields = dump["keys"][key]["hash"]
+    return {name: msgpack.unpackb(value.encode("latin-1")) for name, value in fields.items()}
+
+
+def test_the_sample_has_every_kind_of_waiting_for_a_limiter(fresh):
+    entries = records(fresh, "echomq:{calls}:subqueues").values()
+    assert {entry["place"][0] for entry in entries if "place" in entry} == {"s", "k", "g"}
+    assert {field for entry in entries for field in entry} >= {"closed", "offered"}
+    limiters = records(fresh, "echomq:{#limiters}:limiters").values()
+    fields = {field for limiter in limiters for field in limiter}
+    assert fields == {*model.state.SharedLimiter._fields} - {"paused", "credit"}
+
+
+def test_only_a_queue_whose_jobs_have_needed_a_limiter_has_left_format_1(fresh):
+    formats = {name: fresh["keys"][f"echomq:{{{name}}}:meta"]["hash"]["format"] for name in QUEUES}
+    assert formats == dict.fromkeys(QUEUES, "1") | {"calls": "2"}
 
 
 def test_the_sample_has_every_kind_of_key_and_of_value(fresh):
