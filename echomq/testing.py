@@ -14,6 +14,7 @@ from echomq.errors import InvalidInput
 from echomq.model import State
 from echomq.model.job import FINISHED, SECOND
 from echomq.queue import Bus, validation
+from echomq.queue.reasons import reasons_for
 from echomq.queue.validation import Duration
 from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks import envelope
@@ -185,8 +186,28 @@ class Kit:
                 reply = self._broker.run(queue, model.Exchange(promote=True))
                 state = self._broker.snapshot(queue)
                 # A schedule's next tick is not a job that is waiting.
-                if state.scheduled or state.timers or reply.wake != state.ticks.earliest():
+                if state.subqueues:
+                    times += [time - reply.now for time in self._ends_of_waits(queue)]
+                elif state.scheduled or state.timers or reply.wake != state.ticks.earliest():
                     times += [reply.wake - reply.now] if reply.wake else []
         if times:
             self.advance(min(times) / SECOND)
         return bool(times)
+
+    def _ends_of_waits(self, queue: str) -> list[int]:
+        """Not the times when a queue only asks its limiters again, which may go on for ever."""
+        state = self._broker.snapshot(queue)
+        timers = state.timers.times.items()
+        times = [time for name, time in timers if not name.startswith("l")]
+        times += filter(None, [state.scheduled.earliest()])
+        pending = (job for job in state.rows.values() if job.state is State.PENDING)
+        firsts = {
+            (job.needs, job.group): job
+            for job in sorted(pending, key=lambda job: (-job.priority, job.id), reverse=True)
+        }
+        for reason in block(reasons_for(BLOCKING, self._broker, queue, [*firsts.values()])):
+            if reason.until:
+                times.append(validation.instant("until", reason.until))
+            elif reason.code == "no-worker":  # Its limiters have room by now.
+                times += [time for name, time in timers if name.startswith("l")]
+        return times

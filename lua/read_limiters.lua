@@ -18,7 +18,7 @@ return reading(function(ids, costs, keys_of, after, limit)
   local uses = {}
   for n, id in ipairs(ids[1] and ids or page_of(keys_of, after, limit)) do
     local limiter, used, waiting = load_shared(id), {}, {}
-    local r, me = limiter.r, {queue = '', blocker = '', rank = 0, ticket = 0, cost = costs[n] or 1}
+    local r = limiter.r
     for m, sum in ipairs(limiter.sums) do used[m] = sum + limiter.reserved end
     for _, waiter in ipairs(r.waiters) do
       if waiter.told > 0 then waiting[#waiting + 1] = waiter.queue end
@@ -26,7 +26,7 @@ return reading(function(ids, costs, keys_of, after, limit)
     uses[n] = {
       id, limiter.base.r.is_defined or false, limiter.concurrency or 0, limiter.rates,
       (r.concurrency or r.rates) ~= nil, r.paused or false, (r.held or now) - now, limiter.places,
-      used, math.max(shared_opens_at(limiter, me) - now, 0), waiting,
+      used, math.max(opens_alone_at(limiter, costs[n] or 1) - now, 0), waiting,
     }
   end
   return uses

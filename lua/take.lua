@@ -105,22 +105,25 @@ end
 -- When the asker is to ask again; when its rates and holds open; whether that is all it waits for.
 local function forecast(parts, by_key)
   local again = now + (by_key and ASK_AGAIN_FOR_KEY or ASK_AGAIN_FOR_RATE)
-  local opens, is_known, is_crowded = 0, true, false
+  local opens, is_known, is_unsure = 0, true, queue == ''
   for _, need in ipairs(parts) do
-    local limiter, r = need.limiter, need.limiter.r
+    local limiter, r, deadline = need.limiter, need.limiter.r, nil
+    for _, other in ipairs(rivals_of(limiter, need)) do
+      deadline = math.min(deadline or FOREVER, other.deadline)
+    end
     if need.by_rates == 0 then opens = math.max(opens, shared_opens_at(limiter, need)) end
     if r.paused or (need.by_places == 0 and not r.held) then
-      is_known = false
+      is_known, is_unsure = false, is_unsure or deadline or not by_key
       for _, holder in ipairs(r.holders) do again = math.min(again, end_of(holder)) end
     end
-    for _, other in ipairs(need.is_blocked and rivals_of(limiter, need) or {}) do
-      again = math.min(again, other.deadline)
+    local is_full = limiter.places >= (limiter.concurrency or FOREVER)
+    if deadline and need.is_blocked and not (is_full or r.paused) then
+      -- What is set aside for them is free if they do not come for it.
+      again = math.min(again, math.max(deadline, opens_alone_at(limiter, need.cost)))
     end
-    is_crowded = is_crowded or #r.waiters >= most_waiters
+    is_unsure = is_unsure or #r.waiters >= most_waiters
   end
-  if is_crowded or queue == '' or not (is_known or by_key) then
-    again = math.min(again, now + ASK_AGAIN)
-  end
+  if is_unsure then again = math.min(again, now + ASK_AGAIN) end
   return is_known and math.min(again, nonzero(opens) or now + PATIENCE) or again, opens, is_known
 end
 

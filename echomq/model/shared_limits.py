@@ -118,6 +118,10 @@ class Usage:
                 time = max(time, fits or self.now + window)
         return time
 
+    def opens_alone_at(self, cost: int) -> int:
+        """`opens_at`, for one that is ahead of every waiter."""
+        return self.opens_at(Waiter("", "", 0, 0, cost))
+
     def record(self) -> SharedLimiter:
         return self.own._replace(
             logs=tuple((window, log.spent) for window, log in self.logs.items() if log.spent),
@@ -278,6 +282,6 @@ def _use(limiter: Usage, cost: int) -> LimiterUse:
         held_for=max(own.held - now, 0),
         places=limiter.places,
         used=tuple(map(limiter.used, limiter.rates)),
-        opens_in=max(limiter.opens_at(Waiter("", "", 0, 0, cost)) - now, 0),
+        opens_in=max(limiter.opens_alone_at(cost) - now, 0),
         waiting=tuple(waiter.queue for waiter in limiter.waiters if waiter.told),
     )

@@ -192,24 +192,8 @@ class _Asking:
             for (limiter, cost), room in pairs
             if (limiter.base is not limiter) == by_key
         ]
-        opens, again, is_known = (
-            0,
-            now + (ASK_AGAIN_FOR_KEY if by_key else ASK_AGAIN_FOR_RATE),
-            True,
-        )
-        for limiter, me, (by_places, by_rates) in parts:
-            if not by_rates:
-                opens = max(opens, limiter.opens_at(me))
-            if limiter.own.paused or not (by_places or limiter.own.held):
-                is_known = False
-                again = min(again, *map(self.store.end_of, limiter.holders.values()), FOREVER)
-            if not (by_places and by_rates):
-                again = min(again, *(other.deadline for other, *_ in limiter.rivals(me)), FOREVER)
         most = MAX_WAITERS if self.take.queue else MAX_WAITERS // 2
-        is_crowded = any(len(limiter.waiters) >= most for limiter, _, _ in parts)
-        if is_crowded or not self.take.queue or not (is_known or by_key):
-            again = min(again, now + ASK_AGAIN)
-        told = min(again, opens or now + PATIENCE) if is_known else again
+        told, opens, is_known = self._forecast(parts, by_key, most)
         for limiter, me, room in parts:
             others = [each for each in limiter.waiters if each.blocker_at != me.blocker_at]
             me = me._replace(deadline=told + PATIENCE)
@@ -224,6 +208,28 @@ class _Asking:
                 me = me._replace(places=1)
             limiter.waiters = [*others, me] if len(others) < most else others
         self.refused[ask.needs if by_key else ask.shape] = told - now
+
+    def _forecast(
+        self, parts: Sequence[tuple[Usage, Waiter, tuple[int, int]]], by_key: bool, most: int
+    ) -> tuple[int, int, bool]:
+        """When to ask again; when the rates and holds open; and whether nothing else is needed."""
+        now = self.store.now
+        again = now + (ASK_AGAIN_FOR_KEY if by_key else ASK_AGAIN_FOR_RATE)
+        opens, is_known, is_unsure = 0, True, not self.take.queue
+        for limiter, me, (by_places, by_rates) in parts:
+            own, deadlines = limiter.own, [other.deadline for other, *_ in limiter.rivals(me)]
+            if not by_rates:
+                opens = max(opens, limiter.opens_at(me))
+            if own.paused or not (by_places or own.held):
+                is_known, is_unsure = False, is_unsure or bool(deadlines) or not by_key
+                again = min(again, *map(self.store.end_of, limiter.holders.values()), FOREVER)
+            is_full = limiter.places >= (limiter.concurrency or FOREVER)
+            if deadlines and not (is_full or own.paused or (by_places and by_rates)):
+                # What is set aside for them is free if they do not come for it.
+                again = min(again, max(min(deadlines), limiter.opens_alone_at(me.cost)))
+            is_unsure = is_unsure or len(limiter.waiters) >= most
+        again = min(again, now + ASK_AGAIN) if is_unsure else again
+        return min(again, opens or now + PATIENCE) if is_known else again, opens, is_known
 
     def _add_demand(self, ask: Ask, needs: Sequence[tuple[Usage, int]]) -> None:
         for limiter, cost in needs:

@@ -156,6 +156,11 @@ function shared_opens_at(limiter, me)
   return time
 end
 
+-- The same, for one that is ahead of every waiter.
+function opens_alone_at(limiter, cost)
+  return shared_opens_at(limiter, {queue = '', blocker = '', rank = 0, ticket = 0, cost = cost})
+end
+
 -- Leave out of its record what is empty, and say when the rest will have run out.
 function compact_shared(limiter)
   local r, logs = limiter.r, {}

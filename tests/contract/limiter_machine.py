@@ -23,6 +23,8 @@ KEYS = (None, None, "k", 'é "\n\t')
 
 
 class Worker:
+    """What a worker does about limiters, one step at a time."""
+
     def __init__(self, machine, queue, name):
         self.machine, self.queue, self.name = machine, queue, name
         self.number = 0
@@ -50,7 +52,7 @@ class Worker:
             asks.append(Ask(*parts, permit.jobs, permit.rank, shape, text))
         self.number += 1
         holder = self.name, self.number, LEASE, self.queue
-        taken = self.machine.take(model.Take(*holder, holdings, asks, DECLARED, SECOND))
+        taken = self.machine.take(model.Take(*holder, holdings, asks, *self.machine.terms))
         self.reported, self.starts = {*places, *(id for ask in asks for id in ask.ids)}, Counter()
         if wanted:
             permits = [p._replace(jobs=n) for p, n in zip(wanted, taken.granted, strict=True) if n]
@@ -85,6 +87,8 @@ class Worker:
 
 class Simulation(ModelAgainstServer):
     """With `is_steady`, nobody changes a limiter or corrects a cost, so its limits must hold."""
+
+    terms = DECLARED, SECOND  # A worker's declarations and grace.
 
     def __init__(self, server, seed, met, is_steady):
         super().__init__(server, met)

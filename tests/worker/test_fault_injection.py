@@ -33,15 +33,16 @@ LEASE = 0.5
 ENDS = "given back", "exited"
 
 THREADS = ["runtime", "timeouts", "leases", "fetcher", "heartbeat", "waiter", "job", "stuck"]
-THREADS += ["scheduler", "relay", "proxy"]
+THREADS += ["scheduler", "relay", "proxy", "permits"]
 COMMANDS = ["Apps", "Heartbeat", "Exchange", "Extend", "Schedules", "Fire", "Relay", "Deliver"]
 COMMANDS += ["Prioritize", "Stats", "Reschedule", "Get", "Links", "Progress", "Enqueue", "wait"]
-COMMANDS += ["Watch", "Queues", "WorkerNames"]
+COMMANDS += ["Watch", "Queues", "WorkerNames", "Take"]
 CALLBACKS = ["startup", "shutdown", "before a job", "after a job", "backoff", "retry_on", "logging"]
 
 # At least how often the work gets to a site. The seed picks which of those calls fails.
 CALLED = {"send Exchange": 10, "reply Exchange": 10, "before a job": 9, "after a job": 7}
 CALLED |= {"logging": 3, "thread job": 2, "thread proxy": 2, "send Apps": 2, "reply Apps": 2}
+CALLED |= {"send Take": 3, "reply Take": 3}
 
 CASES = [
     *((f"thread {name}", RuntimeError, False) for name in THREADS),
@@ -131,7 +132,7 @@ def shop(url, fault, history):
     def double(n):
         return 2 * n
 
-    @task(name="add", queue="other")
+    @task(name="add", queue="other", limits=[app.limiter("api", rate="99/s", concurrency=9)])
     async def add(a, b):
         return a + b
 
