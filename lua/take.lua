@@ -63,27 +63,46 @@ local function waiter_in(limiter, me)
   end
 end
 
--- A need is the waiter that the asker would be on one limiter, with that `limiter`.
+-- A need is the waiter that the asker would be on one `limiter`, with its jobs' `costs` there.
+local function total_cost(need, first, last)
+  local costs, total = need.costs, 0
+  if not costs[2] then return costs[1] * (last - first + 1) end
+  for n = first, last do total = total + costs[n] end
+  return total
+end
+
+-- How many of the first `jobs` cost no more than `most`: in all or, with `is_each`, each.
+local function jobs_within(need, jobs, most, is_each)
+  local costs, total = need.costs, 0
+  if not costs[2] then
+    return math.min(jobs, is_each and costs[1] <= most and jobs or math.floor(most / costs[1]))
+  end
+  for n = 1, jobs do
+    total = is_each and costs[n] or total + costs[n]
+    if total > most then return n - 1 end
+  end
+  return jobs
+end
+
 local function grant(need, jobs)
   local limiter, key = need.limiter, need.limiter.id .. '\n' .. need.blocker
-  local holder, position = holding_of(limiter)
-  had[key] = {need.had[1] + jobs, need.had[2] + jobs * need.cost}
+  local cost, holder, position = total_cost(need, 1, jobs), holding_of(limiter)
+  had[key] = {need.had[1] + jobs, need.had[2] + cost}
   if queue ~= '' then
-    hold(limiter, holder, position, holder.places + jobs, holder.reserved + jobs * need.cost)
+    hold(limiter, holder, position, holder.places + jobs, holder.reserved + cost)
   else
-    spend_shared(limiter, jobs * need.cost, lag)
+    spend_shared(limiter, cost, lag)
     hold(limiter, holder, position, limiter.concurrency and holder.places + jobs or 0, 0)
   end
   position = select(2, waiter_in(limiter, need))
   if position then table.remove(limiter.r.waiters, position) end
 end
 
--- Fill in each need's ticket and room, and say how many jobs they all allow.
+-- Fill in each need's ticket, and its room if the next job is the one at `first`.
 -- One ticket holds for all its limiters, so no two waiters are each ahead of the other.
-local function measure(needs)
-  local jobs = FOREVER
+local function measure(needs, first)
   for _, need in ipairs(needs) do
-    need.ticket = nil
+    need.ticket, need.cost = nil, need.costs[first] or need.costs[1]
     for _, other in ipairs(needs) do
       local waiter = waiter_in(other.limiter, need)
       if waiter then need.ticket = math.min(need.ticket or FOREVER, waiter.ticket) end
@@ -92,9 +111,7 @@ local function measure(needs)
     need.had = had[need.limiter.id .. '\n' .. need.blocker] or {0, 0}
     need.by_places, need.by_rates = room_of(need.limiter, need, need.had[1], need.had[2])
     need.is_blocked = need.by_places == 0 or need.by_rates == 0
-    jobs = math.min(jobs, need.by_places, need.by_rates)
   end
-  return jobs
 end
 
 local function close(blocker, wait)
@@ -128,9 +145,9 @@ local function forecast(parts, by_key)
 end
 
 -- A job that waits for its own key asks nothing of the limiters that others share.
-local function refuse(needs, jobs)
+local function refuse(needs, first, last)
   local parts, by_key = {}, false
-  measure(needs)
+  measure(needs, first)
   for _, need in ipairs(needs) do by_key = by_key or (need.is_keyed and need.is_blocked) end
   for _, need in ipairs(needs) do
     if need.is_keyed == by_key then parts[#parts + 1] = need end
@@ -144,7 +161,7 @@ local function refuse(needs, jobs)
       cost = need.cost, places = 1, demand = 0, since = 0, told = 0, deadline = told + PATIENCE,
     }
     if need.is_blocked then
-      me.places, me.demand, me.told = jobs, jobs * need.cost, told
+      me.places, me.demand, me.told = last - first + 1, total_cost(need, first, last), told
     elseif is_known then  -- It keeps room for one job here, from when that could matter.
       local longest = math.max(SECOND, rates[1] and rates[#rates][2] or 0)
       me.demand, me.since = need.cost, math.max(opens - longest, 0)
@@ -162,7 +179,7 @@ local function answer(position, ids, costs, wanted, rank, shape, with_keys)
     local limiter = load_shared(id)
     local is_keyed = limiter.base ~= limiter
     needs[n] = {
-      limiter = limiter, is_keyed = is_keyed, queue = queue, rank = rank, cost = costs[n],
+      limiter = limiter, is_keyed = is_keyed, queue = queue, rank = rank, costs = costs[n],
       blocker = is_keyed and with_keys or shape,
     }
   end
@@ -170,7 +187,8 @@ local function answer(position, ids, costs, wanted, rank, shape, with_keys)
     for _, need in ipairs(needs) do
       local waiter = refused[need.blocker] and waiter_in(need.limiter, need)
       if waiter and waiter.told > 0 then
-        waiter.places, waiter.demand = waiter.places + wanted, waiter.demand + wanted * need.cost
+        waiter.places = waiter.places + wanted
+        waiter.demand = waiter.demand + total_cost(need, 1, wanted)
       end
     end
     return 0
@@ -182,17 +200,22 @@ local function answer(position, ids, costs, wanted, rank, shape, with_keys)
       return 0
     end
   end
-  for _, need in ipairs(needs) do
-    local most = need.cost
+  for _, need in ipairs(needs) do  -- Only up to a job that can never start.
+    local most = FOREVER
     for _, rate in ipairs(need.limiter.rates) do most = math.min(most, rate[1]) end
-    if most < need.cost then
+    wanted = jobs_within(need, wanted, most, true)
+    if wanted == 0 then
       too_costly[#too_costly + 1] = {position - 1, need.limiter.id, most}
       return 0
     end
   end
-  local jobs = math.min(wanted, measure(needs))
+  local jobs = wanted
+  measure(needs, 1)
+  for _, need in ipairs(needs) do
+    jobs = jobs_within(need, math.min(jobs, need.by_places), need.by_rates)
+  end
   for _, need in ipairs(jobs > 0 and needs or {}) do grant(need, jobs) end
-  if jobs < wanted then refuse(needs, wanted - jobs) end
+  if jobs < wanted then refuse(needs, jobs + 1, wanted) end
   return jobs
 end
 

@@ -2,10 +2,11 @@
 
 The first names the jobs that are next, and keeps room for them. The worker takes permits for those
 from the limiters, and the second claims with them. A permit is good for any job of its subqueue
-with its costs, so workers that were shown the same jobs do not get in each other's way.
+with such costs, so workers that were shown the same jobs do not get in each other's way.
 """
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -26,8 +27,15 @@ class Permit(NamedTuple):
 
     subqueue: str
     jobs: int
-    costs: str
+    costs: Sequence[str]  # Those of each job, or one for them all.
     rank: int
+
+    def first(self, jobs: int) -> "Permit":
+        """For only so many of its jobs."""
+        return self._replace(jobs=jobs, costs=self.costs[:jobs]) if jobs < self.jobs else self
+
+    def each_cost(self) -> list[str]:
+        return [*self.costs] * (self.jobs // len(self.costs))
 
 
 class Answer(NamedTuple):
@@ -74,7 +82,7 @@ def claim(q: Draft, batch: Batch, answer: Answer | None) -> list[Permit]:
     claiming.claim(q, batch, room_at)
     kept, left = [], total - len(batch.jobs)
     for permit in wanted:
-        kept += [permit._replace(jobs=min(permit.jobs, left))] if left > 0 else []
+        kept += [permit.first(left)] if left > 0 else []
         left -= permit.jobs
     for shape in dict.fromkeys(parts_of(each.subqueue)[0] for each in kept):
         if shape in q.open_shapes.times:
@@ -108,16 +116,17 @@ def _use(q: Draft, batch: Batch, permit: Permit) -> None:
     shape, _, group = parts_of(name)
     rules = _rules_of(q, group)
     stride = wait_lists.stride_of(q, name, rules.weight or 1)
+    left = Counter(permit.each_cost())
     for job in [*islice(_jobs_of(q, name), permit.jobs)]:
         is_full = len(batch.jobs) >= batch.room or batch.size >= BYTES
-        if is_full or job.costs != permit.costs or not claiming.may_start(q):
+        if is_full or not left[job.costs] or not claiming.may_start(q):
             break
         if group and not _is_group_ready(q, job, rules):
             break
         if claiming.is_too_soon(q, batch, job, rules) or claiming.obstacle(q, batch, job, rules):
             break
         claiming.start(q, batch, job, rules)
-        started += 1
+        started, left[job.costs] = started + 1, left[job.costs] - 1
     if started and (state := q.shapes.get(shape)):
         if sub := q.subqueues.get(name):
             turn = wait_lists.turn_after(q, name, old.turn, stride, started)
@@ -190,10 +199,12 @@ def _next_jobs(q: Draft, batch: Batch, line: list[_Visit], free: int) -> list[Pe
             continue
         jobs, taken = [*islice(_jobs_of(q, name, visit.named), length + 1)], 0
         while taken < min(length, len(jobs)) and -jobs[taken].priority == visit.rank:
-            permit, taken = Permit(name, 1, jobs[taken].costs, visit.rank), taken + 1
-            if wanted and wanted[-1]._replace(jobs=1) == permit:
-                permit = permit._replace(jobs=wanted.pop().jobs + 1)
-            wanted.append(permit)
+            taken += 1
+        if taken:
+            costs = tuple(job.costs for job in jobs[:taken])
+            wanted.append(
+                Permit(name, taken, costs if len({*costs}) > 1 else costs[:1], visit.rank)
+            )
         count, named = count + taken, visit.named + taken
         if group in batch.asked:
             batch.asked[group] += taken

@@ -90,21 +90,24 @@ class Usage:
             aside[is_ahead] += demand if is_urgent else min(demand, max(share, first))
         return share, aside[True], aside[False]
 
-    def jobs_within(self, me: Waiter, capacity: int, used: int, is_rate: bool, had: int) -> int:
+    def allowance(self, me: Waiter, capacity: int, used: int, is_rate: bool, had: int) -> int:
         share, ahead, behind = self.set_aside(me, capacity, is_rate)
-        unit, free = me.cost if is_rate else 1, capacity - used - ahead
-        return max(min(free, max(share, unit) - had), free - behind, 0) // unit
+        first, free = me.cost if is_rate else 1, capacity - used - ahead
+        return max(min(free, max(share, first) - had), free - behind, 0)
 
     def room(self, me: Waiter, had: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-        """How many jobs its places and its rates allow one that has just `had` places and cost."""
-        by_places = by_rates = FOREVER
+        """How many places and how much cost it allows one that has just `had` some of each.
+
+        The cost is 0 if it is too little for the first job.
+        """
+        places = cost = FOREVER
         if self.is_stopped:
             return 0, 0
         if self.concurrency:
-            by_places = self.jobs_within(me, self.concurrency, self.places, False, had[0])
+            places = self.allowance(me, self.concurrency, self.places, False, had[0])
         for rate in self.rates:
-            by_rates = min(by_rates, self.jobs_within(me, rate[0], self.used(rate), True, had[1]))
-        return by_places, by_rates
+            cost = min(cost, self.allowance(me, rate[0], self.used(rate), True, had[1]))
+        return places, cost if cost >= me.cost else 0
 
     def opens_at(self, me: Waiter) -> int:
         """When its hold and its rates should let a job start. Reserved cost counts as from now."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from echomq.model.job import FOREVER, SECOND
@@ -18,6 +20,9 @@ from echomq.model.tuning import (
 )
 
 __all__ = ["Ask", "Declaration", "Holding", "Take", "Taken"]
+
+
+Needs = Sequence[tuple[Usage, list[int]]]  # Each limiter, and each job's cost there.
 
 
 class Declaration(NamedTuple):
@@ -38,10 +43,10 @@ class Holding(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """For some jobs with the same needs and costs."""
+    """For some jobs with the same needs, in order."""
 
     ids: Sequence[str]
-    costs: Sequence[int]
+    costs: Sequence[Sequence[int]]  # For each limiter: that of each job, or one for them all.
     jobs: int
     rank: int
     shape: str  # The blocker to name in a refusal that is for every key,
@@ -51,7 +56,9 @@ class Ask(NamedTuple):
 class Taken(NamedTuple):
     granted: list[int]  # How many jobs, for each ask.
     refused: list[tuple[str, int]]  # A blocker, and how long to wait before asking again.
-    too_costly: list[tuple[int, str, int]]  # An ask's position, a limiter, and the most it allows.
+    too_costly: list[
+        tuple[int, str, int]
+    ]  # By an ask's first job: its position, a limiter, its most.
     unknown: list[str]  # The names that nobody has given limits to.
     changed: list[str]  # Those whose declarations replaced other limits.
     has_places: bool  # Some limiter that was asked has a concurrency.
@@ -111,8 +118,8 @@ class Take(NamedTuple):
     def grant(self, store: Store, limiter: Usage, jobs: int, cost: int) -> None:
         old = self._holding(limiter)
         if self.queue:
-            return self._hold(store, limiter, old.places + jobs, old.reserved + jobs * cost)
-        limiter.spend(jobs * cost, self.lag)
+            return self._hold(store, limiter, old.places + jobs, old.reserved + cost)
+        limiter.spend(cost, self.lag)
         return self._hold(store, limiter, old.places + jobs if limiter.concurrency else 0, 0)
 
 
@@ -141,7 +148,10 @@ class _Asking:
 
     def answer(self, position: int, ask: Ask) -> int:
         store = self.store
-        needs = [(store.load(id), cost) for id, cost in zip(ask.ids, ask.costs, strict=True)]
+        needs = [
+            (store.load(id), [*costs] * (ask.jobs // len(costs)))
+            for id, costs in zip(ask.ids, ask.costs, strict=True)
+        ]
         if ask.shape in self.refused or ask.needs in self.refused:
             self._add_demand(ask, needs)
             return 0
@@ -149,47 +159,50 @@ class _Asking:
             if base.is_stopped or not base.own.is_defined:
                 self.refused[ask.shape] = min((base.own.held or FOREVER) - store.now, ASK_AGAIN)
                 return 0
-        for limiter, cost in needs:
-            if cost > (most := min((amount for amount, _ in limiter.rates), default=cost)):
+        wanted = ask.jobs  # Only up to a job that can never start.
+        for limiter, costs in needs:
+            most = min((amount for amount, _ in limiter.rates), default=FOREVER)
+            wanted = next((n for n, cost in enumerate(costs[:wanted]) if cost > most), wanted)
+            if not wanted:
                 self.too_costly.append((position, limiter.id, most))
                 return 0
-        jobs = min(ask.jobs, *(min(room) for room in self._rooms(ask, needs)))
-        for limiter, cost in needs if jobs else ():
-            blocker = _blocker(ask, limiter)
+        jobs = wanted
+        for (_, costs), (places, cost) in zip(needs, self._rooms(ask, needs), strict=True):
+            jobs = min(jobs, places, bisect([*accumulate(costs)], cost))
+        for limiter, costs in needs if jobs else ():
+            blocker, cost = _blocker(ask, limiter), sum(costs[:jobs])
             places, spent = self.had.get((limiter.id, blocker), (0, 0))
-            self.had[limiter.id, blocker] = places + jobs, spent + jobs * cost
+            self.had[limiter.id, blocker] = places + jobs, spent + cost
             self.take.grant(store, limiter, jobs, cost)
             place = self.take.queue, blocker
             limiter.waiters = [each for each in limiter.waiters if each.blocker_at != place]
-        if jobs < ask.jobs:
-            self._refuse(ask, needs, ask.jobs - jobs)
+        if jobs < wanted:
+            self._refuse(ask, [(limiter, costs[jobs:wanted]) for limiter, costs in needs])
         return jobs
 
-    def _as_waiter(
-        self, ask: Ask, needs: Sequence[tuple[Usage, int]], limiter: Usage, cost: int
-    ) -> Waiter:
+    def _as_waiter(self, ask: Ask, needs: Needs, limiter: Usage, cost: int) -> Waiter:
         """One ticket holds for all its limiters, so no two waiters are each ahead of the other."""
         place = self.take.queue, _blocker(ask, limiter)
         tickets = (w.ticket for each, _ in needs for w in each.waiters if w.blocker_at == place)
         return Waiter(*place, ask.rank, min(tickets, default=self.store.clock.stamp), cost)
 
-    def _rooms(self, ask: Ask, needs: Sequence[tuple[Usage, int]]) -> list[tuple[int, int]]:
+    def _rooms(self, ask: Ask, needs: Needs) -> list[tuple[int, int]]:
         return [
             limiter.room(
-                self._as_waiter(ask, needs, limiter, cost),
+                self._as_waiter(ask, needs, limiter, costs[0]),
                 self.had.get((limiter.id, _blocker(ask, limiter)), (0, 0)),
             )
-            for limiter, cost in needs
+            for limiter, costs in needs
         ]
 
-    def _refuse(self, ask: Ask, needs: Sequence[tuple[Usage, int]], jobs: int) -> None:
+    def _refuse(self, ask: Ask, needs: Needs) -> None:
         """A job that waits for its own key asks nothing of the limiters that others share."""
         now, rooms = self.store.now, self._rooms(ask, needs)
         pairs = [*zip(needs, rooms, strict=True)]
         by_key = any(each.base is not each and not min(room) for (each, _), room in pairs)
         parts = [
-            (limiter, self._as_waiter(ask, needs, limiter, cost), room)
-            for (limiter, cost), room in pairs
+            (limiter, self._as_waiter(ask, needs, limiter, costs[0]), room)
+            for (limiter, costs), room in pairs
             if (limiter.base is not limiter) == by_key
         ]
         most = MAX_WAITERS if self.take.queue else MAX_WAITERS // 2
@@ -198,7 +211,8 @@ class _Asking:
             others = [each for each in limiter.waiters if each.blocker_at != me.blocker_at]
             me = me._replace(deadline=told + PATIENCE)
             if not min(room):
-                me = me._replace(places=jobs, demand=jobs * me.cost, told=told)
+                costs = dict(needs)[limiter]
+                me = me._replace(places=len(costs), demand=sum(costs), told=told)
             elif len(others) == len(limiter.waiters):
                 continue
             elif is_known:  # It keeps room for one job here, from when that could matter.
@@ -231,12 +245,12 @@ class _Asking:
         again = min(again, now + ASK_AGAIN) if is_unsure else again
         return min(again, opens or now + PATIENCE) if is_known else again, opens, is_known
 
-    def _add_demand(self, ask: Ask, needs: Sequence[tuple[Usage, int]]) -> None:
-        for limiter, cost in needs:
+    def _add_demand(self, ask: Ask, needs: Needs) -> None:
+        for limiter, costs in needs:
             place = self.take.queue, _blocker(ask, limiter)
             for n, each in enumerate(limiter.waiters):
                 if each.blocker_at == place and each.told and place[1] in self.refused:
-                    more = each.places + ask.jobs, each.demand + ask.jobs * cost
+                    more = each.places + ask.jobs, each.demand + sum(costs)
                     limiter.waiters[n] = each._replace(places=more[0], demand=more[1])
 
 

@@ -209,7 +209,7 @@ class Permit:
         if self._charge:
             raise InvalidInput("a permit is for one `with` block; call acquire again")
         need, began, pause = self._need, time.monotonic(), _FIRST_POLL
-        ask = Ask([need.id], [need.cost], 1, 0, self._id, self._id)
+        ask = Ask([need.id], [[need.cost]], 1, 0, self._id, self._id)
         while True:
             asked_at = time.monotonic()
             try:

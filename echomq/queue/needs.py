@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 from echomq.errors import TooLarge
+from echomq.model import Ask, Permit
+from echomq.model.wait_lists import parts_of
 
 MAX_NEEDS = 8
 
@@ -43,7 +46,25 @@ def read_needs(needs: str, costs: str) -> tuple[Need, ...]:
     shape, _, keys = needs.partition("\n")
     names = shape.split()
     each_key = json.loads(keys) if keys else [None] * len(names)
-    return tuple(map(Need, names, each_key, map(int, costs.split() or "1" * len(names))))
+    return tuple(map(Need, names, each_key, costs_of(costs, len(names))))
+
+
+def ask_for(permit: Permit) -> Ask:
+    """What a worker sends to the limiters, for a permit that its queue wants."""
+    shape, needs, _ = parts_of(permit.subqueue)
+    ids = ids_of(needs)
+    costs = [*zip(*map(costs_of, permit.costs, repeat(len(ids))), strict=True)]
+    return Ask(ids, costs, permit.jobs, permit.rank, shape, needs)
+
+
+def ids_of(needs: str) -> list[str]:
+    return [need.id for need in read_needs(needs, "")]
+
+
+@functools.lru_cache(maxsize=4096)
+def costs_of(costs: str, count: int) -> tuple[int, ...]:
+    """For a job with `count` limiters."""
+    return tuple(map(int, costs.split())) or (1,) * count
 
 
 def describe(id: str) -> str:

@@ -41,13 +41,9 @@ class Dispatcher:
             hold(run)
             if costly:
                 run.costly = True
-            if job.needs:
-                grant = grants.get((job.needs, job.costs))
-                if not grant or len(grant.claimed) >= grant.unclaimed:  # As after an outage.
-                    self._slots.give_back(run)
-                    continue
-                run.grant = grant
-                grant.claimed.append(run)
+            if job.needs and not (job.needs in grants and grants[job.needs].cover(run)):
+                self._slots.give_back(run)  # Its exchange was sent again, after an outage.
+                continue
             if task is None:
                 name = task_name(job.payload)
                 self._slots.end(run, classify_unknown(run, self._app, name), name or "the job")

@@ -141,8 +141,8 @@ def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any
 def _check_permit(run: Run, args: list[Any], kwargs: dict[str, Any]) -> None:
     """A job may lack its task's limiters: it may be older, or from a producer without the code."""
     job, grant, limits = run.job, run.grant, run.task.limits
-    if grant and grant.error:
-        raise Fail(grant.error)
+    if grant and job.costs in grant.errors:
+        raise Fail(grant.errors[job.costs])
     if grant and time.monotonic() > grant.until:
         raise Unpermitted
     if limits and not limits.are_all_in(job.needs):

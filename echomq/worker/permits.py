@@ -14,7 +14,9 @@ import secrets
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import TypeVar
 
 from echomq.backends.base import Request
@@ -33,9 +35,8 @@ from echomq.model import (
 )
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, WINDOW_PER_LAG
-from echomq.model.wait_lists import parts_of
 from echomq.queue import limiters
-from echomq.queue.needs import read_needs
+from echomq.queue.needs import ask_for, costs_of
 from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.tasks.app import App
 from echomq.tasks.context import Stop
@@ -54,6 +55,7 @@ _RETRY_AFTER = 0.2
 _OUTAGE_GRACE = 12 * SECOND  # Other holders may be waiting out a timeout.
 _MOST_HOLDINGS = 4 * BATCH  # In one command.
 _NO_GRANTS: Grants = {}
+_costs = attrgetter("job.costs")
 
 
 class Permits:
@@ -80,7 +82,7 @@ class Permits:
         self._lock = threading.Lock()  # For the rest. Nobody holds it during I/O.
         self._grants: list[Grant] = []
         self._answer = NOTHING  # For the next exchange.
-        self._unclaimed: dict[tuple[str, str], Grant] = {}  # Its permits, by needs and costs.
+        self._unclaimed: dict[str, Grant] = {}  # Its permits.
         self._wakes: list[Wakes] = []
 
     @property
@@ -118,7 +120,7 @@ class Permits:
         if grants := self.grants_for(answer):
             with self._lock:
                 for grant in grants.values():
-                    grant.unstarted, grant.claimed, grant.unclaimed = grant.claimed, [], 0
+                    grant.unstarted, grant.claimed, grant.unclaimed = grant.claimed, [], []
                 self._unclaimed = {}
 
     def ask(self, wanted: Sequence[Permit]) -> None:
@@ -165,34 +167,40 @@ class Permits:
         if self._stored and now > self._renewed_at + self._renew_every:
             return True
         firsts = (run for grant in self._grants.copy() for run in grant.unstarted[:1])
-        return any(0 < _started(run) < now - self._lag for run in firsts)
+        return any(0 < (run.batch or run).started < now - self._lag for run in firsts)
 
     def _count(self, now: float) -> dict[str, list[int]]:
         """The places and the reserved cost of each limiter. It adds new starts to `_starts`."""
-        held, started_by = self._queue.held, now - self._lag
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         with self._lock:
             for grant in self._grants:
-                # A run that is no longer held has its last `started`, so that is read second.
-                live = [run for run in grant.unstarted if run in held and not _has_ended(run)]
-                starts = sum(map(bool, map(_started, grant.unstarted))) if not live else 0
-                if live:
-                    gone = {*grant.unstarted}.difference(live)
-                    begun = {run for run in live if 0 < _started(run) <= started_by}
-                    starts = len(begun) + sum(map(bool, map(_started, gone)))
-                    grant.running += begun
-                    live = [run for run in live if run not in begun]
-                grant.unstarted = live
-                grant.running = [r for r in grant.running if r in held and not _has_ended(r)]
-                waiting = grant.unclaimed + len(live)
-                for need in grant.needs:
-                    total = totals[id := need.id]
-                    total[0] += waiting + len(grant.running)
-                    total[1] += waiting * need.cost
-                    if starts:
-                        self._starts[id] += starts * need.cost
+                started = _sum_costs(grant, map(_costs, self._advance(grant, now - self._lag)))
+                reserved = _sum_costs(grant, chain(grant.unclaimed, map(_costs, grant.unstarted)))
+                places = len(grant.unclaimed) + len(grant.unstarted) + len(grant.running)
+                for id, start, reservation in zip(grant.ids, started, reserved, strict=True):
+                    totals[id][0] += places
+                    totals[id][1] += reservation
+                    if start:
+                        self._starts[id] += start
             self._grants = [g for g in self._grants if g.unclaimed or g.unstarted or g.running]
         return totals
+
+    def _advance(self, grant: Grant, started_by: float) -> list[Run]:
+        """Drop the runs that are over, and give those that have started since the last time."""
+        held, started, unstarted = self._queue.held, [], []
+        for run in grant.unstarted:
+            # A handler that was given up on keeps its place until its job is settled.
+            if run not in held or (run.ended and not run.unstuck):
+                if (run.batch or run).started:
+                    started.append(run)
+            elif 0 < (run.batch or run).started <= started_by:
+                started.append(run)
+                grant.running.append(run)
+            else:
+                unstarted.append(run)
+        grant.unstarted = unstarted
+        grant.running = [r for r in grant.running if r in held and (r.unstuck or not r.ended)]
+        return started
 
     def _report(self, wanted: Sequence[Permit], within: float, is_fetcher: bool) -> None:
         now = time.monotonic()
@@ -201,11 +209,14 @@ class Permits:
         holdings = [
             Holding(id, totals[id][0], totals[id][1], self._starts[id])
             for id in {**stored, **totals}
-            if is_renewal or id in self._starts or stored.get(id, (0, 0)) != tuple(totals[id])
+            if is_renewal
+            or id in self._starts
+            or not any(totals[id])
+            or stored.get(id) != tuple(totals[id])
         ]
         if not (holdings or wanted or self._down_since) and self._has_declared:
             return
-        asks = [*map(_ask, wanted)]
+        asks = [*map(ask_for, wanted)]
         try:
             while len(holdings) > _MOST_HOLDINGS:
                 self._send(holdings[:_MOST_HOLDINGS], (), within)
@@ -224,7 +235,7 @@ class Permits:
             for grant in self._grants:
                 if grant.until > answered:  # Else others may have been given its room.
                     grant.until = now + self._lease / SECOND
-        self._keep(wanted, taken, now + self._lease / SECOND, is_fetcher)
+        self._keep(self._note_grants(wanted, asks, taken, now), taken, is_fetcher)
         if self._down_since:
             logger.info("the limiters are back")
             self._down_since = 0.0
@@ -259,30 +270,43 @@ class Permits:
         request = Request(now, now + within, fail_fast=True)
         return block(self._backend.send_request(BLOCKING, queue, command, request))
 
-    def _keep(self, wanted: Sequence[Permit], taken: Taken, until: float, is_fetcher: bool) -> None:
-        """Put what was granted and refused into the answer for the next exchange."""
-        if wanted:
-            self._lag = min(limiters.LAG, (taken.window or math.inf) / WINDOW_PER_LAG) / SECOND
+    def _note_grants(
+        self, wanted: Sequence[Permit], asks: Sequence[Ask], taken: Taken, asked_at: float
+    ) -> list[Permit]:
+        """Gives the permits to claim with."""
+        if not wanted:
+            return []
+        self._lag = min(limiters.LAG, (taken.window or math.inf) / WINDOW_PER_LAG) / SECOND
         too_costly = {position: (id, most) for position, id, most in taken.too_costly}
-        permits, grants = [], dict[tuple[str, str], Grant]()
-        for position, (permit, jobs) in enumerate(zip(wanted, taken.granted, strict=True)):
-            key = parts_of(permit.subqueue)[1], permit.costs
-            needs, error = read_needs(*key), None
-            if position in too_costly:  # They are claimed only to be told so.
-                id, most = too_costly[position]
-                cost = next(need.cost for need in needs if need.id == id)
-                needs, jobs, error = (), permit.jobs, limiters.too_costly(cost, id, most)
+        permits, grants, until = [], dict[str, Grant](), asked_at + self._lease / SECOND
+        for position, (permit, ask, jobs) in enumerate(
+            zip(wanted, asks, taken.granted, strict=True)
+        ):
+            if not (jobs or position in too_costly):
+                continue
+            if not (grant := grants.get(ask.needs)):
+                grant = grants[ask.needs] = Grant(ask.ids, until, taken.has_places)
             if jobs:
-                grant = grants.setdefault(key, Grant(needs, until, taken.has_places, error))
-                grant.unclaimed += jobs
-                permits.append(permit._replace(jobs=jobs))
-            for need in needs if jobs else ():
-                places, reserved = self._stored.get(need.id) or (0, 0)
-                self._stored[need.id] = places + jobs, reserved + jobs * need.cost
+                permits.append(permit := permit.first(jobs))
+                grant.unclaimed += permit.each_cost()
+            else:  # It is claimed only to be told so.
+                id, most = too_costly[position]
+                cost = ask.costs[ask.ids.index(id)][0]
+                grant.errors[permit.costs[0]] = limiters.too_costly(cost, id, most)
+                permits.append(permit.first(1) if permit.costs[1:] else permit)
+        for grant in grants.values():
+            grant.left = Counter(grant.unclaimed)
+            for id, cost in zip(grant.ids, _sum_costs(grant, grant.unclaimed), strict=True):
+                places, reserved = self._stored.get(id) or (0, 0)
+                self._stored[id] = places + len(grant.unclaimed), reserved + cost
         with self._lock:
-            if grants:
-                self._grants += grants.values()
-                self._unclaimed = grants
+            self._grants += grants.values()
+            self._unclaimed = grants
+        return permits
+
+    def _keep(self, permits: Sequence[Permit], taken: Taken, is_fetcher: bool) -> None:
+        """Put what was granted and refused into the answer for the next exchange."""
+        with self._lock:
             answer = self._answer
             opened = self._own_wakes() if is_fetcher else []
             if permits or taken.refused or opened:
@@ -322,17 +346,10 @@ class Permits:
                     self._slots.tell_to_stop(run.batch or run, Stop.LEASE_LOST)
 
 
-def _ask(permit: Permit) -> Ask:
-    shape, text, _ = parts_of(permit.subqueue)
-    needs = read_needs(text, permit.costs)
-    ids, costs = [need.id for need in needs], [need.cost for need in needs]
-    return Ask(ids, costs, permit.jobs, permit.rank, shape, text)
-
-
-def _started(run: Run) -> float:
-    return (run.batch or run).started
-
-
-def _has_ended(run: Run) -> bool:
-    """A handler that was given up on keeps its place until its job is settled."""
-    return run.ended and not run.unstuck
+def _sum_costs(grant: Grant, costs: Iterable[str]) -> list[int]:
+    """For each of its limiters."""
+    totals = [0] * len(grant.ids)
+    for text, jobs in Counter(costs).items():
+        for n, cost in enumerate(costs_of(text, len(totals))):
+            totals[n] += jobs * cost
+    return totals

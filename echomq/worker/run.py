@@ -18,7 +18,6 @@ from echomq.model import Channel, Exchange, Job, Nack, NackKind, limits
 from echomq.queue import Queue
 from echomq.queue.backpressure import RoomWait
 from echomq.queue.budget import is_out_of_memory
-from echomq.queue.needs import Need
 from echomq.queue.reaping import ReapLimit
 from echomq.queue.watching import Key
 from echomq.styles import Style, ThreadEvent
@@ -138,21 +137,31 @@ class Executor(ABC):
 
 
 class Grant:
-    """Permits for some jobs with the same needs and costs, and the runs that have them."""
+    """Permits for some jobs with the same needs, and the runs that have them."""
 
-    def __init__(
-        self, needs: Sequence[Need], until: float, has_places: bool, error: str | None
-    ) -> None:
-        self.needs, self.has_places = needs, has_places
+    def __init__(self, ids: Sequence[str], until: float, has_places: bool) -> None:
+        self.ids, self.has_places = ids, has_places
         self.until = until  # When the limiters may count it as lost, unless it is renewed.
-        self.error = error  # Why its jobs can never start.
-        self.unclaimed = 0
-        self.claimed: list[Run] = []  # By the exchange that the fetcher is dealing with.
+        self.errors: dict[str, str] = {}  # By costs: why such a job can never start.
+        self.unclaimed: list[str] = []  # The costs of each.
+        self.left: dict[str, int] = {}  # How many of those, while the fetcher admits an exchange,
+        self.claimed: list[Run] = []  # and the runs that have taken the others.
         self.unstarted: list[Run] = []
         self.running: list[Run] = []
 
+    def cover(self, run: Run) -> bool:
+        """Give a claimed run one of the permits, if there is one for its costs."""
+        costs = run.job.costs
+        if left := self.left.get(costs):
+            self.left[costs] = left - 1
+            self.claimed.append(run)
+        elif costs not in self.errors:
+            return False
+        run.grant = self
+        return True
 
-Grants = Mapping[tuple[str, str], Grant]  # By needs and costs.
+
+Grants = Mapping[str, Grant]  # By needs.
 
 
 class Run(Context):

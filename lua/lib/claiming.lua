@@ -13,7 +13,7 @@ function is_open(batch)
 end
 
 -- Lease jobs from `ids`, from position `first` on, and say how many. It stops at one that is
--- missing, must start at once, or needs other limiters than the batch has a permit for.
+-- missing, must start at once, or needs a permit that `batch.permits` lacks for its costs.
 -- A lease changes only a row's head, so none is decoded.
 function start_many(batch, ids, first, last)
   local count, size, waited, time = batch.count, batch.size, 0, now
@@ -26,7 +26,12 @@ function start_many(batch, ids, first, last)
     local _, attempts, since, _, extras_size = unpack_head(HEAD, row)
     if extras_size > 0 then
       local x = peek_extras(row, extras_size)
-      if x.expires or x.latest or x.needs ~= batch.needs or x.costs ~= batch.costs then break end
+      if x.expires or x.latest then break end
+      if x.needs then
+        local permits, costs = batch.permits, x.costs or ''
+        if not permits or (permits[costs] or 0) == 0 then break end
+        permits[costs] = permits[costs] - 1
+      end
       if x.payload_size then
         size = size + x.payload_size
         list_payload(batch.bodies, id, x)

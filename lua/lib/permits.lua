@@ -16,7 +16,7 @@ function take_with_permits(batch, answer)  -- Lazy
     local at, unpack_tail = #sub.key + 1, struct.unpack
     buffer = {members = members, ranks = ranks, first = 1}
     for n = 1, #members do ranks[n], buffer[n] = unpack_tail('>I4c14', members[n], at) end
-    load_rows(buffer)
+    if sub.r.has_costs then load_rows(buffer) end
     sub.buffer = buffer
     return buffer
   end
@@ -52,6 +52,7 @@ function take_with_permits(batch, answer)  -- Lazy
     local id, limited = buffer[buffer.first], own.concurrency or own.rate or concurrency or rate
     if limiter and not is_group_ready(id, limiter, concurrency, rate, ordered) then return 0 end
     local last = math.min(buffer.first + most - 1, #buffer)
+    load_rows(buffer)
     local count = limited and 0 or start_many(batch, buffer, buffer.first, last)
     if count > 0 then
       drop_first(sub, count)
@@ -59,8 +60,8 @@ function take_with_permits(batch, answer)  -- Lazy
       return count
     end
     local job = load_job(id)
-    if not job or job.x.costs ~= batch.costs or is_too_soon(batch, job, limited)
-      or obstacle_of(batch, job, limiter, rate) then
+    if not job or (batch.permits[job.x.costs or ''] or 0) == 0
+      or is_too_soon(batch, job, limited) or obstacle_of(batch, job, limiter, rate) then
       return 0
     end
     drop_first(sub, 1)
@@ -73,13 +74,16 @@ function take_with_permits(batch, answer)  -- Lazy
     if not sub.r.size then return end
     local turn, weight, shape = sub.r.turn, select(5, rules_for(sub)), sub.shape.r
     local stride = stride_of(sub, weight)
-    batch.needs, batch.costs = sub.needs, costs ~= '' and costs or nil
+    batch.permits = {}
+    for _, each in ipairs(costs) do
+      batch.permits[each] = (batch.permits[each] or 0) + jobs / #costs
+    end
     while started < jobs and sub.r.size and batch.count < batch.room and batch.size < BYTES do
       local count = may_start() and start_next(sub, jobs - started) or 0
       if count == 0 then break end
       started = started + count
     end
-    batch.needs, batch.costs = nil, nil
+    batch.permits = nil
     if started == 0 or not shape.size then return end
     if sub.r.size then sub.r.turn = turn_after(sub, turn, stride, started) end
     shape.clock, subqueues.has_moved = math.max(shape.clock, turn), true
@@ -175,14 +179,21 @@ function take_with_permits(batch, answer)  -- Lazy
     end
   end
 
-  local function costs_of(id)
-    local row = decoded[id] and current_row(id) or rows[id]
-    return row and peek_extras(row, select(5, struct.unpack(HEAD, row))).costs or ''
+  -- Those of each of some jobs, or one for them all.
+  local function costs_of(sub, first, count)
+    local costs, do_differ = {}, false
+    for n = 1, sub.r.has_costs and count or 0 do
+      local id = sub.buffer[first + n - 1]
+      local row = decoded[id] and current_row(id) or stored_row(id)
+      costs[n] = row and peek_extras(row, select(5, struct.unpack(HEAD, row))).costs or ''
+      do_differ = do_differ or costs[n] ~= costs[1]
+    end
+    return do_differ and costs or {costs[1] or ''}
   end
 
   -- In the order that they should start. Their turns are taken only if they do.
   local function next_jobs(free, visits)
-    local wanted, count, last = {}, 0, {}
+    local wanted, count = {}, 0
     for _ = 1, visits do
       local visit = line[line.next]
       if not visit or count >= free then break end
@@ -195,12 +206,10 @@ function take_with_permits(batch, answer)  -- Lazy
       local buffer = length > 0 and read_ahead(sub, visit.named + length + 1)
       local first = buffer and buffer.first + visit.named
       while taken < length and buffer.ranks[first + taken] == visit.rank + RANK_BIAS do
-        local costs = costs_of(buffer[first + taken])
-        if last[1] ~= sub.name or last[3] ~= costs or last[4] ~= visit.rank then
-          last = {sub.name, 0, costs, visit.rank}
-          wanted[#wanted + 1] = last
-        end
-        last[2], taken = last[2] + 1, taken + 1
+        taken = taken + 1
+      end
+      if taken > 0 then
+        wanted[#wanted + 1] = {sub.name, taken, costs_of(sub, first, taken), visit.rank}
       end
       count, visit.named = count + taken, visit.named + taken
       if batch.asked[sub.group] then batch.asked[sub.group] = batch.asked[sub.group] + taken end
@@ -239,6 +248,7 @@ function take_with_permits(batch, answer)  -- Lazy
       local jobs, shape = permit[2], subqueue_named(permit[1]).shape
       if left > 0 then
         kept[#kept + 1], permit[2] = permit, math.min(jobs, left)
+        for n = #permit[3], left + 1, -1 do permit[3][n] = nil end
         if shape.r.offered and not moved[shape] then offer_shape(shape, true) end
         moved[shape] = true
       end

@@ -121,24 +121,25 @@ function set_aside(limiter, me, capacity, is_rate)
   return share, ahead, behind
 end
 
-function jobs_within(limiter, me, capacity, used, is_rate, had)
+function allowance_of(limiter, me, capacity, used, is_rate, had)
   local share, ahead, behind = set_aside(limiter, me, capacity, is_rate)
-  local unit, free = is_rate and me.cost or 1, capacity - used - ahead
-  return math.floor(math.max(math.min(free, math.max(share, unit) - had), free - behind, 0) / unit)
+  local first, free = is_rate and me.cost or 1, capacity - used - ahead
+  return math.max(math.min(free, math.max(share, first) - had), free - behind, 0)
 end
 
--- How many jobs its places and its rates allow one that has just had some places and cost.
+-- How many places and how much cost it allows one that has just had some of each. The cost is 0
+-- if it is too little for the first job.
 function room_of(limiter, me, had_places, had_cost)
   if limiter.r.paused or limiter.r.held then return 0, 0 end
-  local by_places, by_rates = FOREVER, FOREVER
+  local places, cost = FOREVER, FOREVER
   if limiter.concurrency then
-    by_places = jobs_within(limiter, me, limiter.concurrency, limiter.places, false, had_places)
+    places = allowance_of(limiter, me, limiter.concurrency, limiter.places, false, had_places)
   end
   for n, rate in ipairs(limiter.rates) do
     local used = limiter.sums[n] + limiter.reserved
-    by_rates = math.min(by_rates, jobs_within(limiter, me, rate[1], used, true, had_cost))
+    cost = math.min(cost, allowance_of(limiter, me, rate[1], used, true, had_cost))
   end
-  return by_places, by_rates
+  return places, cost >= me.cost and cost or 0
 end
 
 -- When its hold and its rates should let a job start. Reserved cost counts as from now.

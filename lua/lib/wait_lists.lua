@@ -1,7 +1,7 @@
 -- Where pending jobs wait when they need named limiters. The model's file says what the words mean.
 --
 -- The hash `subqueues` has three kinds of field, which are cached as entries with a record `r`:
---   a subqueue's name             its place, rank, turn and size
+--   a subqueue's name             its place, rank, turn and size; whether any job had costs
 --   a shape                       its clock and size; whether it is closed, and whether offered
 --   a tab, a shape, a tab, group  how many of that group's subqueues are ready: a size
 -- A member of `wait_lists` is a list's name after its length, a rank, a turn and a subqueue.
@@ -148,7 +148,7 @@ function join_subqueue(id, x, rank, at)  -- Lazy
   defer('ZADD', K.grouped, '0', sub.key .. pack_rank(rank) .. id)
   if limiter then count_throttled(limiter, 1, at) end
   r.size, r.rank, sub.buffer = plus(r.size, 1), math.min(old or rank, rank), nil
-  subqueues.has_moved = true
+  subqueues.has_moved, r.has_costs = true, r.has_costs or x.costs and true
   if not old then
     move_subqueue(sub, sub.ready)
     shape.r.clock = shape.r.clock or 0
@@ -165,7 +165,9 @@ end
 function shorten_subqueue(sub, count)
   sub.r.size = plus(sub.r.size, -count)
   if sub.group ~= '' then count_throttled(limiter_of(sub.group), -count) end
-  if not sub.r.size then move_subqueue(sub, nil) end
+  if sub.r.size then return end
+  sub.r.has_costs = nil
+  move_subqueue(sub, nil)
 end
 
 -- False if the job is with its ordered group's others instead.

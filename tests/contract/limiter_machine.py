@@ -10,7 +10,7 @@ from echomq import model
 from echomq.model import LIMITERS, Answer, Ask, Declaration, Holding, NackKind, Options, Scope
 from echomq.model.job import FOREVER, SECOND
 from echomq.model.wait_lists import parts_of
-from echomq.queue.needs import Need, read_needs, write_needs
+from echomq.queue.needs import Need, ask_for, read_needs, write_needs
 from tests.contract.machine import GROUPS, NO_LIMITS, QUEUES, ModelAgainstServer
 
 LEASE = 4 * SECOND
@@ -33,7 +33,7 @@ class Worker:
 
     def permitted(self):
         for permit in self.answer.permits:
-            yield from [(parts_of(permit.subqueue)[1], permit.costs)] * permit.jobs
+            yield from ((parts_of(permit.subqueue)[1], costs) for costs in permit.each_cost())
 
     def report(self, wanted=()):
         places, reserved = Counter(), Counter()
@@ -44,27 +44,19 @@ class Worker:
         places.update(need.id for job in self.running for need in read_needs(job.needs, job.costs))
         ids = sorted({*self.reported, *places, *self.starts})
         holdings = [Holding(id, places[id], reserved[id], self.starts[id]) for id in ids]
-        asks = []
-        for permit in wanted:
-            shape, text, _ = parts_of(permit.subqueue)
-            needs = read_needs(text, permit.costs)
-            parts = [need.id for need in needs], [need.cost for need in needs]
-            asks.append(Ask(*parts, permit.jobs, permit.rank, shape, text))
+        asks = [*map(ask_for, wanted)]
         self.number += 1
         holder = self.name, self.number, LEASE, self.queue
         taken = self.machine.take(model.Take(*holder, holdings, asks, *self.machine.terms))
         self.reported, self.starts = {*places, *(id for ask in asks for id in ask.ids)}, Counter()
         if wanted:
-            permits = [p._replace(jobs=n) for p, n in zip(wanted, taken.granted, strict=True) if n]
+            permits = [p.first(n) for p, n in zip(wanted, taken.granted, strict=True) if n]
             self.answer = Answer(permits, taken.refused, (), taken.wakes.stamp)
 
     def exchange(self, want, prefetch=0, completions=(), nacks=()):
-        answer, self.answer = self.answer, Answer()
+        permits, answer, self.answer = Counter(self.permitted()), self.answer, Answer()
         command = model.Exchange(completions, nacks, True, FOREVER, want, prefetch, LEASE)
         reply = self.machine.both(self.queue, command._replace(answer=answer))
-        permits = Counter(
-            (parts_of(p.subqueue)[1], p.costs) for p in answer.permits for _ in range(p.jobs)
-        )
         assert Counter((job.needs, job.costs) for job in reply.jobs if job.needs) <= permits
         self.unstarted += reply.jobs
         self.report(reply.wanted)
@@ -166,7 +158,7 @@ class Simulation(ModelAgainstServer):
 
     def acquire(self):
         name, id = f"o{self.chance.randrange(30)}", self.some_id()
-        ask = Ask([id], [cost := self.chance.choice([1, 3, 7])], 1, 0, name, name)
+        ask = Ask([id], [[cost := self.chance.choice([1, 3, 7])]], 1, 0, name, name)
         if self.take(model.Take(name, 1, LEASE, "", (), [ask], DECLARED, SECOND, 500)).granted[0]:
             self.started[id].append((self.elapsed, cost))
             self.take(model.Take(name, 2, LEASE, "", [Holding(id, 0, 0)]))

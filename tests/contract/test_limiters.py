@@ -177,6 +177,24 @@ def test_a_costly_job_is_not_starved_by_another_queues_cheap_ones(site, clock):
     assert order.endswith("a")
 
 
+def test_jobs_with_different_costs_start_in_order_while_they_fit(site, clock):
+    site.limit("api", rate="10/s")
+    for cost in (3, 1, 5, 2, 1, 9):
+        site.add(str(cost), Need("api", cost=cost))
+    worker, order = site.worker(), []
+    for _ in range(3):
+        order.append(worker.run())
+        clock.advance(1)
+    assert order == ["315", "21", "9"]
+
+
+def test_an_ask_stops_at_a_job_that_costs_more_than_the_rate(site):
+    site.limit("api", rate="10/s")
+    asks = [Ask(["api"], [costs], 3, 0, "api", "api") for costs in ([2, 11, 1], [11, 1, 1], [11])]
+    taken = site.take(model.Take("w", 1, LEASE, "jobs", asks=asks))
+    assert taken[:3] == ([1, 0, 0], [], [(1, "api", 10), (2, "api", 10)])
+
+
 def test_a_job_takes_all_its_limiters_or_none(site):
     free, full = site.limit("free", rate="5/h", concurrency=5), site.limit("full", concurrency=1)
     site.add("a", "full", queue="other")
@@ -484,7 +502,7 @@ def test_callers_outside_a_job_leave_room_on_the_list_for_queues(site):
     worker = site.worker()
     worker.claim(1)
     for n in map(str, range(MAX_WAITERS)):
-        site.take(model.Take(n, 1, LEASE, asks=[Ask(["api"], [1], 1, 0, n, n)]))
+        site.take(model.Take(n, 1, LEASE, asks=[Ask(["api"], [[1]], 1, 0, n, n)]))
     worker.claim()
     [use] = site.both(LIMITERS, model.ReadLimiters(["api"]))
     assert Counter(use.waiting) == {"": MAX_WAITERS // 2, "jobs": 1}

@@ -209,7 +209,7 @@ def _with_named_limiters(sample):
     sample.work("calls")
     tenant.using(key="large").limit(concurrency=5)
     tenant.using(key="held").hold(60)
-    asks = [model.Ask([id], [2], 1, 0, id, id) for id in ("api", "tenant acme")]
+    asks = [model.Ask([id], [[2]], 1, 0, id, id) for id in ("api", "tenant acme")]
     app.bus.backend.run(model.LIMITERS, model.Take("lost", 1, 60 * SECOND, "calls", asks=asks))
     queue.group("held").hold(60)
     handles |= enqueue("in a closed shape", api.using(cost=2))

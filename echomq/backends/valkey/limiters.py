@@ -14,7 +14,10 @@ def change(command: model.ChangeLimiter, _: Any) -> Any:
 
 
 def permits(value: Any) -> tuple[model.Permit, ...]:
-    return tuple(model.Permit(s.decode(), n, costs.decode(), rank) for s, n, costs, rank in value)
+    return tuple(
+        model.Permit(subqueue.decode(), jobs, tuple(map(bytes.decode, costs)), rank)
+        for subqueue, jobs, costs, rank in value
+    )
 
 
 def wakes(value: Any, *_: Any) -> model.Wakes:
