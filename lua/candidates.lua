@@ -20,7 +20,20 @@ local function count_until(key, time)
 end
 
 local function candidate(job)
-  return {rank_of(job), job.id, job.x.cost or 1}
+  return {rank_of(job), job.id, job.x.cost or 1, job.x.needs or '', job.x.costs or ''}
+end
+
+local function candidates(ids)
+  local found = {}
+  load_rows(ids)
+  for _, id in ipairs(ids) do
+    if load_job(id) then found[#found + 1] = candidate(load_job(id)) end
+  end
+  return found
+end
+
+local function reads_each(count)
+  return math.min(math.max(math.floor(COST_READS / count), 1), BATCH)
 end
 
 -- Also gives the groups whose timers have passed, and whether upkeep would do more than these.
@@ -71,8 +84,8 @@ local function read_group(name, reads)
   local r, key = limiter.r, limiter.key
   local _, rate, ordered = rules_of(r)
   local members = members_from(K.grouped, key, digits(reads))
-  local pending = #members < reads and #members or r.pending
-  if pending == 0 or not (Q.own.rate or rate) then return r, pending, ids end
+  local pending = #members < reads and #members or unthrottled(r)
+  if pending == 0 or not (Q.own.rate or rate or ordered) then return r, pending, ids end
   if not ordered then
     for n, member in ipairs(members) do ids[n] = string.sub(member, -14) end
   elseif r.holder_rank or not r.holder then
@@ -90,6 +103,65 @@ local function sort_by_turn(names)
     if turns[a] == turns[b] then return places[a] < places[b] end
     return (turns[a] or FOREVER) < (turns[b] or FOREVER)
   end)
+end
+
+local function size_of(subqueue)
+  local packed = call('HGET', K.subqueues, subqueue)
+  return packed and cmsgpack.unpack(packed).size or 0
+end
+
+-- The list and the subqueue in a member of `wait_lists`.
+local function listed(member)
+  local place, _, _, at = struct.unpack('>Hc0I4I7', member)
+  return place, string.sub(member, at)
+end
+
+local function add_longest_subqueues(add)
+  local total = call('ZCARD', K.grouped)
+  for _, member in ipairs((sample(K.grouped, 0, total))) do
+    local group, at = struct.unpack('>Hc0', member)
+    local name = string.byte(member, at) == 255 and string.sub(member, at + 1, -19) .. group
+    if name and size_of(name) * SAMPLED >= total then add(name, 0) end
+  end
+end
+
+-- Lists are in the order of their names' lengths, and those of shapes come last for each length.
+-- Unlike the model, this gives up if the other lists have hundreds of different lengths.
+local function add_first_of_each_shape(add)
+  local from, shapes = '-', 0
+  for _ = 1, 2 * BATCH do
+    local member = call('ZRANGEBYLEX', K.wait_lists, from, '+', 'LIMIT', '0', '1')[1]
+    if not member or shapes == SAMPLED then return end
+    local place, name = listed(member)
+    from = '[' .. string.sub(member, 1, 2) .. 's'
+    if string.sub(place, 1, 1) == 's' then
+      from, shapes = '(' .. group_key(place) .. '\255', shapes + 1
+      add(name, 0)
+    end
+  end
+end
+
+-- Among many: the longest, the first of each shape, and a sample that stands for the rest.
+local function read_subqueues()
+  local names, populations, found = {}, {}, {}
+  local function add(name, population)
+    if not populations[name] then names[#names + 1], populations[name] = name, population end
+  end
+  local members, population = sample(K.wait_lists, 0, Q.subqueues or 0)
+  if population > 0 then
+    add_longest_subqueues(add)
+    add_first_of_each_shape(add)
+  end
+  for _, member in ipairs(members) do add(select(2, listed(member)), population) end
+  for n, name in ipairs(names) do
+    local needs, group = string.match(name, '^([^\t]*)\t(.*)$')
+    local key = group_key(group) .. '\255' .. needs .. '\t'
+    local ids = members_from(K.grouped, key, digits(reads_each(#names)))
+    for m, member in ipairs(ids) do ids[m] = string.sub(member, -14) end
+    local state = cmsgpack.pack(group == '' and {} or limiter_of(group).r)
+    found[n] = {needs, group, state, size_of(name), candidates(ids), populations[name]}
+  end
+  return found
 end
 
 return reading(function()
@@ -111,13 +183,10 @@ return reading(function()
   end
 
   sort_by_turn(names)
-  local groups, reads = {}, math.min(math.max(math.floor(COST_READS / #names), 1), BATCH)
+  local groups, reads = {}, reads_each(#names)
   for n, name in ipairs(names) do
     local r, pending, ids = read_group(name, reads)
-    local first = {}
-    load_rows(ids)
-    for _, id in ipairs(ids) do first[#first + 1] = load_job(id) and candidate(load_job(id)) end
-    groups[n] = {name, cmsgpack.pack(r), pending, first, populations[name]}
+    groups[n] = {name, cmsgpack.pack(r), pending, candidates(ids), populations[name]}
   end
   local expired = count_until(K.active, now)
   local needs_upkeep = is_behind or expired > 0 or has_messages() or Q.shifting ~= nil
@@ -125,6 +194,6 @@ return reading(function()
   local own, defaults = unpack(queue_limits())
   return {
     now, cmsgpack.pack(own), cmsgpack.pack(defaults), call('ZCARD', K.active) - expired,
-    groups, due, needs_upkeep, has_jobs_soon(), is_partial,
+    groups, due, read_subqueues(), needs_upkeep, has_jobs_soon(), is_partial,
   }
 end)

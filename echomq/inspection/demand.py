@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from echomq import model
+from echomq.inspection.limited_jobs import LimitedJobs, LimiterWait, next_in_order
 from echomq.model import Candidate, CandidateGroup, CandidateJobs, DueJob, LimiterState
 from echomq.model.limits import fits_at, rules_of, unexpired
 from echomq.model.state import Rate
@@ -31,19 +32,30 @@ class Demand:
 
 def demand(queue: Queue) -> Demand:
     """How many of the queue's jobs are running or could start. It is right with no worker too."""
+    return demand_and_waits(queue)[0]
+
+
+def demand_and_waits(queue: Queue) -> tuple[Demand, list[LimiterWait]]:
+    """Also gives the named limiters that its jobs need, from the same reading."""
     found = queue.backend.run(queue.name, model.Candidates())
     count = _Count(found)
     offers = count.offers()
+    limited = LimitedJobs(queue, found, count.plain)
+    offers += (_Offer(*each) for each in limited.startable)
+    count.needs_claim |= limited.needs_claim and count.is_open_by(found.now, 1)
     # Every source of startable jobs is in `offers` by here. The queue's own limits apply to all.
     startable = math.ceil(count.within_queue_limits(offers))
-    needs_worker = found.needs_upkeep or count.has_oversized or count.opens_soon(offers)
-    return Demand(
+    has_jobs = bool(offers) or found.has_jobs_soon or limited.may_start_soon
+    needs_worker = found.needs_upkeep or count.needs_claim or (has_jobs and count.opens_soon())
+    is_estimate = found.is_partial or count.is_estimate or limited.is_estimate
+    total = Demand(
         slots=max(startable + found.running, int(needs_worker)),
         startable=startable,
         running=found.running,
         needs_worker=needs_worker,
-        is_estimate=found.is_partial or count.is_estimate or count.has_oversized,
+        is_estimate=is_estimate or count.needs_claim,
     )
+    return total, limited.waits
 
 
 @dataclass
@@ -58,10 +70,12 @@ class _Count:
     def __init__(self, found: CandidateJobs) -> None:
         self._found = found
         self.is_estimate = False
-        self.has_oversized = False  # A job costs more than a rate allows, so a claim must end it.
+        self.needs_claim = False  # To end a job that costs more than a rate allows, or move one.
+        self.plain: dict[str, tuple[float, list[Candidate]]] = {}  # Each group's offer, unweighted.
         self._next_cost = 1  # Of the job at which the queue's rate stops a claim.
 
     def offers(self) -> list[_Offer]:
+        """Of the jobs that need no named limiter."""
         due = defaultdict(list)
         for job in self._found.due:
             due[job.group].append(job)
@@ -71,10 +85,12 @@ class _Count:
             if group.name and len(jobs) == 1 and jobs[0].weight > 1:
                 # Met once in a sample, it stands for many such groups and not for many jobs.
                 offer = self._offer(group, [jobs[0]._replace(weight=1)])
+                self.plain[group.name] = offer.count, offer.first
                 added = offer.count - self._offer(group, []).count
                 offer.count += max(added, 0) * (jobs[0].weight - 1)
             else:
                 offer = self._offer(group, jobs)
+                self.plain[group.name] = offer.count, offer.first
             offer.count *= group.weight
             offers.append(offer)
         return [offer for offer in offers if offer.count]
@@ -86,17 +102,18 @@ class _Count:
         free = (rules.concurrency or math.inf) - active
         if state.paused or state.held > now or free <= 0 or fits_at(state, rules.rate, 1) > now:
             return _Offer()
-        count = group.pending + sum(job.weight for job in due)
-        jobs = sorted([*group.first, *(job.job for job in due)])
+        count = group.pending + sum(job.weight for job in due if not job.job.needs)
+        jobs = sorted([*group.first, *(job.job for job in due if not job.job.needs)])
         if rules.ordered:
-            jobs = sorted((j for j in jobs if state.holder in (None, j.id)), key=lambda j: j.id)[:1]
-            if state.holder and state.holder_rank is None and not jobs:
+            first = next_in_order(group, due)
+            if not first or first.needs:
                 return _Offer()
+            jobs = [first]
         elif group.first and len(group.first) < group.pending:  # Unread jobs may come first.
             jobs = [job for job in jobs if job <= group.first[-1]]
         most = min((rate[0] for rate in (rules.rate, self._found.own.rate) if rate), default=None)
         if most and (oversized := sum(job.cost > most for job in jobs)):
-            self.has_oversized |= self._is_open_by(now, 1)
+            self.needs_claim |= self.is_open_by(now, 1)
             jobs, count = [job for job in jobs if job.cost <= most], count - oversized
         count = self._within_rate(state, rules.rate, jobs, min(count, free))
         return _Offer(count, jobs[: int(count)])
@@ -121,7 +138,7 @@ class _Count:
         own, now = self._found.own, self._found.now
         free = max((own.concurrency or math.inf) - self._found.running, 0)
         count = min(sum(offer.count for offer in offers), free)
-        if not count or not self._is_open_by(now, 1):
+        if not count or not self.is_open_by(now, 1):
             return 0
         if own.rate is None:
             return count
@@ -132,12 +149,11 @@ class _Count:
         self._next_cost = jobs[0].cost if jobs else 1
         return self._within_rate(own, own.rate, jobs, count)
 
-    def opens_soon(self, offers: Sequence[_Offer]) -> bool:
+    def opens_soon(self) -> bool:
         """Under a rate, nothing can start at most moments, and yet a worker is needed."""
-        has_jobs = bool(offers) or self._found.has_jobs_soon
-        return has_jobs and self._is_open_by(self._found.now + SOON, self._next_cost)
+        return self.is_open_by(self._found.now + SOON, self._next_cost)
 
-    def _is_open_by(self, time: int, cost: int) -> bool:
+    def is_open_by(self, time: int, cost: int) -> bool:
         own = self._found.own
         return not own.paused and max(own.held, fits_at(own, own.rate, cost)) <= time
 

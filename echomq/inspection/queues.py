@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from echomq import model
-from echomq.inspection.demand import Demand, demand
+from echomq.inspection.demand import Demand, demand_and_waits
 from echomq.inspection.groups import groups
+from echomq.inspection.limited_jobs import LimiterWait
 from echomq.inspection.limits import DeadLimit, Limits
 from echomq.inspection.rates import Rates, last_minute, net_totals
 from echomq.model import State
@@ -37,6 +38,7 @@ class QueueSummary:
     suspended_total: int  # Runs that neither completed nor failed, as with a snooze or a wait.
     oldest_age: float | None  # For how long the oldest pending job has been pending.
     demand: Demand
+    limiters: list[LimiterWait]  # The named ones that its jobs need.
     recent: Rates | None  # Over the last minute. None if no worker has ever served it.
     limits: Limits
     group_limits: Limits  # The default for each group.
@@ -61,6 +63,7 @@ def summary(queue: Queue) -> QueueSummary:
     totals, now, net = stats.totals, stats.now, net_totals(stats.totals, stats.returned)
     oldest = stats.sizes[State.PENDING] and queue.backend.run(queue.name, model.Oldest())
     dead_count, dead_age = stats.dead_limit
+    demand, limiters = demand_and_waits(queue)
     return QueueSummary(
         name=queue.name,
         counts={state: stats.sizes[state] for state in State},
@@ -73,7 +76,8 @@ def summary(queue: Queue) -> QueueSummary:
         started_waited_total=net.waited / 1000,
         suspended_total=stats.suspended,
         oldest_age=max(now - oldest, 0) / SECOND if oldest else None,
-        demand=demand(queue),
+        demand=demand,
+        limiters=limiters,
         recent=last_minute(queue, stats),
         limits=Limits.of(stats.own, stats.own, now),
         group_limits=Limits.of(stats.defaults, stats.defaults, now),

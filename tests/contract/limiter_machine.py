@@ -180,6 +180,8 @@ class Simulation(ModelAgainstServer):
         ]
         self.chance.choices([move for _, move in moves], [weight for weight, _ in moves])[0]()
         self.check_places()
+        if self.met["commands"] % 8 == 0:
+            self.both(worker.queue, model.Candidates())
 
     def crash(self, worker):
         worker.start()

@@ -55,10 +55,10 @@ def receipt(value: Any, *_: Any) -> model.Receipt | None:
 
 
 def candidates(value: Any, *_: Any) -> model.CandidateJobs:
-    def job(rank: int, id: bytes, cost: int) -> model.Candidate:
-        return model.Candidate(rank, id.decode(), cost)
+    def job(rank: int, id: bytes, cost: int, needs: bytes, costs: bytes) -> model.Candidate:
+        return model.Candidate(rank, id.decode(), cost, needs.decode(), costs.decode())
 
-    now, own, defaults, running, listed, ready, *flags = value
+    now, own, defaults, running, listed, ready, limited, *flags = value
     groups = [
         model.CandidateGroup(
             name.decode(),
@@ -73,5 +73,16 @@ def candidates(value: Any, *_: Any) -> model.CandidateJobs:
         model.DueJob(job(*each), group.decode(), was_active, max(population / SAMPLED, 1))
         for each, group, was_active, population in ready
     ]
+    subqueues = [
+        model.CandidateSubqueue(
+            needs.decode(),
+            group.decode(),
+            read_limiter(packed),
+            size,
+            [job(*each) for each in first],
+            max(population / SAMPLED, 1),
+        )
+        for needs, group, packed, size, first, population in limited
+    ]
     limiters = read_limiter(own), read_limiter(defaults)
-    return model.CandidateJobs._make((now, *limiters, running, groups, due, *flags))
+    return model.CandidateJobs._make((now, *limiters, running, groups, due, subqueues, *flags))
