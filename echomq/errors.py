@@ -96,16 +96,20 @@ class PartialEnqueue(StoreError):
     """`enqueue_many` stopped part-way; `__cause__` says why.
 
     `receipts` are for the jobs that were written, in order. The positions in `unknown` may have
-    been written. No job after those was.
+    been written. No job after those was. A list that keeps changing queue is written a queue at a
+    time, so some in `unknown` may be confirmed: `later` has their receipts, by position.
     """
 
-    def __init__(self, message: str, receipts: list[Any], unknown: range) -> None:
+    def __init__(
+        self, message: str, receipts: list[Any], unknown: range, later: dict[int, Any] | None = None
+    ) -> None:
         super().__init__(message)
         self.receipts = receipts
         self.unknown = unknown
+        self.later = later or {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.receipts, self.unknown)
+        return type(self), (str(self), self.receipts, self.unknown, self.later)
 
 
 class JobFailed(EchoMQError):

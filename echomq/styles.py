@@ -163,3 +163,11 @@ class Closing(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """The event loop that is running on this thread, if there is one."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

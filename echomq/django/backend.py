@@ -186,7 +186,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         return False
 
     def _release(self, result: Any, held: HeldHandle[Any]) -> None:
-        held.enqueue()
+        held.enqueue_committed()
         self._announce(result, held)
 
     def _announce(self, result: Any, handle: Handle[Any]) -> None:

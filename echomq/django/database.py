@@ -18,11 +18,10 @@ from django.db.backends.signals import connection_created
 
 from echomq.backends.base import running
 from echomq.django import testcase
-from echomq.styles import block
+from echomq.styles import block, running_loop
 from echomq.tasks.app import App
 from echomq.tasks.context import Context
 from echomq.tasks.retries import Backoff
-from echomq.worker.forking import running_loop
 from echomq.worker.logs import logger
 from echomq.worker.middleware import set_variables
 

@@ -14,15 +14,16 @@ from django.db import transaction
 from echomq import model
 from echomq.django.outbox.table import ModelTable
 from echomq.django.testcase import OnCommit, in_transaction
-from echomq.errors import InvalidInput, NotWritten
+from echomq.errors import InvalidInput, NotWritten, QueueFull
 from echomq.outbox.core import BaseOutbox
 from echomq.outbox.handle import OutboxHandle
 from echomq.outbox.rows import StoredJob, jobs_of
 from echomq.queue import Queue
+from echomq.queue.backpressure import PAST_CAP
 from echomq.queue.validation import Duration
 from echomq.styles import BLOCKING, Style, block
 from echomq.tasks.app import App
-from echomq.tasks.call import Call
+from echomq.tasks.call import Call, Wiring
 from echomq.tasks.handle import Handle
 
 R = TypeVar("R")
@@ -117,8 +118,19 @@ class HeldHandle(Handle[R]):
         self._id = id
 
     def enqueue(self) -> None:
-        app = self._call.task.app  # Not through an outbox: its own transaction has committed.
-        handle = block(App.submit_one(app, BLOCKING, self._call))
+        self._submit(self._call)
+
+    def enqueue_committed(self) -> None:
+        """It passes a cap, as a refusal would lose the job of rows that are already committed."""
+        try:
+            self.enqueue()
+        except QueueFull:
+            wiring = (self._call.wiring or Wiring())._replace(wait_for_room=PAST_CAP)
+            self._submit(msgspec.structs.replace(self._call, wiring=wiring))
+
+    def _submit(self, call: Call[R]) -> None:
+        app = call.task.app  # Not through an outbox: its own transaction has committed.
+        handle = block(App.submit_one(app, BLOCKING, call))
         self._id, self.admission = handle.id, handle.admission
 
     async def locate(self, style: Style, deadline: float = math.inf) -> Queue:
@@ -142,7 +154,7 @@ def enqueue_on_commit(call: Call[R], *, using: str | None = None) -> Handle[R]:
         return outbox.enqueue_many([call])[0]
     handle = HeldHandle(call)
     if connection.in_atomic_block or in_transaction(connection):
-        OnCommit(connection, handle.enqueue)
+        OnCommit(connection, handle.enqueue_committed)
     else:
         handle.enqueue()
     return handle

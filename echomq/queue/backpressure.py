@@ -22,6 +22,7 @@ from echomq.styles import Event, Style
 R = TypeVar("R")
 Write = Callable[[bool], Awaitable[R]]  # It is told whether to go past the cap.
 
+PAST_CAP = -1.0  # In place of a time to wait, for a job that must not be refused.
 _SOONEST, _LATEST = 0.005, 0.25  # Between one line's polls.
 _POLLS = 100  # The most in a second, for a process that has many lines.
 _OVERDUE = 1.0  # Then another caller polls: the first one's event loop may be blocked.

@@ -83,12 +83,13 @@ def next_enqueue(
 
 
 def partial_enqueue(
-    receipts: list[T], in_flight: int, error: StoreError, partly_written: bool = False
+    receipts: list[T], in_flight: int, error: StoreError, later: dict[int, T] | None = None
 ) -> PartialEnqueue:
-    done, in_doubt = len(receipts), partly_written or not isinstance(error, NotWritten)
+    done, in_doubt = len(receipts), later or not isinstance(error, NotWritten)
     unknown = range(done, done + in_flight if in_doubt else done)
-    message = f"{done:,} jobs were enqueued and {len(unknown):,} more may have been: {error}"
-    return PartialEnqueue(message, receipts, unknown)
+    doubt = f" and {len(unknown):,} more may have been" if unknown else ""
+    message = f"{done:,} jobs were enqueued{doubt}: {error}"
+    return PartialEnqueue(message, receipts, unknown, later)
 
 
 class _Batch:
@@ -214,21 +215,24 @@ class Coalescer:
         payload: bytes,
         past_cap: bool,
     ) -> Awaitable[Answer]:
-        if run is None:
-            return (self._from_thread if style.blocking else self._from_task)(options, payload)
-        write = partial(self._from_job, style, run, options, payload, past_cap)
+        write = partial(self._write, style, run, options, payload, past_cap)
         return headroom.patiently(style, run, write, enqueues=True)
 
-    async def _from_job(
-        self, style: Style, run: headroom.Writer, options: Options, payload: bytes, past_cap: bool
+    async def _write(
+        self,
+        style: Style,
+        run: headroom.Writer | None,
+        options: Options,
+        payload: bytes,
+        past_cap: bool,
     ) -> Answer:
-        """On a full server it goes alone, since the headroom is its own."""
-        if not (past_cap or headroom.was_full_lately(self._backend)):
+        """On a full server a job's write goes alone, since the headroom is its own."""
+        if not (past_cap or (run and headroom.was_full_lately(self._backend))):
             try:
                 shared = self._from_thread if style.blocking else self._from_task
                 return await shared(options, payload, run)
             except StoreFull as error:
-                if not is_out_of_memory(error):
+                if not (run and is_out_of_memory(error)):
                     raise
         command = Enqueue([(options, [payload])], WhenFull.ADMIT if past_cap else WhenFull.SKIP)
         reply = await headroom.send(style, self._backend, self._queue, command, run)

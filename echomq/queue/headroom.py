@@ -22,9 +22,9 @@ from echomq.backends.base import Backend, Headroom, running
 from echomq.errors import QueueFull, StoreFull
 from echomq.model import Command, Job, Options, State
 from echomq.queue import validation
-from echomq.queue.backpressure import RoomWait, Write
+from echomq.queue.backpressure import PAST_CAP, RoomWait, Write
 from echomq.queue.budget import giving_way, is_out_of_memory, write_or_give_way
-from echomq.styles import Style
+from echomq.styles import Style, running_loop
 
 R = TypeVar("R")
 
@@ -76,6 +76,7 @@ class Writer:
 
 
 _default: Writer | None = None
+_restarted: dict[Writer, str] = {}  # Attempts at jobs that a full queue put off, and that queue.
 
 
 def only_jobs_write() -> None:
@@ -87,6 +88,29 @@ def only_jobs_write() -> None:
 def current_writer() -> Writer | None:
     run: Writer | None = running.get(_default)
     return _default if run is None or run.ended else run
+
+
+def note_restart(queue: str) -> None:
+    """Until the current attempt ends, threads with no job's context may pass this queue's caps.
+
+    They may be the handler's own, which cannot wait. Each attempt would repeat its first enqueues
+    and be refused again.
+    """
+    for run in [*_restarted]:
+        if run.ended:
+            _restarted.pop(run, None)
+    if current := running.get(None):
+        _restarted[current] = queue
+
+
+def _default_wait(style: Style, run: Writer | None, queue: str) -> float:
+    if run is None:
+        return 0
+    if not run.job.id:
+        is_restart = any(name == queue and not r.ended for r, name in _restarted.copy().items())
+        return PAST_CAP if is_restart else 0
+    # Blocking an event loop would stop the jobs that could make room.
+    return PAST_CAP if style.blocking and running_loop() else math.inf
 
 
 def was_full_lately(backend: Backend) -> bool:
@@ -116,11 +140,13 @@ async def with_room(
     try:
         return await write(False)
     except QueueFull as error:
-        if timeout is None and run and run.job.id:
-            timeout = math.inf
+        if timeout is None:
+            timeout = _default_wait(style, run, error.queue)
         if not timeout:
             raise
         full = error
+    if timeout == PAST_CAP:
+        return await write(True)
     wait = run.room_wait(style, backend, timeout) if run else RoomWait(style, backend, timeout)
     return await wait.write(full, write)
 

@@ -178,7 +178,14 @@ class _Batch:
                     await self._write(style, queue, *jobs, written[queue])
             except StoreError as error:
                 cause = error.__cause__ if isinstance(error.__cause__, StoreError) else error
-                raise partial_enqueue(handles, len(window), cause, any(written.values())) from cause
+                later = {
+                    position: handle
+                    for queue, run in positions.items()
+                    for position, handle in zip(run, written[queue], strict=False)
+                }
+                while len(handles) in later:
+                    handles.append(later.pop(len(handles)))
+                raise partial_enqueue(handles, window.stop - len(handles), cause, later) from cause
             made = {queue: iter(run) for queue, run in written.items()}
             handles += [next(made[self._queues[position]]) for position in window]
         return handles

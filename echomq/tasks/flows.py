@@ -128,7 +128,8 @@ class FlowWriter:
         run: headroom.Writer | None = None,
         wait: float | None = None,
     ) -> Verdict:
-        """`wait` is for how long to wait for room in full queues."""
+        """`wait` is for how long to wait for room in full queues, in place of the calls' own."""
+        wait = longest_wait(self._graph) if wait is None else wait
         run = run or headroom.current_writer()
         write = partial(self._try, style, adoption, run)
         return await headroom.with_room(style, self._bus.backend, run, write, wait)

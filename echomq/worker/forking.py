@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sys
 import threading
@@ -14,7 +13,7 @@ from echomq.backends.memory import Broker
 from echomq.errors import Misconfigured
 from echomq.model import Command
 from echomq.queue import Bus
-from echomq.styles import Style, ThreadEvent
+from echomq.styles import Style, ThreadEvent, running_loop
 from echomq.worker import logs
 from echomq.worker.run import Run, ServedQueue
 
@@ -53,13 +52,6 @@ class _ParentsMemory(Backend):
             "memory:// lives in the process that this one was forked from: use a server's URL, "
             'or declare the task with executor="process", whose forks can reach it'
         )
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 def _before() -> None:

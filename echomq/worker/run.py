@@ -18,6 +18,7 @@ from echomq.model import Channel, Exchange, Job, Nack, NackKind, limits
 from echomq.queue import Queue
 from echomq.queue.backpressure import RoomWait
 from echomq.queue.budget import is_out_of_memory
+from echomq.queue.headroom import note_restart
 from echomq.queue.reaping import ReapLimit
 from echomq.queue.watching import Key
 from echomq.styles import Style, ThreadEvent
@@ -225,6 +226,7 @@ class Run(Context):
             queue, group = self.job.full_place
             if full := await self.queue.backend.send(style, queue, model.Room(group)):
                 raise QueueFull(queue, *full)
+            note_restart(queue)
             return
         until, progress = self.source.no_room
         if time.monotonic() < until and self.progress_made <= progress:

@@ -18,12 +18,11 @@ from echomq.errors import EchoMQError, InvalidInput
 from echomq.forks import is_importing_main
 from echomq.queue import validation
 from echomq.queue.validation import Duration
-from echomq.styles import LoopEvent
+from echomq.styles import LoopEvent, running_loop
 from echomq.tasks import hooks
 from echomq.tasks.app import App
 from echomq.worker import logs, signals
 from echomq.worker.execution import run_hooks
-from echomq.worker.forking import running_loop
 from echomq.worker.lifecycle import Lifecycle
 from echomq.worker.logs import logger
 from echomq.worker.runtime import Host, Runtime, Settings

@@ -10,6 +10,7 @@ import pytest
 import echomq
 from echomq import QueueFull, current, gather, inspection, model
 from echomq.queue import backpressure as waits
+from echomq.queue import headroom
 from echomq.testing import Kit
 from echomq.worker import backpressure, retries
 from echomq.worker.executors.base import LocalExecutor
@@ -89,6 +90,62 @@ def test_of_many_callers_that_wait_only_one_polls(app, echo, monkeypatch):
         return await handles
 
     assert len({*asyncio.run(main())}) == 50
+
+
+def test_a_list_of_several_queues_tells_which_jobs_were_written(app, echo):
+    app.queue("full").limit(max_pending=2)
+    with pytest.raises(echomq.PartialEnqueue) as caught:
+        app.enqueue_many(echo.using(queue=queue).prepare() for queue in ["free", "full"] * 4)
+    error = caught.value
+    assert [handle.status().queue for handle in error.receipts] == ["free", "full"] * 2 + ["free"]
+    assert {n: handle.status().queue for n, handle in error.later.items()} == {6: "free"}
+    assert error.unknown == range(5, 8)
+
+
+def test_a_flow_waits_if_any_of_its_calls_asks_to(app, echo):
+    queue, first = app.queue("first"), echo.using(queue="first", wait_for_room=PATIENCE).prepare()
+    queue.limit(max_pending=1)
+    queue.enqueue(b"x")
+    with ThreadPoolExecutor(1) as pool:
+        handle = pool.submit(echo.enqueue, first.output)
+        wait_until(lambda: waits._lines.get() or handle.done(), "the flow to wait")
+        take(queue, 1)
+        assert handle.result().status().state == "blocked"
+
+
+def test_a_blocking_enqueue_does_not_stop_the_event_loop_that_would_make_room(app, work):
+    app.queue().limit(max_pending=1)
+
+    @app.task(retries=0)
+    async def fan_out(count):
+        return len([fan_out.enqueue(0) for _ in range(count)])
+
+    handle = fan_out.enqueue(50)
+    work(concurrency=1)
+    try:
+        assert handle.result(PATIENCE) == 50
+    finally:
+        app.queue().limit(max_pending=None)
+
+
+def test_a_handler_whose_own_threads_meet_a_cap_gets_to_its_end(app, work, echo, monkeypatch):
+    monkeypatch.setattr(headroom, "_default", headroom.Writer())  # As in `echomq worker`.
+    mail, starts = app.queue("mail"), []
+    mail.limit(max_pending=1)
+
+    @app.task(retries=0)
+    def fan_out():
+        starts.append(current().attempt)
+        with ThreadPoolExecutor(1) as pool:
+            return len([*pool.map(echo.using(queue="mail").enqueue, range(3))])
+
+    handle = fan_out.enqueue()
+    work()
+    wait_until(lambda: app.queue().get(handle.id).full, "it to be put off")
+    take(mail, 1)
+    assert (handle.result(PATIENCE), starts, mail.counts().pending) == (3, [1, 1], 3)
+    with pytest.raises(QueueFull):
+        echo.using(queue="mail").enqueue()
 
 
 def test_a_job_waits_where_it_is_and_says_so(app, work, echo):

@@ -17,8 +17,8 @@ from django.db.models.lookups import LessThanOrEqual
 from echomq.django import testcase
 from echomq.errors import EchoMQError, Misconfigured, Unavailable
 from echomq.outbox.table import Stored, Table, Where
+from echomq.styles import running_loop
 from echomq.tasks.app import App
-from echomq.worker.forking import running_loop
 
 T = TypeVar("T")
 

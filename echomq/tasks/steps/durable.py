@@ -28,7 +28,7 @@ from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
 from echomq.tasks.enqueue import handles_in, wrapped
 from echomq.tasks.flow_graph import Jobs, read_jobs
-from echomq.tasks.flows import FlowWriter, closure, longest_wait, pages_of
+from echomq.tasks.flows import FlowWriter, closure, pages_of
 from echomq.tasks.handle import encoded
 from echomq.tasks.retries import Fail
 from echomq.tasks.signatures import hints_for
@@ -233,7 +233,7 @@ class Durable(Attempt):
                 parents = pages_of([*dict.fromkeys(keys)])
                 return model.Adoption(*self.lease(), parents, record, pack_children(keys))
 
-            verdict = await writer.write(style, adoption, self, longest_wait(children))
+            verdict = await writer.write(style, adoption, self)
             if verdict is Verdict.CANCELLING:
                 raise _Cancelling(f"{self.job.id} is cancelled, so it may have no more children")
             if records.is_written(verdict):

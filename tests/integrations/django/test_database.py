@@ -3,7 +3,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.conf import settings
 from django.db import connection, transaction
 
-from echomq import App, InvalidInput, NotWritten, Worker
+from echomq import App, InvalidInput, NotWritten, QueueFull, Worker
 from echomq.django import enqueue_on_commit, get_app, manage_connections
 from echomq.testing import Kit
 from tools.waiting import wait_until
@@ -117,6 +117,21 @@ def test_a_held_call_has_a_handle(shop):
     assert (early.id, duplicate.id) == (id, first.id)
     assert late.id != id
     assert [handle.result(0) for handle in (early, late, flow)] == [3, 3, 4]
+
+
+def test_a_full_queue_loses_no_job_of_a_committed_transaction(shop):
+    app = App("memory://")
+    add = app.task(lambda a, b: a + b, name="add")
+    app.queue().limit(max_pending=1)
+    add.enqueue(0, 0)
+    with pytest.raises(QueueFull):
+        enqueue_on_commit(add.prepare(1, 1))
+    with transaction.atomic():
+        plain = enqueue_on_commit(add.prepare(1, 2))
+        flow = enqueue_on_commit(add.prepare(add.prepare(1, 1).output, 2))
+    assert pending(app) == 3
+    Worker(app).run(burst=True)
+    assert (plain.result(0), flow.result(0)) == (3, 4)
 
 
 def test_async_middleware_can_use_the_orm_around_any_task(shop):
