@@ -105,6 +105,7 @@ def test_delayed_jobs_and_those_of_an_ordered_group_wait_for_their_limiter_too(s
     assert demand(queue) == IDLE
     assert (site.worker().run(), demand(queue)) == ("", IDLE)
     limiter.resume()
+    clock.advance(1)
     assert demand(queue).startable == len(site.worker().claim()) == 2
 
 
