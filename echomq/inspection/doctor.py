@@ -41,6 +41,7 @@ NEEDED = (
     *("RPUSH K x", "LINDEX K 0", "LRANGE K 0 0", "LTRIM K 0 0", "ZADD K 0 x", "ZREM K x"),
     *("ZCARD K", "ZRANGE K 0 0", "ZRANGEBYLEX K - +", "ZRANGEBYSCORE K 0 0"),
     *("ZREMRANGEBYLEX K - +", "ZREMRANGEBYRANK K 0 0", "ZCOUNT K 0 0", "HSCAN K 0", "ZSCAN K 0"),
+    "ZSCORE K x",
 )
 _PUBSUB = ("PUBLISH C x", "SUBSCRIBE C")
 # 1 if the command is allowed, and -1 if the server cannot say. It raises for one that is absent.

@@ -97,7 +97,7 @@ def test_doctor_asks_about_every_command_that_the_scripts_call():
     folder = resources.files("echomq.lua")
     files = [*folder.iterdir(), *folder.joinpath("lib").iterdir()]
     source = "".join(file.read_text() for file in files if file.name.endswith(".lua"))
-    called = set(re.findall(r"call\(\s*'([A-Z]+)'", source))
+    called = set(re.findall(r"(?:call|read|defer)\(\s*'([A-Z]+)'", source))
     assert {"HSET"} < called <= {command.split()[0] for command in NEEDED} | {"PUBLISH"}
 
 
