@@ -132,6 +132,8 @@ def _next(q: Draft) -> tuple[str | None, Job | None, LimiterState]:
 def start(q: Draft, batch: Batch, job: Job, rules: LimiterState) -> None:
     lease, lag = batch.lease, batch.lag
     batch.costly |= _must_start_at_once(job) or bool(q.own.rate or rules.rate)
+    if job.expires:
+        job = job._replace(start_by=(job.attempts + 1, job.expires))
     job = stop_expiry(q, leave(q, job))
     if job.latest:
         free_key(q, job)

@@ -210,6 +210,7 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     costs: str = ""  # For each of those, with spaces between. Empty if all are 1.
     first_child: int = 0  # Which of its pages of `parents` is the first of a gather, from 1.
     orphaned: bool = False  # It was cancelled with the last job that needed it.
+    start_by: tuple[int, ...] = ()  # The token of the claim that ended its `expires`; that time.
     waited: int = 0  # How long it had been pending; only in the reply to a claim that asks.
 
     def _replace(self, **changes: Any) -> Job:

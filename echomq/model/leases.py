@@ -18,6 +18,7 @@ from echomq.model.lifecycle import (
     ready,
     replace_record,
     save,
+    start_expiry,
 )
 from echomq.model.links import check_dependencies
 from echomq.model.runs import note_end, note_run
@@ -105,6 +106,9 @@ def apply_nack(q: Draft, nack: Nack, worker: int) -> Verdict:
         return verdict
     if nack.needs:
         job = job._replace(needs=nack.needs[0], costs=nack.needs[1])
+    if job.start_by[:1] == (nack.token,) and (nack.waited is not None or how is Ending.DEFERRED):
+        job = job._replace(expires=job.start_by[1])  # Its handler has not been called.
+        start_expiry(q, job)
     if has_started:
         full, full_queue = (job.full + 1, nack.text) if kind is NackKind.FULL else (0, "")
         job = job._replace(full=full, full_queue=full_queue or None)

@@ -61,6 +61,7 @@ end
 
 function start(batch, job)
   if must_start_at_once(job) then batch.costly = true end
+  if job.x.expires then job.x.start_by = {job.attempts + 1, job.x.expires} end
   stop_expiry(job)
   if job.x.latest then
     free_key(job)
@@ -93,6 +94,7 @@ end
 -- The usual claim: no group has a turn, and the queue has no rate.
 function take_ungrouped(batch)
   local ids, passed = read('ZRANGE', K.pending, '0', digits(batch.room - batch.count - 1)), 0
+  local count = batch.count
   load_rows(ids)
   while true do
     passed = passed + start_many(batch, ids, passed + 1, #ids)
@@ -101,6 +103,8 @@ function take_ungrouped(batch)
     passed = passed + 1
   end
   if passed > 0 then call('ZREMRANGEBYRANK', K.pending, '0', digits(passed - 1)) end
+  -- An idle group with turns left keeps its place, which is now ahead of these jobs'.
+  if batch.count > count then Q.turn, Q.ungrouped_turn = Q.turn + 1, Q.turn + 1 end
 end
 
 -- Put a group into the rotation behind those of its rank that have waited longer.

@@ -5,7 +5,7 @@
 function holds_nothing(x, token)
   for name, value in pairs(x) do
     if name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority' and name ~= 'tags'
-      and name ~= 'weight' and name ~= 'needs' and name ~= 'costs'
+      and name ~= 'weight' and name ~= 'needs' and name ~= 'costs' and name ~= 'start_by'
       and not (name == 'runs' and has_run(value, token)) then
       return false
     end
@@ -111,6 +111,10 @@ function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on
   end
   if x.cancelling then return finish(job, CANCELLED) end
   if needs[1] then set_needs(x, needs[1], needs[2]) end
+  if x.start_by and x.start_by[1] == job.attempts and (waited or how == 'deferred') then
+    x.expires = x.start_by[2]  -- Its handler has not been called.
+    start_expiry(job)
+  end
   if kind ~= 'release' or delay > 0 then
     x.full = kind == 'full' and plus(x.full, 1) or nil
     x.full_queue = x.full and text ~= '' and text or nil

@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from echomq import State
+from echomq import State, model
+from echomq.model import NackKind
 from tests.contract.moves import MANY, claimable, lose_lease, nonzero_counts, numbered, started
 
 WAIT = timedelta(seconds=90, microseconds=1)
@@ -53,6 +54,33 @@ def test_a_job_expires_while_it_is_delayed_or_paused_or_when_it_is_already_late(
 def test_a_job_that_started_in_time_no_longer_expires(queue, clock):
     job = started(queue, expires=5)
     lose_lease(queue, clock)
+    assert queue.claim().id == job.id
+
+
+@pytest.mark.parametrize(
+    ("nack", "expires"),
+    [
+        ({"kind": NackKind.RELEASE, "waited": 0}, True),
+        ({"kind": NackKind.RELEASE, "text": "deferred"}, True),
+        ({"kind": NackKind.DEFER, "text": "unknown", "delay": 1}, True),
+        ({"kind": NackKind.RELEASE, "text": "interrupted"}, False),
+        ({"kind": NackKind.RETRY}, False),
+    ],
+)
+def test_a_job_that_is_put_back_unstarted_still_expires(queue, clock, nack, expires):
+    job = started(queue, expires=5, keep=60)
+    queue.backend.run(queue.name, model.Exchange(nacks=[model.Nack(job.id, job.attempts, **nack)]))
+    clock.advance(5)
+    assert (queue.claim() is None) == expires
+    assert nonzero_counts(queue) == {"cancelled" if expires else "active": 1}
+
+
+def test_a_job_that_has_run_does_not_expire_when_a_later_claim_is_put_back(queue, clock):
+    started(queue, expires=5)
+    lose_lease(queue, clock)
+    job = queue.claim()
+    nack = model.Nack(job.id, job.attempts, NackKind.RELEASE, waited=0)
+    queue.backend.run(queue.name, model.Exchange(nacks=[nack]))
     assert queue.claim().id == job.id
 
 

@@ -116,3 +116,13 @@ def test_a_weight_is_kept_by_an_idle_group_until_it_is_cleared(bus, queue):
 def test_a_weight_is_a_whole_number_up_to_a_thousand(queue, weight):
     with pytest.raises(InvalidInput, match="weight must be"):
         queue.group("a").limit(weight=weight)
+
+
+def test_a_group_that_ran_out_takes_its_other_turns_before_ungrouped_jobs_that_ran_since(queue):
+    queue.group("a").limit(weight=3)
+    fill(queue, 1, "a")
+    assert run(queue, 1) == b"a"
+    fill(queue, 2, "-")
+    assert run(queue, 1) == b"-"
+    fill(queue, 3, "a")
+    assert run(queue, 4) == b"aa-a"

@@ -29,6 +29,7 @@ STATES = {
 LETTERS = {state: letter for letter, state in STATES.items()}
 
 _CHANNELS = {channel.value for channel in Channel}
+_LISTS = {"signalled", "also_awaiting", "start_by"}
 _LOSSLESS = "surrogateescape"
 _find_brief_extra = re.compile(b"group|last_error|tags|payload_size").search
 _HEAD = struct.Struct(">cIQIHH")
@@ -89,8 +90,8 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
     extras = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     if "progress" in extras:
         extras["progress"] = extras["progress"].encode(errors="surrogateescape")
-    if "signalled" in extras:
-        extras["signalled"] = tuple(extras["signalled"])
+    for name in extras.keys() & _LISTS:
+        extras[name] = tuple(extras[name])
     if "gathers" in extras:
         extras["gathers"] = tuple(sorted(extras["gathers"].items()))
     for channel in extras.keys() & _CHANNELS:
@@ -103,8 +104,6 @@ def _read_extras(packed: bytes) -> tuple[tuple[Any, ...], bool, str | None]:
         extras["ends"] = tuple(
             RunEnd(token, Ending(how or "failed"), *rest) for token, how, *rest in ends
         )
-    if "also_awaiting" in extras:
-        extras["also_awaiting"] = tuple(extras["also_awaiting"])
     rest = tuple(map(extras.get, _EXTRAS, _DEFAULTS))
     return rest, "payload_size" in extras or "result_size" in extras, extras.get("stowed")
 
