@@ -2,4 +2,4 @@
 std = "lua51"
 allow_defined_top = true
 max_line_length = 100
-read_globals = {"redis", "cmsgpack", "struct", "bit", "KEYS", "ARGV", "K"}
+read_globals = {"redis", "cjson", "cmsgpack", "struct", "bit", "KEYS", "ARGV", "K"}

@@ -5,7 +5,13 @@
 --   uploaded one is its field.
 -- Reply: the joined ids; a flat list of position and admission for those that added no job; and,
 --   if any had no room, a flat list of position and refusal.
--- Uses: admission, backpressure, request, store
+-- Uses: admission, backpressure, needs, request, store
+
+for _, run in ipairs((fields())) do
+  local needs, costs = run[1].needs, run[1].costs
+  local fault = (needs or costs) and fault_in_needs(needs, costs)
+  if fault then return redis.error_reply('ECHOMQ_ARGUMENTS ' .. fault) end
+end
 
 return unregistered() or writing(function(runs, when_full, upload, sizes)
   local ids, unusual, refused, position = {}, {}, nil, 0

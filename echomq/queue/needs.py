@@ -44,7 +44,7 @@ def write_needs(needs: Iterable[Need]) -> tuple[str, str]:
 @functools.lru_cache(maxsize=4096)
 def read_needs(needs: str, costs: str) -> tuple[Need, ...]:
     shape, _, keys = needs.partition("\n")
-    names = shape.split()
+    names = shape.split(" ") if shape else []
     each_key = json.loads(keys) if keys else [None] * len(names)
     return tuple(map(Need, names, each_key, costs_of(costs, len(names))))
 

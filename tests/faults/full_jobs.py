@@ -114,3 +114,13 @@ def fan_out_in_a_process(count):
 async def fan_out_on_the_loop(count):
     for n in range(count):
         await later.aenqueue(n, bytes(10_000))
+
+
+api, tenant = app.limiter("api", concurrency=2), app.limiter("tenant", rate="100000/min")
+
+
+@app.task(keep=0, retries=0, limits=[api, tenant.using(key=lambda n: n % 50)])
+async def limited(n, ballast=b""):
+    await current().aspend(tenant, 2)
+    if ballast:
+        await limited.aenqueue(n)

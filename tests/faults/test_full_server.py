@@ -82,7 +82,9 @@ def drains(app, queue="default"):
     return app.queue(queue).counts()
 
 
-@pytest.mark.parametrize(("task", "each"), [(jobs.parent, 2), (jobs.tree, 7), (jobs.chain, 7)])
+@pytest.mark.parametrize(
+    ("task", "each"), [(jobs.parent, 2), (jobs.tree, 7), (jobs.chain, 7), (jobs.limited, 2)]
+)
 def test_a_server_full_of_jobs_that_make_more_drains(app, own_server, task, each):
     maxmemory = limit(own_server, MIB * 3 // 4)
     count = len(fill(task))
@@ -335,3 +337,16 @@ def test_a_schedule_waits_for_room_and_says_so_once(own_server, caplog):
         own_server.call("CONFIG", "SET", "maxmemory", 0)
         wait_until(lambda: len(ticks) > 1, "more ticks")
     assert caplog.text.count("are waiting") == 1
+
+
+def test_limiters_are_declared_taken_and_changed_past_the_headroom(app, own_server):
+    jobs.limited.enqueue(0)
+    app.queue().enqueue(b'["tests.faults.full_jobs.limited", [1]]')  # The worker adds its needs.
+    past_the_limit(own_server, HEADROOM + MIB)
+    with pytest.raises(StoreFull):
+        jobs.limited.enqueue(2)
+    jobs.api.limit(concurrency=1)
+    with working(app, "default"):
+        with jobs.api.acquire(PATIENCE):
+            assert jobs.api.status().active == 1
+        assert drains(app).completed == 2

@@ -1,5 +1,7 @@
 """Producers that are not EchoMQ's client, doing what docs/protocol.md says."""
 
+import functools
+import itertools
 import json
 import os
 import re
@@ -15,11 +17,14 @@ from click.testing import CliRunner
 
 from echomq import App, Fail, Worker
 from echomq.cli import main
+from echomq.queue.needs import MAX_NEEDS, Need, write_needs
+from echomq.queue.validation import MAX_COUNT, MAX_NAME
 from tools.servers import Server
 
 ROOT = Path(__file__).parents[2]
 
 
+@functools.cache
 def described(name):
     return CliRunner().invoke(main, ["script", name, "--json"], catch_exceptions=False).stdout
 
@@ -139,3 +144,54 @@ def test_the_enqueue_script_takes_options(app, evaluate, prefix):
     job = app.queue().get(id)
     assert (job.state, job.keep, job.priority, job.group) == ("scheduled", 60, 5, "g")
     assert app.tasks["echo"].using(unique="k").enqueue(0).id == id
+
+
+@pytest.fixture
+def enqueue(evaluate, prefix):
+    """Sends one `echo` for each set of options, and gives the ids."""
+    evaluate("register", "default", evaluate("number", "default"))
+    numbers = itertools.count(1)
+
+    def enqueue(*options):
+        request = [f"{prefix}:events:0", 0, [[{"keep": 60, **each}, 1] for each in options]]
+        packed = msgpack.packb(request, unicode_errors="surrogateescape")
+        payloads = ['["echo", [1]]'] * len(options)
+        reply = evaluate("enqueue", next(numbers), 60_000, "", packed, *payloads)
+        return msgpack.unpackb(reply)[0].split()
+
+    return enqueue
+
+
+def test_a_job_gets_its_tasks_limiters_and_keeps_those_that_it_was_given(url, enqueue):
+    with App(url) as app:
+        api, tenant = app.limiter("api", rate="1000/h"), app.limiter("tenant", rate="10/h")
+        app.task(lambda value: value, name="echo", retries=0, limits=api.using(cost=7))
+        own = {"needs": 'api tenant\n[null,"acme"]', "costs": "500 1"}
+        ids = enqueue({}, own, {"needs": 'tenant\n[ "\\u00e9\\t☃" ]'})
+        Worker(app).run(burst=True)
+        assert [app.handle(id).result(0) for id in ids] == [1, 1, 1]
+        assert api.status().used == {"1000/h": 7 + 500 + 7}
+        assert [tenant.using(key=key).status().used["10/h"] for key in ("acme", "é\t☃")] == [1, 1]
+
+
+def test_malformed_needs_are_refused_with_nothing_written(enqueue, server, prefix):
+    names = ["", " ", "a  b", "a ", "a a", "a\tb", "a,b", "a" * 257, "a\udcff", 5, ["a"], True]
+    names += [" ".join("abcdefghi"), "\n[]"]
+    keys = ["", "[", "[]", '"k"', '{"1":"k"}', '["k","k"]', '[""]', "[1]", '[["k"]]', '["k"]x']
+    keys += ['["\t"]', '["k"]\n', '["\\ud800"]', '["\\udc00"]', json.dumps(["k" * 257])]
+    keys += ['["\udcc3"]', '["\udced\udca0\udc80"]', '["\udcc0\udc80"]', '["\udce2é\udc80"]']
+    costs = ["", "0", "-1", "1.5", "1 1", "1e3", "x", " 1", str(10**12 + 1), 2, [2]]
+    malformed = [{"needs": each} for each in (*names, *(f"a\n{text}" for text in keys))]
+    malformed += [{"needs": "a", "costs": each} for each in costs] + [{"costs": "2"}]
+    for options in malformed:
+        with pytest.raises(redis.ResponseError, match=r"^ECHOMQ_ARGUMENTS .*(needs|costs)"):
+            enqueue({}, options)
+    assert server.call("KEYS", f"{prefix}:{{default}}:*") == [f"{prefix}:{{default}}:meta".encode()]
+    assert server.call("HGET", f"{prefix}:{{default}}:meta", "format") == b"1"
+
+
+def test_the_largest_needs_that_python_writes_are_accepted(enqueue):
+    keys = [None, "k" * MAX_NAME, "\0\n\x7f", "é" * (MAX_NAME // 2), '"\\', "😀\U0010ffff", " "]
+    names = ["n" * MAX_NAME, "._:-/@+=", "नाम", *map(str, range(MAX_NEEDS - 3))]
+    needs, costs = write_needs(map(Need, names, itertools.cycle(keys), [MAX_COUNT] * MAX_NEEDS))
+    assert len(enqueue({"needs": needs, "costs": costs})) == 1

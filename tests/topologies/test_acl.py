@@ -55,3 +55,15 @@ def test_a_prefix_outside_the_acl_is_refused_with_nothing_written():
         ):
             bus.queue().enqueue(b"job")
         assert server.call("DBSIZE") == 0
+
+
+def test_a_user_of_one_queue_needs_one_pattern_more_for_limiters():
+    patterns = "resetkeys", "~echomq:{default}:*", "~echomq:{#}:*"
+    with Server() as server, echomq.App(as_the_user(server.url, [server], *patterns)) as app:
+        api = app.limiter("api", concurrency=1)
+        job = app.task(lambda: "ran", name="call", limits=api).enqueue()
+        with pytest.raises(echomq.Misconfigured, match=r"(?i)permission"):
+            api.status()
+        as_the_user(server.url, [server], *patterns, "~echomq:{#limiters}:*")
+        echomq.Worker(app).run(burst=True)
+        assert job.result(0) == "ran"

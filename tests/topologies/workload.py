@@ -25,6 +25,22 @@ def exercise(url, **options):
     def fail():
         raise RuntimeError("as planned")
 
+    api, tenant = app.limiter("api", concurrency=1, rate="1000/h"), app.limiter("t", rate="5/h")
+
+    @app.task(queue="a", limits=[api.using(cost=10), tenant.using(key=lambda n: n % 2)])
+    def call(n):
+        current().spend(api, 3)
+        return n
+
+    def share_limiters():
+        with api.acquire(PATIENCE):
+            calls = [call.using(queue=name).enqueue(n) for n, name in enumerate("abab")]
+            wait_until(lambda: api.status().waiting == ("a", "b"), "both queues to be refused")
+            assert "'api'" in str(calls[0].why())
+            api.limit(concurrency=2)
+        assert echomq.gather(calls, timeout=PATIENCE) == [0, 1, 2, 3]
+        wait_until(lambda: api.status().used == {"1000/h": 1 + 4 * 3}, "the true costs")
+
     @app.task(queue="c")
     def durable():
         current().progress("begun")
@@ -45,7 +61,7 @@ def exercise(url, **options):
             calls = [
                 add.using(queue="b", group=f"g{n % 2}", priority=n).prepare(n) for n in range(6)
             ]
-            flow = add.using(queue="c").prepare(*(call.output for call in calls)).enqueue()
+            flow = add.using(queue="c").prepare(*(each.output for each in calls)).enqueue()
             waiting, failing = durable.enqueue(), fail.enqueue()
             assert app.handle(flow.id).result(PATIENCE) == 15
             assert len(flow.flow().jobs) == 7
@@ -54,6 +70,7 @@ def exercise(url, **options):
             assert waiting.result(PATIENCE) == 2010
             with pytest.raises(echomq.JobFailed, match="as planned"):
                 failing.result(PATIENCE)
+            share_limiters()
             long_payload = range(10_000)
             assert add.enqueue(*long_payload).result(PATIENCE) == sum(long_payload)
             late = add.using(delay=3600, unique="late", tags={"is": "late"}).enqueue()

@@ -43,31 +43,38 @@ def old_python():
 
 
 class Release:
-    """Runs `shop.py`, the command line and workers on one version of EchoMQ."""
+    """Runs a program, the command line and workers on one version of EchoMQ."""
 
-    def __init__(self, python, url, folder, stack):
-        self._python, self._url, self._stack = python, url, stack
+    def __init__(self, python, program, url, folder, stack):
+        self._python, self._program, self._url, self._stack = python, program, url, stack
         self._own = {"SHOP_FOLDER": str(folder), "PYTHONPATH": ""}
         self._options = {"cwd": HERE, "env": os.environ | self._own | {"ECHOMQ_URL": url}}
 
     def call(self, function, *arguments):
-        """Call a function of `shop.py` in a new process."""
-        command = self._python, "-c", "import shop; shop.main()", function, json.dumps(arguments)
+        """Call a function of the program in a new process."""
+        code = f"import shop, {self._program}; shop.main({self._program})"
+        command = self._python, "-c", code, function, json.dumps(arguments)
         return json.loads(run(*command, **self._options))
 
     def cli(self, *arguments):
         return run(self._python, "-m", "echomq", *arguments, **self._options)
 
-    def worker(self):
+    def worker(self, *arguments):
         options = {"url": self._url, "cwd": HERE, "env": self._own, "python": self._python}
-        worker = WorkerProcess("shop:app", "--lease", 3, "--log-level", "info", **options)
+        arguments += "--lease", 3, "--log-level", "info"
+        worker = WorkerProcess(f"{self._program}:app", *arguments, **options)
         return self._stack.enter_context(worker).ready()
 
 
 @pytest.fixture
-def release(own_server, tmp_path):
+def program():
+    return "shop"
+
+
+@pytest.fixture
+def release(program, own_server, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda python: Release(python, own_server.url, tmp_path, stack)
+        yield lambda python: Release(python, program, own_server.url, tmp_path, stack)
 
 
 @pytest.fixture

@@ -156,5 +156,5 @@ def failure(id):
         return error.error
 
 
-def main():
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+def main(program):
+    print(json.dumps(getattr(program, sys.argv[1])(*json.loads(sys.argv[2]))))

@@ -19,7 +19,7 @@ _MAX_LOCALS, _MAX_UPVALUES = 200, 60  # Lua's limits for one function.
 _BUILT_IN = re.compile(
     "and|break|do|else|elseif|end|false|for|function|if|in|local|nil|not|or|repeat|return|then|"
     "true|until|while|error|ipairs|math|next|pairs|pcall|select|string|table|tonumber|tostring|"
-    "type|unpack|bit|cmsgpack|redis|struct|ARGV|K"
+    "type|unpack|bit|cjson|cmsgpack|redis|struct|ARGV|K"
 )
 _STRING_OR_COMMENT = re.compile(r"""(?s)(?:--)?\[(=*)\[.*?]\1]|--[^\n]*|(['"])(?:\\.|.)*?\2""")
 _NESTING = re.compile(r"({|\b(?:function|do|if)\b)|(}|\bend\b)|\b(\w+)(?= *=[^=])")

@@ -1,0 +1,141 @@
+"""Named limiters, weights and caps arrive while release 0.1.0 is still running."""
+
+import itertools
+import json
+
+import msgpack
+import pytest
+import redis
+
+from echomq import App, gather, model
+from tests.support import PATIENCE
+from tests.upgrade.checks import ledger
+from tools.waiting import wait_until
+
+REFUSAL = "stored in format version 2"
+
+
+@pytest.fixture
+def program():
+    return "vendor"
+
+
+@pytest.fixture
+def app(own_server):
+    with App(own_server.url) as app:
+        yield app
+
+
+@pytest.fixture
+def format_of(own_server):
+    return lambda queue: int(own_server.call("HGET", f"echomq:{{{queue}}}:meta", "format"))
+
+
+def test_a_backlog_drains_under_the_limiter_that_its_task_has_gained(
+    old, new, app, format_of, tmp_path
+):
+    ids = old.call("backlog", 200)
+    app.queue("calls").pause()
+    new.worker(), new.worker()
+    assert format_of("calls") == 1
+    app.queue("calls").resume()
+    assert gather([*map(app.handle, ids)], timeout=2 * PATIENCE) == [*range(200)]
+    calls = ledger(tmp_path, "call")
+    started = [n for _, n, change in calls if change == 1]
+    assert sorted(started) == [*range(201)]
+    assert [n for n in started if n % 5 == 3 and n < 198] == [*range(3, 198, 5)]  # The ordered.
+    assert max(itertools.accumulate(change for *_, change in calls)) <= 2
+    assert format_of("calls") == 2
+
+
+def test_the_old_release_goes_on_with_the_queues_that_need_no_limiter(old, new, app, format_of):
+    worker, plain = old.worker(), app.queue("plain")
+    new.call("enqueue", "call", {}, 0)
+    worker.wait_for_log(REFUSAL)
+    new.cli("worker", "vendor:app", "--burst")  # It declares the caps and the outcome handler.
+    plain.group("heavy").limit(weight=3, max_pending=100)
+    new.worker("--queue", "calls")
+
+    groups = [{}, {"group": "heavy"}, {"group": "light"}]
+    ids = [each.call("enqueue", "echo", options, 7) for each in (old, new) for options in groups]
+    assert gather([*map(app.handle, ids)], timeout=PATIENCE) == [["old", 7]] * 6
+    assert app.handle(new.call("across")).result(PATIENCE) == 1
+
+    assert json.loads(old.cli("stats", "plain", "--json"))[0]["counts"]["completed"] == 7
+    assert ids[1] in old.cli("jobs", "--queue", "plain", "--state", "completed")
+    assert "heavy" in old.cli("job", ids[1])
+    old.cli("limit", "plain", "--group", "heavy", "--concurrency", 2)
+    old.cli("limit", "plain", "--rate", "1000/s")
+    [(_, heavy)] = app.bus.backend.run("plain", model.Groups(["heavy"]))
+    assert (heavy.concurrency, heavy.weight, heavy.max_pending) == (2, 3, 100)
+    assert (format_of("plain"), format_of("calls")) == (1, 2)
+    assert "Traceback" not in worker.log()
+
+
+def test_the_old_release_is_refused_by_name_and_writes_nothing(old, new, own_server):
+    def stored():
+        return {key: own_server.call("DUMP", key) for key in own_server.call("KEYS", "*{calls}*")}
+
+    def send(name, fourth):
+        script = json.loads(old.cli("script", name, "--json"))
+        keys = [key.replace("<prefix>", "echomq") for key in script["keys"]]
+        keys = [key.replace("<queue>", "calls") for key in keys]
+        argv = next(numbers), 60_000, "", fourth, '["call", [0]]'
+        return own_server.call("EVAL", script["source"], len(keys), *keys, *argv)
+
+    numbers = itertools.count(1)
+    scripts = {"push": 60, "enqueue": msgpack.packb(["echomq:events:0", 0, [[{"keep": 60}, 1]]])}
+    old.call("enqueue", "call", {}, 0)
+    assert all(b"JOB" in send(*each) for each in scripts.items())
+    new.call("enqueue", "call", {"delay": 3600}, 0)
+    before = stored()
+
+    assert [REFUSAL in error for error in old.call("refusals")] == [True] * 7
+    for each in scripts.items():
+        with pytest.raises(redis.ResponseError, match="ECHOMQ_FORMAT 2"):
+            send(*each)
+    with pytest.raises(AssertionError, match=REFUSAL) as raised:
+        old.cli("stats")
+    assert "Traceback" not in str(raised.value)
+    assert stored() == before
+
+
+def test_a_job_that_an_old_worker_was_running_is_run_again(old, new, app, tmp_path):
+    worker = old.worker()
+    lingering = app.handle(old.call("enqueue", "linger", {}))
+    wait_until(lambda: ledger(tmp_path, "linger"), "the old worker to start it")
+    limited = app.handle(new.call("enqueue", "call", {}, 1))
+    (tmp_path / "go on").touch()
+    worker.wait_for_log(REFUSAL)
+    new.worker()
+    assert gather([lingering, limited], timeout=PATIENCE) == ["new", 1]
+    assert {by for by, *_ in ledger(tmp_path, "call")} == {"new"}
+
+
+def test_an_old_worker_fires_a_schedule_whose_task_has_gained_a_limiter(
+    old, new, app, format_of, tmp_path
+):
+    new.call("schedule", "saved")
+    worker = old.worker()
+    wait_until(lambda: ("old", "saved", -1) in ledger(tmp_path, "call"), "a tick")
+    assert format_of("calls") == 1
+    worker.stop()
+    assert "Traceback" not in worker.log()
+    app.queue("calls").pause()
+    assert app.queue("calls").get(app.run_schedule("saved", queue="calls").id).needs == "api"
+
+
+def test_an_unsent_notice_that_needs_a_limiter_leaves_its_queue_open_to_the_old_release(
+    old, new, app, format_of, tmp_path
+):
+    new.cli("worker", "vendor:app", "--burst")
+    id = new.call("enqueue", "echo", {}, 0)
+    nack = model.Nack(id, app.queue("plain").claim().attempts, model.NackKind.FAIL, text="bad")
+    app.bus.backend.run("plain", model.Exchange(nacks=[nack]))
+    later = app.handle(old.call("enqueue", "echo", {}, 1))
+    old.cli("worker", "vendor:app", "--burst")
+    assert later.result(0) == ["old", 1]
+    assert (format_of("plain"), format_of("calls")) == (1, 1)
+    new.worker()
+    wait_until(lambda: ledger(tmp_path, "mourn") == [("new", id)], "the notice")
+    assert (format_of("plain"), format_of("calls")) == (1, 2)
