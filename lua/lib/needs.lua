@@ -8,11 +8,11 @@ MAX_COUNT = 1e12
 function is_utf8(text)  -- Lazy
   if not string.find(text, '[\128-\255]') then return true end
   local more = '[\128-\191]'
-  for _, sequence in ipairs({
+  for _, leading in ipairs({
     '[\194-\223]', '\224[\160-\191]', '[\225-\236\238\239]' .. more, '\237[\128-\159]',
     '\240[\144-\191]' .. more, '[\241-\243]' .. more .. more, '\244[\128-\143]' .. more,
   }) do
-    text = string.gsub(text, sequence .. more, '.')
+    text = string.gsub(text, leading .. more, '.')
   end
   return not string.find(text, '[\128-\255]')
 end

@@ -154,6 +154,19 @@ def test_the_lazy_part_may_use_more_functions_than_lua_has_upvalues(server, link
     assert server.call("EVAL", script, 0) == [sum(range(80))] * 2
 
 
+@pytest.mark.parametrize("count", [197, 198, 199, 200, 260])
+def test_the_lazy_part_may_have_more_functions_than_lua_has_locals(server, link, count):
+    text = "calls = 0\nfunction f0() return {} end\n"
+    for n in range(1, count):  # Each name is also a key, a field and a string.
+        body = f"local t = {{f{n} = f{n - 1}()}} t.f{n}[{n}] = 'f{n}' return t.f{n}"
+        text += f"function f{n}() calls = calls + 1 {body} end\n"
+    text += f"function all()  -- Lazy\n  return {{f{count - 1}(), calls}}\nend\n"
+    script = link("all() return all()", a=text)
+    names = [f"f{n}".encode() for n in range(1, count)]
+    assert server.call("EVAL", script, 0) == [names, 2 * (count - 1)]
+    assert ("spilled" in script) == (count + 1 > 200)
+
+
 def test_a_script_just_under_the_limits_runs(server, link):
     assert server.call("EVAL", link("return #all()()", a=functions(180)), 0) == 30
 
