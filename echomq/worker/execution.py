@@ -126,16 +126,26 @@ def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any
             return convert_arguments(task, args, kwargs)
         parts = task.codec.decode(payload, outputs)
         args, kwargs = parts[1], parts[2]
+        if len(parts) > 3 and not run.job.needs:
+            _check_left_needs(parts[3])
         if (shape := (len(args), *kwargs) if kwargs else len(args)) not in task.shapes:
             if run.job.notice and isinstance(task, OutcomeHandler):
                 return [read_outcome(task.app.tasks, task.app.codec, args)], {}
             _check_fit(task.signature.bind, args, kwargs)
             task.remember_shape(shape)
         return args, kwargs
+    except Unpermitted:
+        raise
     except Unknown as error:
         raise Misfit(error) from None
     except Exception as error:
         raise Fail(f"its arguments cannot be read: {str(error) or type(error).__name__}") from error
+
+
+def _check_left_needs(headers: object) -> None:
+    """A worker of 0.1.0 that fires a schedule leaves the job's needs among its headers."""
+    if isinstance(headers, dict) and envelope.NEEDS in headers:
+        raise Unpermitted(*write_needs(read_needs(*headers[envelope.NEEDS])))
 
 
 def _check_permit(run: Run, args: list[Any], kwargs: dict[str, Any]) -> None:

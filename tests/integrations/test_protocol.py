@@ -167,10 +167,10 @@ def test_a_job_gets_its_tasks_limiters_and_keeps_those_that_it_was_given(url, en
         api, tenant = app.limiter("api", rate="1000/h"), app.limiter("tenant", rate="10/h")
         app.task(lambda value: value, name="echo", retries=0, limits=api.using(cost=7))
         own = {"needs": 'api tenant\n[null,"acme"]', "costs": "500 1"}
-        ids = enqueue({}, own, {"needs": 'tenant\n[ "\\u00e9\\t☃" ]'})
+        ids = enqueue({}, own, {"needs": "tenant"}, {"needs": 'tenant api\n[ "\\u00e9\\t☃",null ]'})
         Worker(app).run(burst=True)
-        assert [app.handle(id).result(0) for id in ids] == [1, 1, 1]
-        assert api.status().used == {"1000/h": 7 + 500 + 7}
+        assert [app.handle(id).result(0) for id in ids] == [1] * 4
+        assert api.status().used == {"1000/h": 7 + 500 + 7 + 1}
         assert [tenant.using(key=key).status().used["10/h"] for key in ("acme", "é\t☃")] == [1, 1]
 
 

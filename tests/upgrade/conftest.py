@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.upgrade import shop
+from tools.process import Child
+from tools.waiting import wait_until
 from tools.workers import WorkerProcess
 
 COMMIT = "e35723c"
@@ -26,7 +29,7 @@ def run(*command, **options):
 @pytest.fixture(scope="session")
 def old_python():
     home = ROOT / ".cache" / f"release-{COMMIT}-{sys.implementation.cache_tag}"
-    python, archive, stamp = home / "bin" / "python", home / "echomq.tar", home / "installed"
+    python, archive, stamp = home / "bin" / "python", home / "echomq.tar", home / "has-extras"
     if not stamp.exists():
         run(sys.executable, "-m", "venv", "--clear", home)
         try:
@@ -37,7 +40,7 @@ def old_python():
                 f"with its history. In a shallow one, run `git fetch --unshallow`.\n{error}",
                 pytrace=False,
             )
-        run(python, "-m", "pip", "install", "--quiet", archive)
+        run(python, "-m", "pip", "install", "--quiet", f"{archive}[dashboard,prometheus]")
         stamp.touch()
     return python
 
@@ -47,6 +50,7 @@ class Release:
 
     def __init__(self, python, program, url, folder, stack):
         self._python, self._program, self._url, self._stack = python, program, url, stack
+        self._folder = folder
         self._own = {"SHOP_FOLDER": str(folder), "PYTHONPATH": ""}
         self._options = {"cwd": HERE, "env": os.environ | self._own | {"ECHOMQ_URL": url}}
 
@@ -58,6 +62,14 @@ class Release:
 
     def cli(self, *arguments):
         return run(self._python, "-m", "echomq", *arguments, **self._options)
+
+    def dashboard(self):
+        """Gives its address."""
+        log = self._folder / "dashboard.log"
+        command = [str(self._python), "-m", "echomq", "dashboard", "--port", "0"]
+        self._stack.callback(Child(command, log, **self._options).kill)
+        wait_until(lambda: "\n" in log.read_text(), "the dashboard")
+        return re.search(r"http://127.0.0.1:\d+", log.read_text())[0]
 
     def worker(self, *arguments):
         options = {"url": self._url, "cwd": HERE, "env": self._own, "python": self._python}

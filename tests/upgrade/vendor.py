@@ -42,6 +42,11 @@ def linger():
     return release()
 
 
+@app.task(name="fan_out", queue="plain")
+def fan_out():
+    return echomq.current().gather("calls", [linger.prepare(), linger.prepare()])
+
+
 def enqueue(task, options, *arguments):
     return app.tasks[task].using(**options).enqueue(*arguments).id
 
@@ -64,6 +69,11 @@ def schedule(name):
     app.schedule(Recurring(name, call.prepare(name), every=0.2))
 
 
+def schedule_with_own_limiter():
+    """Its task has none."""
+    app.schedule(Recurring("own", echo.using(**limits).prepare(0), every=0.2))
+
+
 def refusals():
     """What each way of writing to `calls` raises."""
     errors = []
@@ -72,6 +82,7 @@ def refusals():
         lambda: call.using(priority=1).enqueue(0),
         lambda: call.enqueue(0, LONG),
         lambda: call.prepare(call.prepare(0).output).enqueue(),
+        across,
         lambda: schedule("refused"),
         app.queue("calls").claim,
         app.queue("calls").purge,
