@@ -7,13 +7,11 @@
 --   if any had no room, a flat list of position and refusal.
 -- Uses: admission, backpressure, needs, request, store
 
--- Only other languages' producers number their requests. The Python client checks for itself.
-if #ARGV[1] ~= 32 then
-  for _, run in ipairs((fields())) do
-    local needs, costs = run[1].needs, run[1].costs
-    local fault = (needs or costs) and fault_in_needs(needs, costs)
-    if fault then return redis.error_reply('ECHOMQ_ARGUMENTS ' .. fault) end
-  end
+-- Only another language's producer can fail this, so the model has no such check.
+for _, run in ipairs((fields())) do
+  local needs, costs = run[1].needs, run[1].costs
+  local fault = (needs or costs) and fault_in_needs(needs, costs)
+  if fault then return redis.error_reply('ECHOMQ_ARGUMENTS ' .. fault) end
 end
 
 return unregistered() or writing(function(runs, when_full, upload, sizes)

@@ -150,13 +150,14 @@ def test_the_enqueue_script_takes_options(app, evaluate, prefix):
 def enqueue(evaluate, prefix):
     """Sends one `echo` for each set of options, and gives the ids."""
     evaluate("register", "default", evaluate("number", "default"))
-    numbers = itertools.count(1)
+    tokens = ["0" * 16, "1" * 16]
 
     def enqueue(*options):
         request = [f"{prefix}:events:0", 0, [[{"keep": 60, **each}, 1] for each in options]]
         packed = msgpack.packb(request, unicode_errors="surrogateescape")
         payloads = ['["echo", [1]]'] * len(options)
-        reply = evaluate("enqueue", next(numbers), 60_000, "", packed, *payloads)
+        reply = evaluate("enqueue", "".join(tokens), 60_000, "", packed, *payloads)
+        tokens[:] = tokens[1], os.urandom(8).hex()
         return msgpack.unpackb(reply)[0].split()
 
     return enqueue

@@ -125,12 +125,12 @@ def test_the_old_tools_name_the_format_and_work_for_the_other_queues(old, new, a
     assert httpx2.get(f"{site}/jobs?queue=plain", timeout=PATIENCE, trust_env=False).is_success
 
 
-def test_an_old_worker_that_starts_on_such_a_queue_waits_and_does_not_crash(old, new, app):
+@pytest.mark.parametrize("processes", [1, 2])
+def test_an_old_worker_that_starts_on_such_a_queue_exits_and_says_why(old, new, app, processes):
     limited = new.call("enqueue", "call", {}, 0)
-    worker = old.worker()
-    worker.wait_for_log(REFUSAL)
-    worker.stop()
-    assert worker.wait() == 0
+    worker = old.worker("--processes", processes)
+    assert worker.wait() == 1
+    assert REFUSAL in worker.log()
     assert "Traceback" not in worker.log()
     assert app.queue("calls").get(limited).attempts == 0
 
@@ -160,10 +160,12 @@ def test_only_the_new_release_cancels_children_and_the_old_reads_them(old, new, 
     releases[runs].cli("worker", "vendor:app", "--burst", "--queue", "plain")
     releases[cancels].cli("cancel", parent)
     assert getattr(app.queue("calls").counts(), state) == 2
-    assert old.cli("jobs", "--queue", "calls", "--state", state).count("JOB") == 2
+    assert old.cli("jobs", "--queue", "calls", "--state", state).count("linger()") == 2
 
 
-def test_a_tick_that_an_old_worker_fired_waits_for_its_schedules_own_limiter(old, new, app):
+def test_a_tick_that_an_old_worker_fired_waits_for_its_schedules_own_limiter(
+    old, new, app, format_of
+):
     plain = app.queue("plain")
     plain.pause()
     new.call("schedule_with_own_limiter")
@@ -176,7 +178,7 @@ def test_a_tick_that_an_old_worker_fired_waits_for_its_schedules_own_limiter(old
     api = app.limiter("api")
     api.pause()
     new.worker()
-    wait_until(lambda: api.status().waiting or plain.counts().completed, "the ticks to be claimed")
+    wait_until(lambda: format_of("plain") == 2 or plain.counts().completed, "a tick to be claimed")
     assert plain.counts().completed == 0
     api.resume()
     wait_until(lambda: plain.counts().completed == ticks, "the ticks to run")
