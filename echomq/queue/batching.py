@@ -36,6 +36,7 @@ from echomq.interrupts import is_interrupt
 from echomq.model import Admission, Admitted, Enqueue, Options, WhenFull
 from echomq.model.tuning import BATCH, BYTES
 from echomq.queue import headroom
+from echomq.queue.backpressure import Write
 from echomq.queue.budget import giving_way, is_out_of_memory, write_or_give_way
 from echomq.queue.headroom import current_writer
 from echomq.styles import ASYNCIO, BLOCKING, Style, ThreadEvent, block
@@ -144,6 +145,12 @@ def _only_answer(queue: str, reply: Admitted) -> Answer:
     return reply.ids[0], reply.unusual.get(0, _ENQUEUED)
 
 
+def _patiently(
+    style: Style, run: headroom.Writer | None, write: Write[Answer], past_cap: bool
+) -> Awaitable[Answer]:
+    return headroom.patiently(style, run, partial(write, past_cap), enqueues=True)
+
+
 def _may_give_way(error: BaseException) -> bool:
     """For a caller that sent alone. A job has its headroom to try first."""
     return is_out_of_memory(error) and not current_writer()
@@ -203,20 +210,10 @@ class Coalescer:
     ) -> Awaitable[Answer]:
         """`wait` is for how long to wait for room in a full queue."""
         if (run := current_writer()) or wait:
-            write = partial(self._try, style, run, options, payload)
+            once = partial(self._write, style, run, options, payload)
+            write = partial(_patiently, style, run, once)
             return headroom.with_room(style, self._backend, run, write, wait)
         return (self._from_thread if style.blocking else self._from_task)(options, payload)
-
-    def _try(
-        self,
-        style: Style,
-        run: headroom.Writer | None,
-        options: Options,
-        payload: bytes,
-        past_cap: bool,
-    ) -> Awaitable[Answer]:
-        write = partial(self._write, style, run, options, payload, past_cap)
-        return headroom.patiently(style, run, write, enqueues=True)
 
     async def _write(
         self,
