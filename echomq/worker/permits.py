@@ -191,7 +191,8 @@ class Permits:
         for run in grant.unstarted:
             # A handler that was given up on keeps its place until its job is settled.
             if run not in held or (run.ended and not run.unstuck):
-                if (run.batch or run).started:
+                # One that went back for more limiters never reached its handler.
+                if (run.batch or run).started and not (run.nack and run.nack.needs):
                     started.append(run)
             elif 0 < (run.batch or run).started <= started_by:
                 started.append(run)

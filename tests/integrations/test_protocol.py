@@ -175,6 +175,20 @@ def test_a_job_gets_its_tasks_limiters_and_keeps_those_that_it_was_given(url, en
         assert [tenant.using(key=key).status().used["10/h"] for key in ("acme", "é\t☃")] == [1, 1]
 
 
+def test_jobs_that_are_put_back_for_another_limiter_do_not_pay_twice(url, enqueue):
+    async def echo(value):
+        return value
+
+    with App(url) as app:
+        api, tenant = app.limiter("api", rate="1000/h"), app.limiter("tenant", rate="1000/h")
+        app.task(echo, name="echo", limits=api)
+        enqueue(*[{"needs": "tenant"}] * 100)
+        Worker(app).run(burst=True)
+        assert api.status().used == {"1000/h": 100}
+        # A report that comes between a job's start and its check counts that job.
+        assert 100 <= tenant.status().used["1000/h"] < 200
+
+
 def test_malformed_needs_are_refused_with_nothing_written(enqueue, server, prefix):
     names = ["", " ", "a  b", "a ", "a a", "a\tb", "a,b", "a" * 257, "a\udcff", 5, ["a"], True]
     names += [" ".join("abcdefghi"), "\n[]"]
