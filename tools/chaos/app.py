@@ -4,12 +4,14 @@ import asyncio
 import logging
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
-from echomq import App, Fail, Outcome, current
+from echomq import App, Call, Fail, Limiter, Outcome, StoreError, current
 from echomq.model.job import SECOND
-from tools.chaos.history import Joined, Started, Suspended, Told, record
-from tools.chaos.rules import CHUNKS, LEASE, RATE_WINDOW, RULES, Limits
+from tools.chaos.history import Closed, Joined, Refunded, Started, Suspended, Told, now, record
+from tools.chaos.rules import ACCOUNT, BUDGETS, CHUNKS, HOLD, LEASE, RATE_WINDOW, RULES, Limits
+from tools.chaos.uses import job_use
 
 KEEP = 86_400
 SIGNATURE = "raised under token "
@@ -23,12 +25,20 @@ _on_sums = app.task(queue="sums", keep=KEEP, retries=100, backoff=0.05)
 
 def _declared(limits: Limits) -> dict[str, Any]:
     rate = limits.rate and f"{limits.rate}/{RATE_WINDOW // 1000}ms"
-    return {"concurrency": limits.concurrency, "rate": rate}
+    return {"concurrency": limits.concurrency, "rate": rate, "max_pending": limits.max_pending}
 
 
 for name, rules in RULES.items():
     app.limit(name, **_declared(rules.queue))
     app.limit_groups(name, **_declared(rules.group), ordered=rules.ordered or None)
+for name, budget in BUDGETS.items():
+    rates = [f"{cost}/{window // 1000}ms" for cost, window in budget.rates]
+    app.limiter(name, concurrency=budget.concurrency, rate=rates or None)
+
+
+def limiter_for(id: str, cost: int = 1) -> Limiter:
+    name, _, key = id.partition(" ")
+    return app.limiter(name).using(key=key or None, cost=cost)
 
 
 def _begin(serial: int, tick: int = 0) -> Signed:
@@ -88,15 +98,87 @@ async def join(serial: int, parts: list[Signed]) -> Signed:
     return signed
 
 
-@_on_sums
-async def spawn(serial: int, children: list[int], padding: bytes = b"") -> Signed:
-    signed = _begin(serial)
-    calls = [work.prepare(child, padding=padding) for child in children]
+async def _gather(calls: list[Call[Any]], allow_failures: bool = False) -> list[Any]:
+    job = current()
     try:
-        _note_parts(await current().agather("children", calls))
+        return await job.agather("children", calls, allow_failures=allow_failures)
     finally:
-        if current().suspension:
-            record(Suspended(current().id, signed[0]))
+        if job.suspension:
+            record(Suspended(job.id, job.job.attempts))
+
+
+@_on_sums
+async def spawn(serial: int, children: list[int], queue: str, padding: bytes = b"") -> Signed:
+    signed = _begin(serial)
+    task = work.using(queue=queue)
+    _note_parts(await _gather([task.prepare(child, padding=padding) for child in children]))
+    return signed
+
+
+@_on_sums
+async def grandparent(serial: int, parent: int, sibling: int, doomed: list[int]) -> Signed:
+    """One of its children is cancelled. The other, which names its own group, goes on."""
+    signed = _begin(serial)
+    other = work.using(group="own", delay=0.7).prepare(sibling)
+    await _gather([doomed_parent.prepare(parent, doomed), other], allow_failures=True)
+    return signed
+
+
+@_on_sums
+async def doomed_parent(serial: int, doomed: list[int]) -> Signed:
+    """Of its children, one runs, one is delayed, and one waits for a limiter."""
+    signed, (running, delayed, limited) = _begin(serial), doomed
+    calls = [
+        cancel_parent.using(queue="tenants").prepare(running, current().id),
+        work.using(delay=3600).prepare(delayed),
+        work.using(limits=app.limiter("undefined")).prepare(limited),
+    ]
+    await _gather(calls)
+    return signed
+
+
+@_on_bulk
+async def cancel_parent(serial: int, parent: str) -> None:
+    _begin(serial)
+    while True:  # Until it is cancelled in turn.
+        with suppress(StoreError):
+            await app.handle(parent, "sums").acancel()
+        await asyncio.sleep(1)
+
+
+@_on_bulk
+async def call_api(
+    serial: int, costs: dict[str, int], seconds: float, failures: int, true_cost: int | None
+) -> Signed:
+    with job_use(serial, costs) as use:
+        signed = _begin(serial)
+        await asyncio.sleep(seconds)
+        if true_cost is not None:
+            record(Refunded(use, "tokens", true_cost, now()))
+            with suppress(StoreError):
+                await current().aspend(app.limiter("tokens"), true_cost)
+        if current().job.failures < failures:
+            raise RuntimeError(f"{SIGNATURE}{signed[0]}")
+        return signed
+
+
+@_on_bulk
+def call_api_on_a_thread(serial: int, costs: dict[str, int], seconds: float) -> Signed:
+    with job_use(serial, costs):
+        signed = _begin(serial)
+        time.sleep(seconds)
+        return signed
+
+
+@_on_bulk
+async def close_account(serial: int, id: str, how: str) -> Signed:
+    signed, job, called = _begin(serial), current(), now()
+    with suppress(StoreError):
+        if how == "hold":
+            await limiter_for(id).ahold(HOLD / SECOND)
+        else:
+            await job.aspend(limiter_for(id), ACCOUNT + 1)
+        record(Closed(job.id, signed[0], how, called))
     return signed
 
 

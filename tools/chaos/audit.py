@@ -8,10 +8,11 @@ import msgpack
 
 import echomq
 from echomq import Job, Queue, State
+from echomq.model import LIMITERS, Take
 from tools.chaos.app import SIGNATURE
 from tools.chaos.deployments import Deployment
 from tools.chaos.history import Counted, Event, Left, Nack, Stored, Trimmed
-from tools.chaos.rules import QUEUES
+from tools.chaos.rules import BUDGETS, PATIENCE, QUEUES
 
 _PAGE = 5000
 _LATER = 7200  # Seconds by which every timer has run out, whatever steps the clocks took.
@@ -24,8 +25,30 @@ _FIXTURES = {
     "history",
     "returns",
     "tasks",
+    "limiters",
+    "ids",
 }  # Bounded.
-_OUTCOMES = {"rows", "data", "completed", "dead", "sharers", "tags"}
+_OUTCOMES = {"rows", "data", "completed", "dead", "cancelled", "sharers", "tags"}
+
+
+def holdings(deployment: Deployment) -> list[Event]:
+    """While the workers are alive, as they would renew a place that they had failed to free."""
+    deadline = time.monotonic() + PATIENCE
+    with echomq.connect(deployment.url, timeout=60) as bus:
+        while True:
+            bus.backend.run(LIMITERS, Take("", 0, 0))  # Drops what has run out.
+            held = [id for id, record in _limiters(deployment) if "holders" in record]
+            if not held or time.monotonic() > deadline:
+                return [Left(f"a place or a reservation of {id}", "with no job") for id in held]
+            time.sleep(0.2)
+
+
+def _limiters(deployment: Deployment) -> Iterator[tuple[str, dict[str, object]]]:
+    for server in deployment.primaries():
+        with server.client() as client:
+            for key in client.scan_iter(f"*{{{LIMITERS}}}:limiters", count=1000):
+                for id, packed in client.hgetall(key).items():
+                    yield id.decode(), msgpack.unpackb(packed)
 
 
 def take(deployment: Deployment) -> Iterator[list[Event]]:
@@ -35,6 +58,10 @@ def take(deployment: Deployment) -> Iterator[list[Event]]:
         queues = [bus.queue(name) for name in QUEUES]
         for queue in queues:
             queue.promote()
+        for _ in range(len([*_limiters(deployment)])):  # Each drops some that have run out.
+            bus.backend.run(LIMITERS, Take("", 0, 0))
+        ids = (id for id, _ in _limiters(deployment) if id not in BUDGETS)
+        yield [Left(f"the limiter {id}", "long after its last use") for id in ids]
         for queue, state in itertools.product(queues, State):
             for offset in itertools.count(0, _PAGE):
                 if not (jobs := queue.jobs(state, offset=offset, limit=_PAGE)):

@@ -2,26 +2,29 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise, product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from echomq.model.job import SECOND
 from echomq.model.tuning import MAX_LOST
-from tools.chaos import readers
+from tools.chaos import limiters, readers
 from tools.chaos.history import (
     Counted,
     Exited,
     Joined,
     Left,
+    Released,
     Started,
     Stored,
     Stuck,
     Suspended,
     Told,
+    Took,
+    Trimmed,
     Watched,
 )
 from tools.chaos.rules import LONGEST_STALL, RATE_WINDOW, RULES, STALE, STEADY, TICK, Limits, Rules
-from tools.chaos.timeline import History
+from tools.chaos.timeline import History, most_at_once
 
 
 class Violation(NamedTuple):
@@ -33,6 +36,8 @@ def one_outcome(history: History) -> Iterator[str]:
     """Every acknowledged job has exactly one outcome, and a refused one has none."""
     for sent in history.sent:
         job = history.by_serial.get(sent.serial)
+        if sent.doomed and not job and history.of[Trimmed]:
+            continue
         if sent.answer == "enqueued" and (job is None or sent.id not in ("", job.id)):
             yield f"{sent.id or sent.serial} was acknowledged and is lost"
         elif job and sent.answer in ("not written", "duplicate"):
@@ -43,7 +48,7 @@ def one_outcome(history: History) -> Iterator[str]:
     yield from (f"call {serial} became {n} jobs" for serial, n in serials.items() if n > 1)
     yield from (f"{id} ran and is lost" for id in history.starts.keys() - history.jobs.keys())
     for job, starts in history.runs():
-        if job.state not in ("completed", "dead"):
+        if job.state not in ("completed", "dead", "cancelled"):
             yield f"{job.id} is still {job.state}"
         elif job.state == "completed" and not starts:
             yield f"{job.id} completed and never ran"
@@ -74,14 +79,19 @@ def fencing(history: History) -> Iterator[str]:
 
 
 def reruns(history: History) -> Iterator[str]:
-    """A job runs again only after a failure, a lease that ran out, or waiting for children."""
+    """A job runs again only after a failure, a lease that ran out, or waiting for children.
+
+    The lease may be that of its place in a named limiter.
+    """
     suspended = {(event.id, event.token) for event in history.of[Suspended]}
+    stopped = {released.use for released in history.of[Released] if released.stopped}
     for job, starts in history.runs():
         nacks = {nack.token: nack for nack in job.nacks}
         for start, following in pairwise(starts):
             nack = nacks.get(start.token)
             forgotten = job.forgotten and start.token < min(nacks, default=job.token)
-            if not (nack or forgotten or (job.id, start.token) in suspended):
+            gave_way = (job.id, start.token) in suspended or f"{job.id} {start.token}" in stopped
+            if not (nack or forgotten or gave_way):
                 yield f"{job.id} ran again, though token {start.token} neither failed nor was lost"
             elif nack and following.at < nack.at:
                 yield f"{job.id} ran again while token {start.token} held it"
@@ -121,7 +131,10 @@ def progress(history: History) -> Iterator[str]:
     moments = {
         "the schedule": [start.at for start in first_starts if start.tick],
         "the rate": [start.at for start in first_starts if start.group == STEADY],
-        "enqueues": list({sent.answered for sent in history.sent if sent.answer == "enqueued"}),
+        "the limiters": [took.began for took in history.of[Took] if took.serial],
+        "enqueues": list(
+            {s.answered for s in history.sent if s.answer == "enqueued" and not s.capped}
+        ),
     }
     for watched, (what, times) in product(history.of[Watched], moments.items()):
         within = sorted(time for time in times if watched.since < time < watched.until)
@@ -152,9 +165,7 @@ def limits(history: History) -> Iterator[str]:
 def _excesses(history: History, starts: list[Started], allowed: Limits) -> Iterator[str]:
     if allowed.concurrency:
         spans = [(start.at, _end_of(start, history.jobs[start.id])) for start in starts]
-        # At one instant, leases end before others begin: a script settles and then claims.
-        steps = sorted([(begin, 1) for begin, _ in spans] + [(end, -1) for _, end in spans])
-        if (peak := max(accumulate(step for _, step in steps), default=0)) > allowed.concurrency:
+        if (peak := most_at_once(spans)) > allowed.concurrency:
             yield f"had {peak} jobs active, past its limit of {allowed.concurrency}"
     if allowed.rate:
         pairs = zip(starts, starts[allowed.rate :], strict=False)
@@ -165,6 +176,38 @@ def _excesses(history: History, starts: list[Started], allowed: Limits) -> Itera
 def _end_of(start: Started, job: Stored) -> int:
     endings = {job.token: job.at} | {nack.token: nack.at for nack in job.nacks}
     return max(endings.get(start.token, 0), start.at)
+
+
+def caps(history: History) -> Iterator[str]:
+    """No queue or group takes a job past its `max_pending`."""
+    for (queue, group), peak in most_pending(history).items():
+        cap = (RULES[queue].group if group else RULES[queue].queue).max_pending
+        if cap and peak > cap:
+            name = f"{group} of {queue}" if group else queue
+            yield f"{name} had {peak} jobs pending, past its cap of {cap}"
+
+
+def most_pending(history: History) -> dict[tuple[str, str | None], int]:
+    """A job was surely pending from its producer's answer until its first claim."""
+    spans = defaultdict(list)
+    for sent in (sent for sent in history.sent if sent.capped):
+        first = next(iter(history.starts.get(sent.id, ())), None)
+        if first and first.token == 1 and sent.answered < first.at:
+            for group in {None, first.group}:
+                spans[first.queue, group].append((sent.answered, first.at))
+    return {place: most_at_once(each) for place, each in spans.items()}
+
+
+def children(history: History) -> Iterator[str]:
+    """A child has its parent's group, and is cancelled with it. No other job is."""
+    for sent in history.sent:
+        if job := history.by_serial.get(sent.serial):
+            if sent.group and job.group != sent.group:
+                yield f"{job.id} is in the group {job.group!r}, not in {sent.group!r}"
+            if sent.doomed and job.state != "cancelled":
+                yield f"{job.id} should have been cancelled, and is {job.state}"
+            elif job.state == "cancelled" and not sent.doomed:
+                yield f"{job.id} was cancelled, and its parent was not"
 
 
 def unique_keys(history: History) -> Iterator[str]:
@@ -251,6 +294,9 @@ PROMISES: dict[str, Callable[[History], Iterator[str]]] = {
     "healthy jobs": healthy_jobs,
     "progress": progress,
     "limits": limits,
+    "named limiters": limiters.check,
+    "caps": caps,
+    "children": children,
     "unique keys": unique_keys,
     "timing": timing,
     "flows": flows,

@@ -2,11 +2,12 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from echomq.model import LIMITERS
 from tools.chaos.faults import (
     Fault,
     IsolatedFault,
@@ -81,17 +82,22 @@ def sentinel() -> Iterator[Deployment]:
 def cluster() -> Iterator[Deployment]:
     with Cluster(*SYNCED) as nodes:
 
-        def migrate(rng: random.Random) -> None:
-            migration = nodes.begin_migration(nodes.slot_of(rng.choice(QUEUES)))
+        def migrate(names: Sequence[str], rng: random.Random) -> None:
+            migration = nodes.begin_migration(nodes.slot_of(rng.choice(names)))
             migration.move(rng.randrange(4))
             time.sleep(rng.uniform(0, 0.5))
             migration.finish()
 
-        def crash(rng: random.Random) -> None:
-            _crash([*nodes.nodes], rng)
+        def crash(names: Sequence[str], rng: random.Random) -> None:
+            _crash([nodes.owner(nodes.slot_of(name)) for name in names], rng)
             nodes.wait_until_ok()
 
-        faults = [Fault("slot migrated", migrate, 3), Fault("server killed", crash)]
+        faults = [
+            Fault("slot migrated", partial(migrate, QUEUES), 3),
+            Fault("server killed", partial(crash, QUEUES)),
+            Fault("limiters migrated", partial(migrate, [LIMITERS])),
+            Fault("limiters killed", partial(crash, [LIMITERS])),
+        ]
         yield _deployment(nodes.url, lambda: [*nodes.nodes], faults)
 
 
@@ -101,18 +107,20 @@ def replicated_cluster() -> Iterator[Deployment]:
     with Cluster(replicas=True, node_timeout=2, clock_offset=0) as nodes:
 
         def choose(rng: random.Random) -> tuple[Server, Server]:
-            """The node with the schedule, or the one with the rates."""
-            primary = nodes.owner(nodes.slot_of(rng.choice(["bulk", "metered"])))
+            """The node with the schedule, the one with the rates, or the one with the limiters."""
+            primary = nodes.owner(nodes.slot_of(rng.choice(["bulk", "metered", LIMITERS])))
             return primary, nodes.partner(primary)
 
-        def fail_over(rng: random.Random) -> None:
-            old = nodes.owner(nodes.slot_of(rng.choice(QUEUES)))
+        def fail_over(names: Sequence[str], rng: random.Random) -> None:
+            old = nodes.owner(nodes.slot_of(rng.choice(names)))
             nodes.failover(old, kill=rng.random() < 0.5)
             old.start()
             nodes.wait_until_settled()
 
+        safely = partial(wait_until_safe, nodes)
         faults = [
-            Fault("failover", fail_over, prepare=partial(wait_until_safe, nodes)),
+            Fault("failover", partial(fail_over, QUEUES), prepare=safely),
+            Fault("limiters failed over", partial(fail_over, [LIMITERS]), prepare=safely),
             *replica_faults(nodes, choose),
         ]
         yield _deployment(nodes.url, lambda: [*nodes.primaries], faults)

@@ -33,6 +33,10 @@ class Sent(_Event):
     failures: int = 0  # How many times its handler is told to fail.
     called: int = 0
     answered: int = 0
+    group: str | None = None  # The one that a child must end up in.
+    doomed: bool = False  # It is cancelled, or a job that it is a child of is.
+    capped: bool = False  # It needs room under its queue's caps, and is pending at once.
+    full: bool = False  # It was refused with `QueueFull`.
 
 
 class Started(_Event):
@@ -54,6 +58,54 @@ class Started(_Event):
         return cls(
             job.id, job.attempts, job.at, lease, tick, now(), job.failures, queue, job.group, serial
         )
+
+
+class Took(_Event):
+    """A handler or a `with` block began to use named limiters, by this machine's clock.
+
+    It began between `since` and `began`. A busy machine can stop a process between the two.
+    """
+
+    use: str  # A job's id and token, or a name of its own.
+    pid: int
+    costs: dict[str, int]  # By limiter: its name, or its name, a space and a key.
+    since: int
+    began: int
+    serial: int | None = None
+
+
+class Refunded(_Event):
+    """A use was about to lower its cost."""
+
+    use: str
+    limiter: str
+    cost: int
+    called: int
+
+
+class Released(_Event):
+    """The last line of a use ran. With `stopped`, a worker had told it that its lease was lost."""
+
+    use: str
+    ended: int
+    stopped: bool = False
+
+
+class Closed(_Event):
+    """A job held its key, or spent all of its budget, and the store confirmed it."""
+
+    id: str
+    token: int
+    how: str
+    called: int
+
+
+class Halted(_Event):
+    """A worker was frozen or, with no `ended`, killed."""
+
+    pid: int
+    began: int
+    ended: int | None = None
 
 
 class Suspended(_Event):
@@ -168,7 +220,8 @@ class Exited(_Event):
 
 Event = (
     (Sent | Heard | Started | Suspended | Joined | Told)  # From producers and handlers.
-    | (Injected | Watched | Stuck | Exited)  # From the runner.
+    | (Took | Refunded | Released | Closed)  # From those that use named limiters.
+    | (Injected | Watched | Stuck | Exited | Halted)  # From the runner.
     | (Stored | Counted | Left | Trimmed)  # From the audit.
 )
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from echomq import NotWritten, PartialEnqueue, Queue, State, StoreError
+from echomq import NotWritten, PartialEnqueue, Queue, QueueFull, State, StoreError
 from echomq.worker.lifecycle import when_parent_dies
 from tools.chaos import history, readers
 from tools.chaos.app import app, talk
-from tools.chaos.rules import PATIENCE, STALE
+from tools.chaos.rules import LIMITED, PATIENCE, STALE
 from tools.chaos.stale_tokens import complete_twice
 from tools.chaos.workload import Request, Workload
 from tools.waiting import wait_until
@@ -77,6 +77,21 @@ def produce_steadily(turn: int, end: Path) -> int:
     return asyncio.run(work())
 
 
+def keep_limited_queues_full(seed: int, turn: int, end: Path) -> None:
+    """Offer them more jobs than their limiters let through, until `end` exists."""
+    workload = _workload(turn, seed)
+
+    async def work(queue: str) -> None:
+        while not end.exists():
+            await _run_all([workload.limited(queue)], blocking=False)
+            await asyncio.sleep(0.05)
+
+    async def work_on_all() -> None:
+        await asyncio.gather(*map(work, LIMITED))
+
+    asyncio.run(work_on_all())
+
+
 def fill(turn: int) -> int:
     """Enqueue large parents until the server has refused many in a row, and give how many jobs."""
     workload = _workload(turn)
@@ -128,7 +143,7 @@ async def _run_all(requests: Iterable[Request], blocking: bool) -> int:
 
 
 async def _run(request: Request, blocking: bool) -> None:
-    calls, unknown = request.calls, range(0)
+    calls, unknown, is_full = request.calls, range(0), False
     try:
         if len(calls) == 1:
             handles = [calls[0].enqueue() if blocking else await calls[0].aenqueue()]
@@ -136,8 +151,10 @@ async def _run(request: Request, blocking: bool) -> None:
             handles = app.enqueue_many(calls) if blocking else await app.aenqueue_many(calls)
     except PartialEnqueue as error:
         handles, unknown = error.receipts, error.unknown
+        is_full = isinstance(error.__cause__, QueueFull)
     except StoreError as error:
         handles, unknown = [], range(0 if isinstance(error, NotWritten) else 1)
+        is_full = isinstance(error, QueueFull)
     for place, sent in enumerate(request.sent):
         if place < len(handles):
             sent.id = handles[place].id
@@ -146,3 +163,4 @@ async def _run(request: Request, blocking: bool) -> None:
                 readers.start(handles[place])
         else:
             sent.answer = "unknown" if place in unknown else "not written"
+            sent.full = is_full

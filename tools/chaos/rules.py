@@ -16,6 +16,7 @@ STEADY = "steady"  # The group of "metered" that has jobs all through an isolate
 class Limits(NamedTuple):
     concurrency: int | None = None
     rate: int | None = None  # Starts in each RATE_WINDOW.
+    max_pending: int | None = None
 
 
 class Rules(NamedTuple):
@@ -24,6 +25,24 @@ class Rules(NamedTuple):
     ordered: bool = False
 
 
+class Budget(NamedTuple):
+    """A named limiter's limits, which each of its keys has to itself."""
+
+    concurrency: int | None = None
+    rates: tuple[tuple[int, int], ...] = ()  # A cost and a window.
+
+
+HOLD = 600_000
+ACCOUNT = 10  # One corrected cost uses all of this, for as long as a hold lasts.
+BUDGETS = {
+    "tokens": Budget(rates=((40, RATE_WINDOW), (120, 1_000_000))),
+    "seats": Budget(concurrency=6),
+    "tenant": Budget(concurrency=2, rates=((4, 500_000),)),
+    "account": Budget(rates=((ACCOUNT, HOLD),)),
+}
+# Each is on its own node of a cluster. They are kept full, so that their limiters bind.
+LIMITED = ("mail", "search", "chat")
+
 RULES = {
     "bulk": Rules(),
     "tenants": Rules(queue=Limits(concurrency=48), group=Limits(concurrency=2)),
@@ -31,6 +50,8 @@ RULES = {
     "ordered": Rules(group=Limits(concurrency=1), ordered=True),
     "sums": Rules(),
     "notices": Rules(),
+    "narrow": Rules(queue=Limits(concurrency=1, max_pending=3)),  # Parents wait for room in it.
+    **dict.fromkeys(LIMITED, Rules(queue=Limits(max_pending=12), group=Limits(max_pending=3))),
 }
 STALE = "stale"  # No worker serves it: see `stale_tokens.py`.
 QUEUES = (*RULES, STALE)

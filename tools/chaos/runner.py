@@ -6,21 +6,22 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import echomq
 from echomq.model.job import SECOND
-from tools.chaos import audit, history, producer
+from tools.chaos import audit, history, producer, uses
 from tools.chaos.app import beat
 from tools.chaos.deployments import Deployment
 from tools.chaos.faults import Fault, IsolatedFault
 from tools.chaos.history import Injected, Stuck, Watched, now
-from tools.chaos.rules import CLOCK_STEP, PATIENCE, QUEUES, RULES, TICK
+from tools.chaos.rules import CLOCK_STEP, LIMITED, PATIENCE, QUEUES, RULES, TICK
 from tools.chaos.workers import Workers
 from tools.waiting import wait_until
 
-_PRODUCERS = 2  # And one more process for what a fault itself enqueues.
+_PRODUCERS = 2
+_PROCESSES = _PRODUCERS + 2  # One is for what a fault itself enqueues, and one for limited jobs.
 _SHORT_TIMEOUT = "?timeout=1"  # Shorter than many faults, so that producers are told of failures.
 _QUIET = 4.0  # Longer than between heartbeats, which pick up undelivered outbox messages.
 
@@ -46,9 +47,9 @@ def run_rounds(
     setup = deployment.url + _SHORT_TIMEOUT, folder
     with (
         echomq.App(deployment.url, timeout=2 * PATIENCE) as app,
-        ProcessPoolExecutor(_PRODUCERS + 1, spawn, producer.prepare, setup) as producers,
+        ProcessPoolExecutor(_PROCESSES, spawn, producer.prepare, setup) as producers,
     ):
-        warm_up = [producers.submit(producer.drain_stale_queue) for _ in range(_PRODUCERS + 1)]
+        warm_up = [producers.submit(producer.drain_stale_queue) for _ in range(_PROCESSES)]
         with Workers(deployment.url, folder) as workers:
             for future in warm_up:
                 future.result()
@@ -58,16 +59,19 @@ def run_rounds(
                 echomq.Recurring("beat", beat.prepare(), every=TICK / SECOND, missed="all")
             )
             try:
-                for number, fault in enumerate(plan):
-                    opened = time.monotonic()
-                    run.round(fault, -(-(jobs - run.acknowledged) // (len(plan) - number)))
-                    run.wait_for_backlog(4 * jobs // len(plan) + 500)
-                    took, done = time.monotonic() - opened, run.acknowledged
-                    report(f"{number + 1}/{len(plan)} {fault.name}, {took:.1f} s; {done:,} jobs")
+                with run.pressing_on_limiters():
+                    for number, fault in enumerate(plan):
+                        opened = time.monotonic()
+                        run.round(fault, -(-(jobs - run.acknowledged) // (len(plan) - number)))
+                        run.wait_for_backlog(4 * jobs // len(plan) + 500)
+                        took, done = time.monotonic() - opened, run.acknowledged
+                        step = f"{number + 1}/{len(plan)} {fault.name}"
+                        report(f"{step}, {took:.1f} s; {done:,} jobs")
             except TimeoutError as error:
                 history.write(folder, [Stuck(fault.name, str(error))])
             app.unschedule("beat", queue=beat.queue)
             run.drain()
+            history.write(folder, audit.holdings(deployment))
     for events in audit.take(deployment):
         history.write(folder, events)
 
@@ -100,6 +104,22 @@ class _Run:
             raise UnknownFault(f"no fault {min(unknown)!r}, only: {', '.join(sorted(names))}")
         kinds = [fault for fault in kinds if not only or fault.name in only]
         return list(itertools.islice(_shuffled(kinds, self._rng), count or len(kinds)))
+
+    @contextmanager
+    def pressing_on_limiters(self) -> Iterator[None]:
+        """All through the faults, jobs and `with` blocks want more than the limiters allow."""
+        for name in LIMITED:  # A worker that is ready may not have declared them yet.
+            self._app.queue(name).limit(max_pending=RULES[name].queue.max_pending)
+            self._app.queue(name).limit_groups(max_pending=RULES[name].group.max_pending)
+        end = self._folder / "end-of-limited-jobs"
+        arguments = self._seed, next(self._turns), end
+        feeder = self._producers.submit(producer.keep_limited_queues_full, *arguments)
+        try:
+            with uses.outside_jobs(self._app, self._folder, self._seed):
+                yield
+        finally:
+            end.touch()
+        feeder.result()
 
     def round(self, fault: Fault | IsolatedFault, jobs: int) -> None:
         rng = random.Random(self._rng.random())
@@ -134,7 +154,8 @@ class _Run:
             end.touch()
         self._collect([steady, *working])
         # A lease that nobody holds is still active, so none can be lost after this.
-        self._wait_for_counts(RULES, lambda counts: not counts.active, "every lease to end")
+        queues = RULES.keys() - LIMITED  # Those are never idle.
+        self._wait_for_counts(queues, lambda counts: not counts.active, "every lease to end")
         history.write(self._folder, [Watched(fault.name, opened, injected.ended, until, now())])
 
     def _fill(self, rng: random.Random) -> None:

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tools.chaos.checker import Violation
-from tools.chaos.history import Injected, Joined
+from tools.chaos import limiters
+from tools.chaos.checker import Violation, most_pending
+from tools.chaos.history import Injected, Joined, Refunded, Took
 from tools.chaos.outbox.records import Findings
-from tools.chaos.rules import STALE
+from tools.chaos.rules import LIMITED, RULES, STALE
 from tools.chaos.timeline import History
 
 _SHOWN = 5
@@ -18,11 +19,22 @@ def summarise(history: History, violations: list[Violation]) -> Iterator[str]:
     yield _row(
         "faults", Counter(injected.fault for injected in history.of[Injected] if injected.fault)
     )
-    yield _row("calls", Counter(sent.answer for sent in history.sent))
+    yield _row(
+        "calls", Counter("queue full" if sent.full else sent.answer for sent in history.sent)
+    )
     yield _row("outcomes", Counter(job.state for job in history.jobs.values()))
     yield _row("workers' leases that ended badly", nacks)
     yield f"flows joined: {len({joined.id for joined in history.of[Joined]}):,}"
     yield f"ticks: {sum(job.serial is None for job in jobs):,}"
+    yield _row(
+        "limited starts", Counter("jobs" if t.serial else "blocks" for t in history.of[Took])
+    )
+    changes = Counter(f"{closed.how}s checked" for closed, _ in limiters.reopenings(history))
+    yield _row("holds and corrections", changes + Counter(refunds=len(history.of[Refunded])))
+    for peak in limiters.peaks(history):
+        yield f"highest use of {peak.limit}: {peak.certain} ({peak.raw} with nothing excused)"
+    pending = max(most_pending(history).values(), default=0)
+    yield f"most pending under a cap of {RULES[LIMITED[0]].queue.max_pending}: {pending}"
     yield from _violations(violations)
 
 

@@ -7,6 +7,7 @@ just before its handler began, and it ended after it was granted.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from echomq.model.job import SECOND
@@ -29,8 +30,10 @@ class History:
             for job, starts in self.runs():
                 _undo_steps(job, starts)
         if self.of[Trimmed]:
+            doomed = {sent.serial for sent in self.sent if sent.doomed}
             for id in self.starts.keys() - self.jobs.keys():
-                self.jobs[id] = _assumed_complete(self.starts[id][-1])
+                self.jobs[id] = job = _assumed_complete(self.starts[id][-1])
+                job.state = "cancelled" if job.serial in doomed else job.state
         self.by_serial = {job.serial: job for job in self.jobs.values()}
 
     def runs(self) -> Iterator[tuple[Stored, list[Started]]]:
@@ -40,6 +43,12 @@ class History:
         """The time between two moments. A forward step counts as time that has passed."""
         steps = (step.step for step in self.steps if step.began <= until and since <= step.ended)
         return until - since + sum(step for step in steps if step > 0)
+
+
+def most_at_once(spans: Iterable[tuple[int, int]]) -> int:
+    """At one instant, spans end before others begin, as a script settles and then claims."""
+    steps = sorted(step for begin, end in spans for step in ((begin, 1), (end, -1)))
+    return max(accumulate(step for _, step in steps), default=0)
 
 
 def _undo_steps(job: Stored, starts: list[Started]) -> None:

@@ -21,6 +21,7 @@ class Workers:
         self._url, self._folder = url, folder
         self._workers: dict[WorkerProcess, list[str]] = {}
         self._thaws: dict[WorkerProcess, threading.Timer] = {}
+        self._frozen_at: dict[WorkerProcess, int] = {}
 
     def kill(self, rng: random.Random) -> None:
         self._replace(self._choose(rng))
@@ -28,9 +29,15 @@ class Workers:
     def freeze(self, rng: random.Random) -> None:
         """It wakes on a timer, so the next faults overlap with this one."""
         worker, seconds = self._choose(rng), rng.uniform(0.5, 2.5) * LEASE / SECOND
+        self._frozen_at[worker] = history.now()
         worker.signal(signal.SIGSTOP)
-        self._thaws[worker] = threading.Timer(seconds, worker.signal, [signal.SIGCONT])
+        self._thaws[worker] = threading.Timer(seconds, self._resume, [worker])
         self._thaws[worker].start()
+
+    def _resume(self, worker: WorkerProcess) -> None:
+        if began := self._frozen_at.pop(worker, None):
+            worker.signal(signal.SIGCONT)
+            history.write(self._folder, [history.Halted(worker.pid, began, history.now())])
 
     def thaw_all(self) -> None:
         for worker in self._workers:
@@ -54,7 +61,7 @@ class Workers:
             timer.cancel()
             timer.join()
             if worker.alive():
-                worker.signal(signal.SIGCONT)
+                self._resume(worker)
 
     def _start(self, queues: list[str]) -> None:
         options = ["--lease", LEASE / SECOND, "--concurrency", 64]
@@ -67,6 +74,7 @@ class Workers:
         self._thaw(worker)
         if not worker.alive():
             history.write(self._folder, [history.Exited(worker.wait())])
+        history.write(self._folder, [history.Halted(worker.pid, history.now())])
         worker.kill_all()
         (self._folder / f"worker-{worker.pid}.log").write_text(worker.log())
 

@@ -9,9 +9,21 @@ from typing import Any, NamedTuple
 from echomq import Call
 from echomq.backends.valkey.rows import LONG
 from echomq.model.job import SECOND
-from tools.chaos.app import join, spawn, talk, work, work_on_a_thread, work_until
+from tools.chaos.app import (
+    call_api,
+    call_api_on_a_thread,
+    close_account,
+    grandparent,
+    join,
+    limiter_for,
+    spawn,
+    talk,
+    work,
+    work_on_a_thread,
+    work_until,
+)
 from tools.chaos.history import Sent
-from tools.chaos.rules import STALE, STEADY
+from tools.chaos.rules import LIMITED, STALE, STEADY
 
 _BULK = 250
 
@@ -46,6 +58,10 @@ class Workload:
             *(self._one(unique=f"key {rng.randrange(3)}") for _ in range(10)),
             *(self._flow() for _ in range(3)),
             self._parent(),
+            *(self._parent("narrow") for _ in range(2)),
+            self._family(),
+            *(self._closing(how) for how in ("hold", "cost")),
+            *(self.limited(queue) for queue in LIMITED),
         ]
         rng.shuffle(requests)
         return requests
@@ -69,6 +85,46 @@ class Workload:
         """A plain job, and one under both a queue's and a group's rate."""
         metered = work.using(group=STEADY)
         return [self._batch(1), self._batch(1, metered, "metered")]
+
+    def limited(self, queue: str) -> Request:
+        """A few jobs that need named limiters, for a queue that may have no room for them."""
+        serials = self._take(self._rng.randint(1, 4))
+        calls, sent = zip(*(self._limited(serial, queue) for serial in serials), strict=True)
+        return Request([*calls], [*sent])
+
+    def _limited(self, serial: int, queue: str) -> tuple[Call[Any], Sent]:
+        rng = self._rng
+        tenant, tokens = f"tenant {rng.randrange(3)}", {"tokens": rng.randint(1, 12)}
+        seat, key = {"seats": 1}, {tenant: 1}
+        costs = rng.choice([tokens, tokens, seat, key, tokens | seat, tokens | key])
+        # The longest outlast a lease, so that their places have to be renewed.
+        seconds = 2.5 if costs == seat and rng.random() < 0.1 else rng.uniform(0, 0.3)
+        limits = [limiter_for(*need) for need in costs.items()]
+        group = tenant if tenant in costs else None
+        options: dict[str, Any] = {"queue": queue, "group": group, "limits": limits}
+        if rng.random() < 0.2:
+            call = call_api_on_a_thread.using(**options).prepare(serial, costs, seconds)
+            return call, Sent(serial, capped=True)
+        failures = int(rng.random() < 0.1)
+        true_cost = costs["tokens"] // 2 if "tokens" in costs and rng.random() < 0.25 else None
+        call = call_api.using(**options).prepare(serial, costs, seconds, failures, true_cost)
+        return call, Sent(serial, failures=failures, capped=True)
+
+    def _closing(self, how: str) -> Request:
+        """One job closes a key, and one on another queue needs that key as soon as it has ended."""
+        serial, part = self._take(2)
+        id = f"account {serial}"
+        first = close_account.using(limits=limiter_for(id)).prepare(part, id, how)
+        return _tree(
+            join.using(limits=limiter_for(id)).prepare(serial, [first.output]), serial, [part]
+        )
+
+    def _family(self) -> Request:
+        serial, parent, sibling, *doomed = self._take(6)
+        group = f"family {serial}"
+        call = grandparent.using(group=group).prepare(serial, parent, sibling, doomed)
+        others = [Sent(each, group=group, doomed=True) for each in (parent, *doomed)]
+        return Request([call], [Sent(serial)], (*others, Sent(sibling, group="own")))
 
     def large_parent(self) -> Request:
         """A job whose children take three times its own memory."""
@@ -105,10 +161,10 @@ class Workload:
         root = join.using(tags={"flow": serial})
         return _tree(root.prepare(serial, [leaf.output for leaf in leaves]), serial, parts)
 
-    def _parent(self, padding: bytes = b"") -> Request:
+    def _parent(self, queue: str = "bulk", padding: bytes = b"") -> Request:
         serial, *parts = self._take(4)
         parent = spawn.using(tags={"parent": serial})
-        return _tree(parent.prepare(serial, parts, padding), serial, parts)
+        return _tree(parent.prepare(serial, parts, queue, padding), serial, parts)
 
 
 def _tree(call: Call[Any], serial: int, parts: list[int]) -> Request:
