@@ -1,5 +1,6 @@
 #!lua flags=allow-oom
--- Correct a cost. Fields: a limiter's id; the change; at most how long ago it started.
+-- Correct a cost. Fields: a limiter's id; the change; at most how long ago it started;
+--   a stamp from before that was measured, or 0.
 -- Reply: the stamp, and the waiters to wake.
 -- Uses: shared_limits, store
 
@@ -15,8 +16,9 @@ local function refund(log, amount, since)
   return amount
 end
 
-return writing_limiters(function(id, change, ago)
+return writing_limiters(function(id, change, ago, sent_at)
   open_limiters()
+  if sent_at > 0 then ago = ago + math.max(now - sent_at, 0) end
   local limiter, left = load_shared(id), 0
   local r = limiter.r
   spend_shared(limiter, change, 0)

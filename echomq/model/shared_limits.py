@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from echomq.model import limits
 from echomq.model.job import FOREVER
 from echomq.model.state import Draft, Holder, LimiterState, Log, Rate, SharedLimiter, Waiter
-from echomq.model.tuning import BATCH, OUTAGE, PATIENCE
+from echomq.model.tuning import BATCH, OUTAGE, PATIENCE, SHORT_OUTAGE
 
 __all__ = ["LIMITERS", "ChangeLimiter", "LimiterUse", "ReadLimiters", "Spend", "Wakes"]
 
@@ -143,7 +143,9 @@ class Store:
         clock = clock._replace(latest=now, stepped=now - q.now, stamp=max(clock.stamp + 1, now))
         if grace is not None:
             # After a silence, holders may have been unable to renew: they get time to.
-            if now > clock.heard + OUTAGE and now >= clock.grace_until:
+            silence = now - clock.heard
+            if silence > SHORT_OUTAGE and now >= clock.grace_until:
+                grace = grace if silence > OUTAGE else min(grace, silence)
                 clock = clock._replace(grace_from=clock.heard, grace_until=now + grace)
             clock = clock._replace(heard=now)
         self.clock = clock
@@ -212,15 +214,16 @@ class Spend(NamedTuple):
     id: str
     change: int
     ago: int
+    sent_at: int = 0  # A stamp from before `ago` was measured, as the command may be held up.
 
     def apply(self, q: Draft) -> Wakes:
         store = Store(q)
         limiter = store.load(self.id)
         limiter.spend(max(self.change, 0))
-        left = 0
+        left, ago = 0, self.ago + max(store.now - (self.sent_at or store.now), 0)
         for window, log in limiter.logs.items():
-            if self.change < 0 and self.ago < window:
-                spent, left = _refund(log.spent, -self.change, store.now - self.ago)
+            if self.change < 0 and ago < window:
+                spent, left = _refund(log.spent, -self.change, store.now - ago)
                 limiter.logs[window] = log._replace(spent=spent)
         # Its start may not have been reported yet.
         limiter.own = limiter.own._replace(credit=min(limiter.own.credit + left, limiter.reserved))

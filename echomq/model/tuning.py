@@ -31,6 +31,7 @@ ASK_AGAIN = SECOND  # for a place or a pause;
 ASK_AGAIN_FOR_RATE = 10 * SECOND
 ASK_AGAIN_FOR_KEY = 30 * SECOND  # for a key, as thousands may be waiting.
 OUTAGE = 2 * SECOND  # A longer silence may have kept holders from renewing.
+SHORT_OUTAGE = SECOND // 2  # So may this, if their leases are short. They get as long again.
 TIDIED_LIMITERS = 32  # How many unused keys a command deletes, beyond as many as it loaded.
 
 MAX_LOST = 10  # A job that loses this many leases is dead.

@@ -32,6 +32,7 @@ logger = logging.getLogger("echomq")
 LEASE = 30 * SECOND  # Of a place that is held outside a job.
 GRACE = 5 * SECOND  # For holders to renew in, after the limiters' store has been silent.
 LAG = 20_000  # By when the first line of a handler, or of a `with` block, has run.
+LATE = 0.1  # A permit that takes longer to come was counted in too early a window.
 _FIRST_POLL, _LAST_POLL = 0.005, 0.1  # For a place, which nothing tells outside code of.
 
 
@@ -183,9 +184,15 @@ class Charge:
     async def correct(self, style: Style, cost: int) -> None:
         change = validation.whole("the cost", cost, 0) - self._cost
         if change:
-            ago = round((time.monotonic() - self._started) * SECOND)
             self._cost = cost  # First: if the reply is lost, a second call must not refund twice.
-            wakes = await self._backend.send(style, LIMITERS, model.Spend(self._id, change, ago))
+            stamp = 0
+            if change < 0:  # Or a refund that is held up would come off the cost of later starts.
+                wakes = await self._backend.send(style, LIMITERS, model.Spend(self._id, 0, 0))
+                await wake(style, self._backend, wakes)
+                stamp = wakes.stamp
+            ago = round((time.monotonic() - self._started) * SECOND)
+            command = model.Spend(self._id, change, ago, stamp)
+            wakes = await self._backend.send(style, LIMITERS, command)
             await wake(style, self._backend, wakes)
 
 
@@ -210,6 +217,7 @@ class Permit:
             raise InvalidInput("a permit is for one `with` block; call acquire again")
         need, began, pause = self._need, time.monotonic(), _FIRST_POLL
         ask = Ask([need.id], [[need.cost]], 1, 0, self._id, self._id)
+        late = LATE
         while True:
             asked_at = time.monotonic()
             try:
@@ -220,7 +228,13 @@ class Permit:
                         await self._send(style, 0)
                 raise
             if taken.granted[0]:
-                break
+                took = time.monotonic() - asked_at
+                if took <= late or not taken.window:
+                    break
+                late = 2 * took  # A store that is always slow delays every start alike.
+                await self._send(style, 0)
+                await Charge(self._limiter.backend, need, asked_at).correct(style, 0)
+                continue
             if taken.too_costly:
                 raise InvalidInput(too_costly(need.cost, *taken.too_costly[0][1:]))
             wait = taken.refused[0][1] / SECOND

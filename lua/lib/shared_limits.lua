@@ -17,7 +17,9 @@ function open_limiters(grace)
   now, limiter_clock = time, clock
   if not grace then return end
   -- After a silence, holders may have been unable to renew: they get time to.
-  if now > clock.heard + OUTAGE and now >= clock.grace_until then
+  local silence = now - clock.heard
+  if silence > SHORT_OUTAGE and now >= clock.grace_until then
+    if silence <= OUTAGE then grace = math.min(grace, silence) end
     clock.grace_from, clock.grace_until = clock.heard, now + grace
   end
   clock.heard = now

@@ -152,6 +152,7 @@ class Simulation(ModelAgainstServer):
         commands = [
             model.ChangeLimiter(self.some_id(), pick(changes)),
             model.ChangeLimiter(self.some_id(), {}, pick([1000, 2 * SECOND])),
+            model.Spend(self.some_id(), -3, 0, pick([1, 2**52])),
             model.Spend(self.some_id(), pick([-9, -1, 3]), pick([0, SECOND // 4, 2 * SECOND])),
         ]
         self.take(pick(commands))

@@ -371,6 +371,38 @@ def test_after_a_silence_holders_have_time_to_renew(site, clock):
     assert (order, waiting.claim()) == ("", "c")
 
 
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_short_silence_gives_a_short_lease_as_long_again(site, clock, is_alive):
+    def take(holder, *holdings, asks=()):
+        command = model.Take(holder, 1, SECOND, "jobs", holdings, asks, grace=5 * SECOND)
+        return site.take(command)
+
+    site.limit("api", concurrency=1)
+    ask = model.Ask(["api"], [[1]], 1, 0, "api", "api")
+    for _ in range(6):  # Until the grace after the first call is over.
+        take("holder", Holding("api", 1, 0))
+        clock.advance(0.9)
+    take("holder", Holding("api", 1, 0))
+    clock.advance(1.5)
+    granted = []
+    for _ in range(5):
+        granted += take("waiter", asks=[ask]).granted
+        if is_alive:
+            take("holder", Holding("api", 1, 0))
+        clock.advance(0.4)
+    assert granted == [0, 0, 0, 0, not is_alive]
+
+
+def test_a_refund_that_was_held_up_takes_nothing_from_later_starts(site, clock):
+    limiter = site.limit("api", rate="10/s")
+    start = model.Take("w", 1, LEASE, "jobs", [Holding("api", 0, 0, 10)])
+    sent_at = site.take(start).wakes.stamp
+    clock.advance(2)
+    site.take(start)
+    site.both(LIMITERS, model.Spend("api", -10, 1000, sent_at))
+    assert limiter.status().used == {"10/s": 10}
+
+
 def test_a_report_that_was_held_up_does_not_undo_a_later_one(site):
     limiter = site.limit("api", concurrency=9)
     for number, places in [(2, 3), (1, 0)]:

@@ -265,6 +265,31 @@ def test_code_outside_a_job_takes_from_the_same_budget(app, drain):
     assert (handle.status().state, api.status().used) == ("completed", {"10/h": 5})
 
 
+def test_a_block_whose_permit_comes_late_asks_again(app):
+    api, tap, grants = app.limiter("api", rate="10/h", concurrency=1), Tap(app.bus.backend), []
+
+    def hold_up_the_first(queue, command, done):
+        if done and getattr(command, "asks", None):
+            grants.append(command)
+            time.sleep(2 * limiters.LATE * (len(grants) == 1))
+
+    tap.hook = hold_up_the_first
+    app.use(tap)
+    with api.using(cost=10).acquire(timeout=0):
+        assert len(grants) > 1
+        assert (api.status().active, api.status().used) == (1, {"10/h": 10})
+
+
+def test_a_refund_says_when_it_was_sent(app):
+    api, tap, sent = app.limiter("api", rate="10/h"), Tap(app.bus.backend), []
+    app.use(tap)
+    with api.using(cost=10).acquire() as permit:
+        tap.hook = lambda queue, command, done: sent.append(command)
+        permit.spend(4)
+    assert (sent[-1].change, sent[-1].sent_at > 0) == (-6, True)
+    assert api.status().used == {"10/h": 4}
+
+
 def test_blocks_in_threads_and_tasks_never_hold_more_places_than_there_are(app):
     api, inside, most = app.limiter("api", concurrency=2), Counter(), []
 
