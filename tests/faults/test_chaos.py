@@ -15,6 +15,7 @@ PLANTED = {
     "function tell_handlers(job, state)": "nil",
     "function free_key(job)": "nil",
     "function delete_pages(job)": "nil",
+    "function room_of(limiter, me, had_places, had_cost)": "FOREVER, FOREVER",
 }
 
 
@@ -52,5 +53,7 @@ def test_faults_planted_in_the_lua_are_found(monkeypatch, tmp_path):
     assert re.search(r"fencing: \w+ took the result of token 1 under 2", run.stdout)
     assert "got 0 notices" in run.stdout
     assert "limits: group" in run.stdout
+    assert re.search(r"named limiters: seats \(6 at once\) reached", run.stdout)
+    assert re.search(r"named limiters: tokens \(.*\) reached", run.stdout)
     assert re.search(r"leftovers: \S+:uniques", run.stdout)
     assert re.search(r"leftovers: \S+:data", run.stdout)

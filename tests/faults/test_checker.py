@@ -6,23 +6,28 @@ from msgspec.structs import replace
 from echomq import ids
 from tools.chaos.checker import check
 from tools.chaos.history import (
+    Closed,
     Counted,
     Exited,
+    Halted,
     Heard,
     Injected,
     Joined,
     Left,
     Nack,
+    Refunded,
+    Released,
     Sent,
     Started,
     Stored,
     Stuck,
     Suspended,
     Told,
+    Took,
     Trimmed,
     Watched,
 )
-from tools.chaos.rules import CHUNKS, CLOCK_STEP, LEASE, RATE_WINDOW, STEADY, TICK
+from tools.chaos.rules import CHUNKS, CLOCK_STEP, HOLD, LEASE, RATE_WINDOW, STEADY, TICK
 from tools.chaos.timeline import History
 
 BEGAN = 1_900_000_000_000_000
@@ -51,6 +56,33 @@ def job(serial, start, end, queue="bulk", group=None, **sent):
         f"start {serial}": started(serial, 1, start, queue=queue, group=group),
         f"row {serial}": Stored(id, queue, serial, "completed", 1, at(end), 1, group),
     }
+
+
+def use(name, costs, start, end, pid=1):
+    return {
+        f"took {name}": Took(name, pid, costs, at(start), at(start), serial=1),
+        f"released {name}": Released(name, at(end)),
+    }
+
+
+def limited():
+    """Each limit is reached. A killed worker, a frozen one and a refund each make room."""
+    events = use("killed", {"tenant a": 1}, 0, 0, pid=2) | {"released killed": None}
+    events |= use("frozen", {"tenant a": 1}, 0, 4000, pid=3) | use("other", {"tenant b": 1}, 0, 9)
+    events |= {"kill": Halted(2, at(1500)), "freeze": Halted(3, at(500), at(3900))}
+    events |= use("third", {"tenant a": 1}, 1500, 1600) | use("fourth", {"tenant a": 1}, 1500, 1600)
+    events |= use("refunded", {"tokens": 40}, 8000, 8001) | use("next", {"tokens": 10}, 8010, 8011)
+    events["refund"] = Refunded("refunded", "tokens", 30, at(8005))
+    for name, start in (("second window", 8210), ("third window", 8410), ("next second", 9010)):
+        events |= use(name, {"tokens": 40}, start, start + 1)
+    events |= job(80, 81, 90) | job(81, 85 + HOLD // STEP, 900, "sums", parts=(80,))
+    events["told 81"] = Told("sums", "o", "notices", id_of(81), "completed")
+    events["closed"] = Closed(id_of(80), 1, "hold", at(85))
+    for serial, start in ((90, 93), (91, 95), (92, 95), (93, 95)):
+        events |= job(serial, start, 96, "mail", "acme", capped=True)
+    events |= job(95, 96, 97, group="family", doomed=True)
+    events["sent 95"].group, events["row 95"].state = "family", "cancelled"
+    return events
 
 
 def chunks(*attempts):
@@ -92,7 +124,7 @@ def sound():
     events["start 9001"].tick = BEGAN + 63 * TICK
     events["watched"] = Watched("a fault", at(6000), at(6000), at(12_000), at(13_000))
     events |= {"unknown": Sent(70, "unknown"), "refused": Sent(71, "not written")}
-    return events | {"counted": Counted("tenants", 3)}
+    return events | limited() | {"counted": Counted("tenants", 3)}
 
 
 def changed(changes):
@@ -153,6 +185,17 @@ def test_a_small_server_may_drop_the_outcomes_of_jobs_that_it_counted_as_complet
     ]
 
 
+def test_a_start_that_may_have_been_in_an_earlier_window_is_excused():
+    assert complaints(changed({"took next": {"began": at(8100)}})) == []
+    surely_late = {"took next": {"since": at(8100), "began": at(8100)}}
+    assert "tokens (40 in 200 ms) reached 50" in complaints(changed(surely_late))
+
+
+def test_a_job_may_run_again_once_it_is_stopped_for_the_loss_of_its_place():
+    stopped = Released(f"{id_of(51)} 1", at(60), stopped=True)
+    assert complaints(changed({"suspended": None, "stopped": stopped})) == []
+
+
 LOST = Nack(1, at(10 + LEASE // STEP), lost=True)
 
 # What the checker must say, and the events that are changed, added or (with None) taken out.
@@ -187,6 +230,19 @@ PLANTED = {
     },
     "acme of metered started more than 5": {"start 15": {"at": at(20) + RATE_WINDOW - 1}},
     "acme of ordered ran": job(21, 25, 29, "ordered", "acme"),
+    "tenant (2 at once) reached 3": {"kill": {"began": at(1501)}},
+    "(2 at once) reached 3": {"freeze": {"ended": at(1400)}},
+    "at once) reached 3": {"freeze": {"began": at(501)}},
+    "tokens (40 in 200 ms) reached 50": {"refund": {"called": at(8011)}},
+    "tokens (120 in 1000 ms) reached 160": {
+        "took next second": {"since": at(8999), "began": at(8999)}
+    },
+    "started 0.50 s after its key's hold": {"closed": {"called": at(186)}},
+    "the limiters stopped": {"watched": {"since": at(9010), "until": at(14_500)}},
+    "acme of mail had 4 jobs pending": {"start 90": {"at": at(94)}},
+    "is in the group None, not in 'family'": {"row 95": {"group": None}},
+    "should have been cancelled, and is completed": {"row 95": {"state": "completed"}},
+    "was cancelled, and its parent was not": {"sent 95": {"doomed": False}},
     "held the key": {"row 30": {"at": at(41)}},
     "never had its key": {"duplicate": {"id": id_of(1)}},
     "before its delay": {"start 3": {"at": at(42)}},
