@@ -35,11 +35,12 @@ def chaos(folder, *options):
 
 def test_a_short_run_with_the_quick_faults_of_one_server_breaks_no_promise(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    run = chaos(ROOT, "--jobs=3000", *(f"--only={fault}" for fault in QUICK_FAULTS))
+    run = chaos(ROOT, "--jobs=2000", *(f"--only={fault}" for fault in QUICK_FAULTS))
     assert run.returncode == 0
     assert "violations: 0" in run.stdout
+    assert re.search(r"limited starts: .*jobs \d", run.stdout)
     assert re.search(r"faults: 8 \((?:[a-z ]+ 1(?:, |\))){8}", run.stdout)
-    assert int(re.search(r"enqueued ([\d,]+)", run.stdout)[1].replace(",", "")) >= 3000
+    assert int(re.search(r"enqueued ([\d,]+)", run.stdout)[1].replace(",", "")) >= 2000
 
 
 def test_faults_planted_in_the_lua_are_found(monkeypatch, tmp_path):

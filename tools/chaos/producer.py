@@ -83,8 +83,8 @@ def keep_limited_queues_full(seed: int, turn: int, end: Path) -> None:
 
     async def work(queue: str) -> None:
         while not end.exists():
-            await _run_all([workload.limited(queue)], blocking=False)
-            await asyncio.sleep(0.05)
+            acknowledged = await _run_all([workload.limited(queue)], blocking=False)
+            await asyncio.sleep(0.05 if acknowledged else 0.15)
 
     async def work_on_all() -> None:
         await asyncio.gather(*map(work, LIMITED))

@@ -47,7 +47,7 @@ def outside_jobs(app: App, folder: Path, seed: int) -> Iterator[None]:
                 write(folder, [Took(use, os.getpid(), {id: cost}, since, now())])
                 over.wait(rng.uniform(0, 0.3))
                 write(folder, [Released(use, now())])
-            if over.wait(0.05):
+            if over.wait(0.2):
                 return
 
     with ThreadPoolExecutor() as threads:

@@ -58,7 +58,7 @@ class Workload:
             *(self._one(unique=f"key {rng.randrange(3)}") for _ in range(10)),
             *(self._flow() for _ in range(3)),
             self._parent(),
-            *(self._parent("narrow") for _ in range(2)),
+            self._parent("narrow"),
             self._family(),
             *(self._closing(how) for how in ("hold", "cost")),
             *(self.limited(queue) for queue in LIMITED),
