@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import echomq
 from tests.lua.planting import plant
+from tools.chaos import audit
+from tools.chaos.deployments import Deployment
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +44,20 @@ def test_a_short_run_with_the_quick_faults_of_one_server_breaks_no_promise(monke
     assert re.search(r"limited starts: .*jobs \d", run.stdout)
     assert re.search(r"faults: 8 \((?:[a-z ]+ 1(?:, |\))){8}", run.stdout)
     assert int(re.search(r"enqueued ([\d,]+)", run.stdout)[1].replace(",", "")) >= 2000
+
+
+def test_the_audit_finds_a_place_a_key_and_a_subqueue_that_are_left(own_server, monkeypatch):
+    monkeypatch.setattr(audit, "PATIENCE", 0)
+    deployment = Deployment(own_server.url, lambda: [own_server], [])
+    with echomq.App(own_server.url) as app:
+        seats = app.limiter("seats", concurrency=1)
+        with seats.acquire():
+            [left] = audit.holdings(deployment)
+        assert (left.key, audit.holdings(deployment)) == ("a place or a reservation of seats", [])
+        seats.using(key="a").pause()
+        app.task(lambda serial: None, name="call", queue="mail", limits=[seats]).enqueue(1)
+    found = [getattr(event, "key", "") for events in audit.take(deployment) for event in events]
+    assert {"the limiter seats a", "echomq:{mail}:subqueues"} <= {*found}
 
 
 def test_faults_planted_in_the_lua_are_found(monkeypatch, tmp_path):

@@ -32,7 +32,8 @@ def summarise(history: History, violations: list[Violation]) -> Iterator[str]:
     changes = Counter(f"{closed.how}s checked" for closed, _ in limiters.reopenings(history))
     yield _row("holds and corrections", changes + Counter(refunds=len(history.of[Refunded])))
     for peak in limiters.peaks(history):
-        yield f"highest use of {peak.limit}: {peak.certain} ({peak.raw} by first and last lines alone)"
+        raw = f"{peak.raw} by first and last lines alone"
+        yield f"highest use of {peak.limit}: {peak.certain} ({raw})"
     pending = max(most_pending(history).values(), default=0)
     yield f"most pending under a cap of {RULES[LIMITED[0]].queue.max_pending}: {pending}"
     yield from _violations(violations)
