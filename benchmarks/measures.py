@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from benchmarks.child.settings import Caller, Handler
+from benchmarks.child.settings import STEPS, Caller, Handler
 from benchmarks.processes import Processes, Reply, Run, Verb
 
 _MOST_JOBS = 1_000_000
 _MOST_BYTES = 200_000_000
 _FEWEST_SAMPLES, _MOST_SAMPLES = 20, 10_000
 WARM_UP_SAMPLES = 10
+_CALLS_PER_JOB: dict[Handler, int] = {"steps": STEPS, "fail-once": 2}
+_KEEP_RESULTS = ("ordinary", "django")
 
 
 class Drained(NamedTuple):
     jobs_per_second: float
+    worker_cpu_per_job: float
     server_cpu_per_job: float
 
 
@@ -30,35 +33,50 @@ def drain(run: Run, handler: Handler, *, tuned: bool = True, share: float = 1) -
 
     `share` shrinks the backlog for a workload that is slower than the system's usual pace.
     """
-    jobs = _bounded(run, run.system.pace * run.seconds * share)
+    jobs = _bounded(run, run.system.features.get(handler, run.system.pace) * run.seconds * share)
+    calls = jobs * _CALLS_PER_JOB.get(handler, 1)
+    results = not tuned or handler in _KEEP_RESULTS
     with run.processes(
-        handler=handler, results=not tuned, tuned=tuned, report_from=jobs
+        handler=handler, results=results, tuned=tuned, report_from=calls
     ) as processes:
         processes.ask("enqueue_many", jobs)
         processes.expect("the backlog", processes.ask("unfinished").value, jobs)
-        cpu = _server_cpu(run)
+        server_cpu = _server_cpu(run)
         processes.start_worker()
         began = processes.next_report(1).time
-        processes.next_report(jobs)
+        worker_cpu = processes.worker_cpu()
+        processes.next_report(calls)
         ended = processes.wait_until_settled()
-        cpu = _server_cpu(run) - cpu
+        server_cpu = _server_cpu(run) - server_cpu
+        worker_cpu = processes.worker_cpu() - worker_cpu
         processes.expect_no_more_reports()
-    return Drained(jobs / (ended - began), cpu / jobs)
+        if handler in (*_KEEP_RESULTS, "progress"):
+            processes.expect(
+                "what the last job left", processes.ask("kept").value, run.payload_size
+            )
+    return Drained(jobs / (ended - began), worker_cpu / jobs, server_cpu / jobs)
 
 
-def enqueue(run: Run, verb: Verb, caller: Caller | None = None, callers: int = 1) -> Enqueued:
+def enqueue(
+    run: Run,
+    verb: Verb,
+    caller: Caller | None = None,
+    callers: int = 1,
+    handler: Handler | None = None,
+) -> Enqueued:
     """Time a producer with no worker running."""
-    with run.processes(caller=caller) as processes:
+    results = handler in _KEEP_RESULTS
+    with run.processes(handler=handler, caller=caller, results=results) as processes:
         sent, jobs = _warm_up(run, lambda jobs: processes.ask(verb, jobs, callers=callers))
         reply = processes.ask(verb, jobs, callers=callers)
         processes.expect("the backlog", processes.ask("unfinished").value, sent + jobs)
     return Enqueued(jobs / reply.seconds, _bytes_freed_by_flush(run) / (sent + jobs))
 
 
-def pickup(run: Run) -> list[float]:
+def pickup(run: Run, queues: int = 1) -> list[float]:
     """Time single jobs on an idle worker, from before the enqueue until the handler begins."""
     untimed = run.system.jit_jobs
-    with run.processes(latency=True, report_from=untimed + 1) as processes:
+    with run.processes(latency=True, queues=queues, report_from=untimed + 1) as processes:
         _start_warm_worker(run, processes)
         samples = []
         for number in idle_moments(run):

@@ -9,9 +9,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import psutil
 
 from benchmarks import environments
 from benchmarks.child.settings import Caller, Handler, Settings
@@ -20,7 +22,14 @@ from benchmarks.systems import System
 from tools.servers import Server
 
 Verb = Literal[
-    "enqueue", "enqueue_many", "call", "fan_in", "unfinished", "commit", "commit_without_job"
+    "enqueue",
+    "enqueue_many",
+    "call",
+    "fan_in",
+    "unfinished",
+    "kept",
+    "commit",
+    "commit_without_job",
 ]
 
 _NEVER = 2**53 - 1
@@ -53,10 +62,20 @@ class _Child:
         text = self.log.read_text(errors="replace")[-1500:].strip()
         return f"\nThe {self.role} said:\n{text}" if text else ""
 
+    def family(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.process.pid)
+            return [parent, *parent.children(recursive=True)]
+        return []
+
     def kill(self) -> None:
         # The server is flushed next, so nothing is gained by waiting for a graceful stop.
+        family = self.family()  # Some have process groups of their own.
         with self.process, suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 class Processes:
@@ -81,6 +100,14 @@ class Processes:
 
     def start_worker(self) -> None:
         self._start("worker")
+
+    def worker_cpu(self) -> float:
+        """The seconds that the worker and every process under it have used."""
+        seconds = 0.0
+        for process in self._children[-1].family():
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:4])  # With the children that have ended.
+        return seconds
 
     def ask(self, verb: Verb, jobs: int = 1, *, callers: int = 1, linger: float = 0) -> Reply:
         """Have the producer do something. It answers `linger` seconds after it is done."""
@@ -166,8 +193,12 @@ class Run:
         results: bool = False,
         tuned: bool = True,
         latency: bool = False,
+        queues: int = 1,
         report_from: int = _NEVER,
     ) -> Iterator[Processes]:
+        system = self.system
+        if handler == "django" and not system.is_peer:
+            system = replace(system, adapter="echomq_django_tasks")
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             settings = Settings(
                 url=f"redis://{self.server.address}",
@@ -176,10 +207,11 @@ class Run:
                 results=results,
                 tuned=tuned,
                 latency=latency,
+                queues=queues,
                 acknowledge=self.system.acknowledges,
                 report_path=str(Path(folder, "reports")),
                 report_from=report_from,
                 payload_size=self.payload_size,
                 database_url=self.database_url,
             )
-            yield Processes(self.system, settings, timeout=30 + 30 * self.seconds, stack=stack)
+            yield Processes(system, settings, timeout=30 + 30 * self.seconds, stack=stack)

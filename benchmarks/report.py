@@ -17,7 +17,8 @@ from benchmarks.workloads import METRICS
 _LEGEND = (
     "Medians, with the lowest and highest round. A ratio above 1 means that EchoMQ is ahead. "
     "The drain with every default is set against the peers' best tuned drain, and one caller "
-    "against their best in either calling style."
+    "against their best in either calling style. Pickup on several queues is set against "
+    "their pickup on one."
 )
 _COMMIT_LEGEND = (
     "The ratio is the working tree's figure divided by the commit's in the same round: the median, "

@@ -62,7 +62,7 @@ def run_plan(plan: Plan, server: Server, console: Console, patience: float) -> R
         for system, name, take in _turns(plan, server, number):
             if system in missing or (system, name) in failed:
                 continue
-            label = f"round {number + 1}/{plan.rounds}  {name:<17}{system.title:<20}"
+            label = f"round {number + 1}/{plan.rounds}  {name:<18}{system.title:<20}"
             try:
                 figures = quiet.take(take)
             except Exception as error:

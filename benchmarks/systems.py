@@ -1,6 +1,7 @@
 """The systems under test: what to install, and what each can do."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Literal
 
@@ -25,6 +26,8 @@ class System:
     """Likewise."""
     pace: int
     """Roughly the jobs that it drains in a second. This only sizes its backlog."""
+    features: Mapping[Handler, int] = field(default_factory=dict, compare=False)
+    """The jobs that it runs besides those that do nothing, and its pace with each."""
     acknowledges: bool = True
     """Whether the server holds on to a job until the worker says that it has finished."""
     jit_jobs: int = 0
@@ -57,6 +60,14 @@ ECHOMQ = System(
     handlers=("async", "def", "sleep"),
     callers=("blocking", "asyncio"),
     pace=100_000,
+    features={
+        "ordinary": 50_000,
+        "steps": 3_000,
+        "progress": 30_000,
+        "fail-once": 15_000,
+        "process": 20_000,
+        "django": 10_000,
+    },
     fans_in=True,
     kinds=("plain", "transactional"),
 )

@@ -5,14 +5,23 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import measures, transactions
-from benchmarks.child.settings import SLEEP, SLEEP_CONCURRENCY, Caller, Handler
+from benchmarks.child.settings import SLEEP, SLEEP_CONCURRENCY, STEPS, Caller, Handler
 from benchmarks.figures import Metric
-from benchmarks.processes import Run
+from benchmarks.processes import Run, Verb
 from benchmarks.systems import Kind, System
 
 _DRAINS = ("drain-async", "drain-def")
 _IN_TURN = ("in-turn-blocking", "in-turn-asyncio")
 _WAYS = {"blocking": "blocking", "asyncio": "asyncio", "django": "Django"}
+_SEVERAL_QUEUES = 4
+
+
+def _for_a_drain(name: str, title: str, each: str = "job") -> list[Metric]:
+    return [
+        Metric(name, title, f"{each}s/s"),
+        Metric(f"{name}-worker-cpu", f"{title}: worker CPU per {each}", "µs", lower_is_better=True),
+        Metric(f"{name}-server-cpu", f"{title}: server CPU per {each}", "µs", lower_is_better=True),
+    ]
 
 
 def _for_each_way(name: str, title: str) -> list[Metric]:
@@ -25,18 +34,38 @@ def _for_each_way(name: str, title: str) -> list[Metric]:
 
 
 METRICS = (
-    Metric("drain-async", "drain, async handler", "jobs/s"),
-    Metric("drain-def", "drain, def handler", "jobs/s"),
+    Metric("ordinary-bulk", "ordinary job, bulk enqueue", "jobs/s"),
+    Metric("ordinary-in-turn", "ordinary job, one caller", "jobs/s"),
+    *_for_a_drain("ordinary-drain", "ordinary job, drain"),
+    *_for_a_drain("drain-async", "drain, async handler"),
+    *_for_a_drain("drain-def", "drain, def handler"),
     Metric("drain-defaults", "drain, every default", "jobs/s", rivals=_DRAINS),
+    *_for_a_drain("drain-defaults", "drain, every default")[1:],
     Metric("drain-10ms", "10 ms jobs, 500 at once", "% of ideal"),
+    *_for_a_drain("drain-10ms", "10 ms jobs, 500 at once")[1:],
+    *_for_a_drain("steps", "steps, in 100 jobs at once", each="step"),
+    *_for_a_drain("progress", "one progress report"),
+    *_for_a_drain("fail-once", "one failure, then success"),
+    *_for_a_drain("process", "two job processes"),
+    Metric("django-enqueue", "Django, one caller", "jobs/s"),
+    *_for_a_drain("django-drain", "Django, results kept"),
     Metric("bulk", "bulk enqueue", "jobs/s"),
     Metric("callers", "100 concurrent callers", "jobs/s"),
     Metric("in-turn-blocking", "one caller, blocking", "jobs/s", rivals=_IN_TURN),
     Metric("in-turn-asyncio", "one caller, asyncio", "jobs/s", rivals=_IN_TURN),
     Metric("pickup-p50", "pickup p50", "ms", lower_is_better=True),
     Metric("pickup-p99", "pickup p99", "ms", lower_is_better=True),
+    *(
+        Metric(
+            f"pickup-queues-p{rank}",
+            f"pickup p{rank}, {_SEVERAL_QUEUES} queues",
+            "ms",
+            lower_is_better=True,
+            rivals=(f"pickup-p{rank}",),
+        )
+        for rank in (50, 99)
+    ),
     Metric("result", "enqueue to result p50", "ms", lower_is_better=True),
-    Metric("server-cpu", "server CPU per drained job", "µs", lower_is_better=True),
     Metric("server-memory", "server memory per waiting job", "bytes", lower_is_better=True),
     Metric("fan-in", "fan-in", "parts/s"),
     *_for_each_way("start-p50", "commit to start p50"),
@@ -55,23 +84,39 @@ class Workload:
     kind: Kind = "plain"
 
 
-def _drain(handler: Handler, run: Run) -> dict[str, float]:
-    usual = handler == run.system.handlers[0]
-    drained = measures.drain(run, handler, share=1 if usual else 0.7)
-    figures = {f"drain-{handler}": drained.jobs_per_second}
-    if usual:
-        figures["server-cpu"] = drained.server_cpu_per_job * 1e6
-    return figures
+def _drain_figures(name: str, drained: measures.Drained, parts: int = 1) -> dict[str, float]:
+    return {
+        name: drained.jobs_per_second * parts,
+        f"{name}-worker-cpu": drained.worker_cpu_per_job / parts * 1e6,
+        f"{name}-server-cpu": drained.server_cpu_per_job / parts * 1e6,
+    }
+
+
+def _drain(name: str, handler: Handler) -> Workload:
+    def measure(run: Run) -> dict[str, float]:
+        slower = handler in run.system.handlers[1:]
+        drained = measures.drain(run, handler, share=0.7 if slower else 1)
+        return _drain_figures(name, drained, STEPS if handler == "steps" else 1)
+
+    return Workload(name, _gives(name), measure, _handles(handler))
 
 
 def _drain_defaults(run: Run) -> dict[str, float]:
-    return {"drain-defaults": measures.drain(run, "async", tuned=False, share=0.6).jobs_per_second}
+    return _drain_figures("drain-defaults", measures.drain(run, "async", tuned=False, share=0.6))
 
 
 def _drain_sleeping(run: Run) -> dict[str, float]:
     ideal = SLEEP_CONCURRENCY / SLEEP
     drained = measures.drain(run, "sleep", share=ideal / run.system.pace)
-    return {"drain-10ms": 100 * drained.jobs_per_second / ideal}
+    share = 100 * drained.jobs_per_second / ideal
+    return _drain_figures("drain-10ms", drained) | {"drain-10ms": share}
+
+
+def _enqueue(name: str, verb: Verb, handler: Handler) -> Workload:
+    def measure(run: Run) -> dict[str, float]:
+        return {name: measures.enqueue(run, verb, handler=handler).jobs_per_second}
+
+    return Workload(name, (name,), measure, _handles(handler))
 
 
 def _bulk(run: Run) -> dict[str, float]:
@@ -87,9 +132,9 @@ def _in_turn(caller: Caller, run: Run) -> dict[str, float]:
     return {f"in-turn-{caller}": measures.enqueue(run, "enqueue", caller).jobs_per_second}
 
 
-def _pickup(run: Run) -> dict[str, float]:
-    samples = measures.pickup(run)
-    return {f"pickup-p{rank}": measures.percentile(samples, rank) * 1e3 for rank in (50, 99)}
+def _pickup(name: str, queues: int, run: Run) -> dict[str, float]:
+    samples = measures.pickup(run, queues)
+    return {f"{name}-p{rank}": measures.percentile(samples, rank) * 1e3 for rank in (50, 99)}
 
 
 def _result(run: Run) -> dict[str, float]:
@@ -129,20 +174,35 @@ def _transactional(way: str) -> list[Workload]:
 
 
 def _handles(handler: Handler) -> Callable[[System], bool]:
-    return lambda system: handler in system.handlers
+    return lambda system: handler in system.handlers or handler in system.features
 
 
 def _calls(caller: Caller) -> Callable[[System], bool]:
     return lambda system: caller in system.callers
 
 
+def _only_ours(system: System) -> bool:
+    return not system.is_peer
+
+
+def _gives(drain: str) -> tuple[str, ...]:
+    return tuple(metric.name for metric in _for_a_drain(drain, ""))
+
+
 WORKLOADS = (
-    Workload(
-        "drain-async", ("drain-async", "server-cpu"), partial(_drain, "async"), _handles("async")
-    ),
-    Workload("drain-def", ("drain-def", "server-cpu"), partial(_drain, "def"), _handles("def")),
-    Workload("drain-defaults", ("drain-defaults",), _drain_defaults, lambda it: not it.is_peer),
-    Workload("drain-10ms", ("drain-10ms",), _drain_sleeping, _handles("sleep")),
+    _enqueue("ordinary-bulk", "enqueue_many", "ordinary"),
+    _enqueue("ordinary-in-turn", "enqueue", "ordinary"),
+    _drain("ordinary-drain", "ordinary"),
+    _drain("drain-async", "async"),
+    _drain("drain-def", "def"),
+    Workload("drain-defaults", _gives("drain-defaults"), _drain_defaults, _only_ours),
+    Workload("drain-10ms", _gives("drain-10ms"), _drain_sleeping, _handles("sleep")),
+    _drain("steps", "steps"),
+    _drain("progress", "progress"),
+    _drain("fail-once", "fail-once"),
+    _drain("process", "process"),
+    _enqueue("django-enqueue", "enqueue", "django"),
+    _drain("django-drain", "django"),
     Workload("bulk", ("bulk", "server-memory"), _bulk),
     Workload("callers", ("callers",), _callers, _calls("asyncio")),
     Workload(
@@ -151,7 +211,13 @@ WORKLOADS = (
     Workload(
         "in-turn-asyncio", ("in-turn-asyncio",), partial(_in_turn, "asyncio"), _calls("asyncio")
     ),
-    Workload("pickup", ("pickup-p50", "pickup-p99"), _pickup),
+    Workload("pickup", ("pickup-p50", "pickup-p99"), partial(_pickup, "pickup", 1)),
+    Workload(
+        "pickup-queues",
+        ("pickup-queues-p50", "pickup-queues-p99"),
+        partial(_pickup, "pickup-queues", _SEVERAL_QUEUES),
+        _only_ours,
+    ),
     Workload("result", ("result",), _result),
     Workload("fan-in", ("fan-in",), _fan_in, lambda system: system.fans_in),
     *(workload for way in _WAYS for workload in _transactional(way)),

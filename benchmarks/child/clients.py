@@ -26,6 +26,10 @@ class BlockingClient(ABC):
     def unfinished(self) -> int:
         """Count the jobs on the server that have not succeeded, running ones included."""
 
+    def kept(self) -> int:
+        """Read what the last job of `enqueue_many` left on the server: its argument's size."""
+        raise NotImplementedError
+
     def enqueue_many(self, payloads: Sequence[str]) -> None:
         for payload in payloads:
             self.enqueue(payload)
@@ -42,6 +46,9 @@ class AsyncClient(ABC):
 
     @abstractmethod
     async def unfinished(self) -> int: ...
+
+    async def kept(self) -> int:
+        raise NotImplementedError
 
     async def enqueue_many(self, payloads: Sequence[str]) -> None:
         # Without a bulk call, overlapping round trips is the quickest way in.

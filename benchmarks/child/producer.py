@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from benchmarks.child.clients import AsyncClient
-from benchmarks.child.handlers import settings
+from benchmarks.child.handlers import arguments, settings
 
 
-def _requests() -> Iterator[tuple[dict[str, Any], list[str]]]:
+def _requests() -> Iterator[tuple[dict[str, Any], list[Any]]]:
     for line in sys.stdin:
         request = json.loads(line)
-        yield request, [settings.payload] * request["jobs"]
+        yield request, arguments(request["jobs"])
 
 
 def _reply(request: dict[str, Any], began: float, value: float | None) -> None:
@@ -44,6 +44,8 @@ def _serve_blocking(adapter: ModuleType) -> None:
                 value = client.fan_in(payloads)
             case "unfinished":
                 value = client.unfinished()
+            case "kept":
+                value = client.kept()
             case "commit" | "commit_without_job" as verb:
                 for payload in payloads:
                     value = client.commit(payload, with_job=verb == "commit")
@@ -67,6 +69,8 @@ async def _serve_asyncio(adapter: ModuleType) -> None:
                     value = await client.call(payloads[0])
                 case "unfinished":
                     value = await client.unfinished()
+                case "kept":
+                    value = await client.kept()
                 case "commit" | "commit_without_job" as verb:
                     for payload in payloads:
                         value = await client.commit(payload, with_job=verb == "commit")

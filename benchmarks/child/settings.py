@@ -6,13 +6,18 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Literal, Self
 
-Handler = Literal["async", "def", "sleep"]
+Handler = Literal[
+    "async", "def", "sleep", "ordinary", "steps", "progress", "fail-once", "process", "django"
+]
 Caller = Literal["asyncio", "blocking"]
 
 PAYLOAD = "0123456789" * 10
 SLEEP = 0.010
 SLEEP_CONCURRENCY = 500
 RESULT_TIMEOUT = 60
+GROUPS = 200
+STEPS = 10
+PROCESSES = 2
 
 _VARIABLE = "BENCHMARK_SETTINGS"
 
@@ -27,6 +32,8 @@ class Settings:
     """False asks for every default."""
     latency: bool
     """Whether the run times single jobs, for a system that must choose that or throughput."""
+    queues: int
+    """How many the worker serves. Single jobs go to each in turn."""
     acknowledge: bool
     report_path: str
     report_from: int

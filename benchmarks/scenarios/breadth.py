@@ -1,7 +1,6 @@
 """Enqueuing and draining on inputs that nothing was tuned for, each small and ten times larger."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,16 +44,6 @@ async def plain(payload: str) -> None: ...
 async def typed(value: Order | Customer) -> None: ...
 
 
-@app.task(keep=0, backoff=0)
-async def flaky(payload: str) -> None:
-    if echomq.current().attempt == 1:
-        raise ValueError(payload)
-
-
-@app.task(keep=0, executor="process")
-def isolated(payload: str) -> None: ...
-
-
 @app.batch(size=100, keep=0)
 async def batched(payloads: list[str]) -> None: ...
 
@@ -64,13 +53,11 @@ KINDS: dict[str, Callable[[int], echomq.Call[Any]]] = {
     "dataclass": lambda n: typed.prepare(Order(n, Decimal("9.99"), NOW, ["a", "b"])),
     "pydantic": lambda n: typed.prepare(Customer(id=n, name="customer", tags=["a", "b"])),
     "delayed": lambda n: plain.using(delay=0.001).prepare(PAYLOAD),
-    "retried once": lambda n: flaky.prepare(PAYLOAD),
     "unique": lambda n: plain.using(unique=str(n)).prepare(PAYLOAD),
     "10 groups": lambda n: plain.using(group=str(n % 10)).prepare(PAYLOAD),
     "limited": lambda n: plain.using(queue="limited").prepare(PAYLOAD),
     "100 queues": lambda n: plain.using(queue=f"q{n % 100}").prepare(PAYLOAD),
     "batch handler": lambda n: batched.prepare(PAYLOAD),
-    "process mode": lambda n: isolated.prepare(PAYLOAD),
 }
 
 
@@ -78,7 +65,7 @@ def _fill_and_drain(kind: str, jobs: int, label: str) -> Iterator[Figure]:
     seconds = timed(lambda: app.enqueue_many(map(KINDS[kind], range(jobs))))
     yield Figure(f"{label}, enqueue", jobs / seconds, "jobs/s")
     names = app.bus.queue_names()
-    worker = echomq.Worker(app, names, concurrency=2 if kind == "process mode" else 100)
+    worker = echomq.Worker(app, names, concurrency=100)
     seconds = timed(lambda: worker.run(burst=True))
     expect("the count of jobs", sum(app.queue(name).counts().completed for name in names), jobs)
     yield Figure(f"{label}, drain", jobs / seconds, "jobs/s")
@@ -86,8 +73,7 @@ def _fill_and_drain(kind: str, jobs: int, label: str) -> Iterator[Figure]:
 
 @scenario
 def kinds_of_job(server: Server) -> Iterator[Figure]:
-    """The worker is in this process, and its start is counted. Retries are not logged."""
-    logging.getLogger("echomq").setLevel(logging.ERROR)
+    """The worker is in this process, and its start is counted."""
     with using(app, server.url):
         for kind in KINDS:
             for jobs in (5_000, 50_000):

@@ -13,7 +13,7 @@ from tools.servers import Server
 
 WIDTHS = (10_000, 100_000)
 LINKS = 1000
-STEPS = 500
+STEPS = 5000
 
 app = echomq.App()
 last_part_at = 0.0
@@ -107,17 +107,9 @@ def chain(server: Server) -> Iterator[Figure]:
             yield Figure(label, milliseconds, "ms a link")
 
 
-def _step_rate(jobs: int, steps: int) -> float:
-    app.enqueue_many(stepping.prepare(steps) for _ in range(jobs))
-    return jobs * steps / drain(app, jobs)
-
-
 @scenario
-def steps(server: Server) -> Iterator[Figure]:
-    rivals = {
-        "one job": partial(_step_rate, 1, STEPS),
-        "many jobs of ten steps": partial(_step_rate, STEPS, 10),
-    }
+def one_job_steps(server: Server) -> Iterator[Figure]:
+    """Each step waits for the one before. The `steps` workload has many jobs at once."""
     with using(app, server.url):
-        for label, rate in interleaved(rivals).items():
-            yield Figure(label, rate, "steps/s")
+        stepping.enqueue(STEPS)
+        yield Figure("steps of one job", STEPS / drain(app, 1), "steps/s")
