@@ -2,18 +2,7 @@
 -- The jobs that a claim would consider once the upkeep was done.
 -- Reply: the fields of the model's `CandidateJobs`, with each limiter state packed and, for
 --   a weight, the size of what was sampled or 0.
--- Uses: lifecycle, limits, links, queries, request, rows, store, tuning
-
--- The members of `count` entries from `first` on, and 0; or one from each equal part, and `count`.
-local function sample(key, first, count)
-  if count <= SAMPLED then return range_of(key, first, count), 0 end
-  local members = {}
-  for n = 0, SAMPLED - 1 do
-    local offset = math.floor((n * count + (math.floor(count / 2) + n * SCATTER) % count) / SAMPLED)
-    members[n + 1] = range_of(key, first + offset, 1)[1]
-  end
-  return members, count
-end
+-- Uses: lifecycle, limits, links, queries, request, rows, store, tuning, wait_lists
 
 local function count_until(key, time)
   return call('ZCOUNT', key, '-inf', digits(time))
@@ -40,7 +29,7 @@ end
 local function due_jobs()
   local due, groups, is_behind = {}, {}, false
   for _, key in ipairs({K.timers, K.scheduled, K.active}) do
-    local names, population = sample(key, 0, count_until(key, now))
+    local names, population = sample_of(key, 0, count_until(key, now))
     local ids = key == K.timers and {} or names
     is_behind = is_behind or population > 0
     for _, timer in ipairs(key == K.timers and names or {}) do
@@ -110,15 +99,9 @@ local function size_of(subqueue)
   return packed and cmsgpack.unpack(packed).size or 0
 end
 
--- The list and the subqueue in a member of `wait_lists`.
-local function listed(member)
-  local place, _, _, at = struct.unpack('>Hc0I4I7', member)
-  return place, string.sub(member, at)
-end
-
 local function add_longest_subqueues(add)
   local total = call('ZCARD', K.grouped)
-  for _, member in ipairs((sample(K.grouped, 0, total))) do
+  for _, member in ipairs((sample_of(K.grouped, 0, total))) do
     local group, at = struct.unpack('>Hc0', member)
     local name = string.byte(member, at) == 255 and string.sub(member, at + 1, -19) .. group
     if name and size_of(name) * SAMPLED >= total then add(name, 0) end
@@ -132,7 +115,7 @@ local function add_first_of_each_shape(add)
   for _ = 1, 2 * BATCH do
     local member = call('ZRANGEBYLEX', K.wait_lists, from, '+', 'LIMIT', '0', '1')[1]
     if not member or shapes == SAMPLED then return end
-    local place, name = listed(member)
+    local place, name = unpack_listed(member)
     from = '[' .. string.sub(member, 1, 2) .. 's'
     if string.sub(place, 1, 1) == 's' then
       from, shapes = '(' .. group_key(place) .. '\255', shapes + 1
@@ -147,16 +130,15 @@ local function read_subqueues()
   local function add(name, population)
     if not populations[name] then names[#names + 1], populations[name] = name, population end
   end
-  local members, population = sample(K.wait_lists, 0, Q.subqueues or 0)
+  local members, population = sample_of(K.wait_lists, 0, Q.subqueues or 0)
   if population > 0 then
     add_longest_subqueues(add)
     add_first_of_each_shape(add)
   end
-  for _, member in ipairs(members) do add(select(2, listed(member)), population) end
+  for _, member in ipairs(members) do add(select(2, unpack_listed(member)), population) end
   for n, name in ipairs(names) do
     local needs, group = string.match(name, '^([^\t]*)\t(.*)$')
-    local key = group_key(group) .. '\255' .. needs .. '\t'
-    local ids = members_from(K.grouped, key, digits(reads_each(#names)))
+    local ids = members_from(K.grouped, subqueue_key(needs, group), digits(reads_each(#names)))
     for m, member in ipairs(ids) do ids[m] = string.sub(member, -14) end
     local state = cmsgpack.pack(group == '' and {} or limiter_of(group).r)
     found[n] = {needs, group, state, size_of(name), candidates(ids), populations[name]}
@@ -178,7 +160,7 @@ return reading(function()
   local is_partial = is_behind or call('ZCARD', K.turns) > SAMPLED
   if is_partial then
     for _, name in ipairs(range_of(K.backlog, 0, SAMPLED)) do add(name, 0) end
-    local others, population = sample(K.backlog, SAMPLED, call('ZCARD', K.backlog) - SAMPLED)
+    local others, population = sample_of(K.backlog, SAMPLED, call('ZCARD', K.backlog) - SAMPLED)
     for _, name in ipairs(others) do add(name, population) end
   end
 

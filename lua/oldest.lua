@@ -4,7 +4,7 @@
 -- A short queue is read whole. A long one is searched: no job was pending before its id was made,
 -- each priority's jobs are in the order of their ids, and `waiting` has a bound for each group.
 -- The reply is always the time of a job that is pending.
--- Uses: limits, queries, request, rows, store, tuning
+-- Uses: limits, queries, request, rows, store, tuning, wait_lists
 
 local CLOSE = 500000  -- A job that could be only so much older is not looked for.
 local PROBES = 32
@@ -85,13 +85,36 @@ local function search_groups()
   end
 end
 
+-- A subqueue may stand still while the others of its group move, so each one's first job is read.
+-- Among many, there are two samples: one of the subqueues, and one of the jobs, for long backlogs.
+local function search_subqueues()
+  local heads, seen, is_few = {}, {}, Q.subqueues <= OLDEST_READS
+  local function add_head(prefix)
+    if not seen[prefix] then heads[#heads + 1] = members_from(K.grouped, prefix, '1')[1] end
+    seen[prefix] = true
+  end
+  local listed = range_of(K.wait_lists, 0, is_few and OLDEST_READS or 0)
+  for _, member in ipairs(is_few and listed or sample_of(K.wait_lists, 0, Q.subqueues)) do
+    local _, name = unpack_listed(member)
+    local needs, group = string.match(name, '^([^\t]*)\t(.*)$')
+    add_head(subqueue_key(needs, group))
+  end
+  for _, member in ipairs((sample_of(K.grouped, 0, call('ZCARD', K.grouped)))) do
+    add_head(string.sub(member, 1, -15))
+  end
+  look_at(heads)
+end
+
 return reading(function()
   if pending_count() <= OLDEST_READS then
     look_at(ids_in(PENDING, 0, OLDEST_READS))
   else
     search_ungrouped()
     budget = OLDEST_READS
-    if Q.subqueues then search_group('') end
+    if Q.subqueues then
+      search_group('')
+      search_subqueues()
+    end
     search_groups()
   end
   return oldest % FOREVER

@@ -120,7 +120,7 @@ def _row_size(sized: SizedJob) -> int:
         total += _FIELD + len(job.unique) + 16
     if job.group and job.state is State.PENDING:
         total += len(job.group) + 8 + bool(job.priority) * (_MEMBER + len(job.group) + 8)
-    return total
+    return total + len(job.needs) * (job.state is State.PENDING)
 
 
 def _entries_weight(job: Job) -> int:
@@ -150,6 +150,7 @@ def queue_memory(queue: Queue) -> QueueMemory:
     stats = queue.backend.run(queue.name, model.Stats())
     rows = Counter(waiting=stats.groups * _GROUP + stats.schedules * _SCHEDULE)
     rows["charts"] = _usage(queue, ("history", "returns", "tasks"), SAMPLED_JOBS) or 0
+    rows["waiting"] += _usage(queue, ("subqueues", "wait_lists"), SAMPLED_JOBS) or 0
     # The queue counts the weight of its outcomes, which makes up for large ones that were missed.
     data = Counter(kept=stats.kept)
     unsure: Counter[str] = Counter()  # The bytes that stand for jobs which were not read.

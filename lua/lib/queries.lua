@@ -6,6 +6,17 @@ function range_of(key, offset, limit)
   return call('ZRANGE', key, digits(offset), digits(offset + limit - 1))
 end
 
+-- The members of `count` entries from `first` on, and 0; or one from each equal part, and `count`.
+function sample_of(key, first, count)
+  if count <= SAMPLED then return range_of(key, first, count), 0 end
+  local members = {}
+  for n = 0, SAMPLED - 1 do
+    local offset = math.floor((n * count + (math.floor(count / 2) + n * SCATTER) % count) / SAMPLED)
+    members[n + 1] = range_of(key, first + offset, 1)[1]
+  end
+  return members, count
+end
+
 function ids_in(state, offset, limit)
   local ids = range_of(INDEX[state], offset, limit)
   if state == PENDING and #ids < limit then

@@ -20,12 +20,23 @@ function stored_entry(field)
   return entry
 end
 
+-- How its members of `grouped` begin.
+function subqueue_key(needs, group)  -- Inline
+  return group_key(group) .. '\255' .. needs .. '\t'
+end
+
+-- The list and the subqueue in a member of `wait_lists`.
+function unpack_listed(member)
+  local place, _, _, at = struct.unpack('>Hc0I4I7', member)
+  return place, string.sub(member, at)
+end
+
 function subqueue_named(name)
   local sub = stored_entry(name)
   if not sub.needs then
     sub.needs, sub.group = string.match(name, '^([^\t]*)\t(.*)$')
     sub.shape = stored_entry(string.match(sub.needs, '^[^\n]*'))
-    sub.ready, sub.key = 's' .. sub.shape.name, group_key(sub.group) .. '\255' .. sub.needs .. '\t'
+    sub.ready, sub.key = 's' .. sub.shape.name, subqueue_key(sub.needs, sub.group)
     if sub.needs ~= sub.shape.name then
       sub.siblings = stored_entry('\t' .. sub.shape.name .. '\t' .. sub.group).r
     end

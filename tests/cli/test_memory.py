@@ -3,6 +3,7 @@
 import pytest
 
 from echomq import connect, inspection, model
+from echomq.queue.needs import Need, write_needs
 from tests.contract.moves import traceback_of
 from tools.servers import Server
 
@@ -20,6 +21,12 @@ def claimed(queue, **options):
 
 def waiting(queue):
     queue.enqueue_many([bytes(200_000 if n % 1000 == 7 else 30) for n in range(4000)])
+
+
+def keyed(queue):
+    for n in range(0, 2000, 50):
+        needs = (write_needs([Need("provider", f"tenant-{n + m}")])[0] for m in range(50))
+        run(queue, model.Enqueue([(model.Options(needs=each), [b"job"]) for each in needs]))
 
 
 def kept(queue):
@@ -43,7 +50,7 @@ def streams(queue):
         run(queue, model.Append(parts))
 
 
-FILLERS = [waiting, kept, dead, steps, streams]
+FILLERS = [waiting, keyed, kept, dead, steps, streams]
 
 
 def test_each_part_is_near_what_its_keys_take(own_server):
@@ -55,7 +62,7 @@ def test_each_part_is_near_what_its_keys_take(own_server):
             real = sum(own_server.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in keys)
             memory = inspection.queue_memory(bus.queue(part))
             assert memory.total == pytest.approx(real, rel=0.15), part
-            assert getattr(memory, part) > 0.9 * memory.total, part
+            assert getattr(memory, part.replace("keyed", "waiting")) > 0.9 * memory.total, part
 
 
 def test_a_full_server_shows_its_queues_and_what_is_not_theirs(cli, own_server):
