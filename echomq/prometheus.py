@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 
 from echomq import inspection
 from echomq.errors import InvalidInput, StoreError
-from echomq.inspection import OutboxInfo, QueueMemory, QueueSummary, TaskSummary
+from echomq.inspection import LimiterSummary, OutboxInfo, QueueMemory, QueueSummary, TaskSummary
 from echomq.inspection.memory import PARTS
 from echomq.queue import Bus
 from echomq.tasks.app import App
@@ -51,6 +51,14 @@ _OUTBOX_GAUGES: dict[str, tuple[str, Callable[[OutboxInfo], float]]] = {
     "oldest_seconds": ("Age of the oldest of those.", lambda o: o.oldest),
     "failing_rows": ("Rows that were refused.", lambda o: o.failing),
 }
+_LIMITER_GAUGES: dict[str, tuple[str, Callable[[LimiterSummary], float]]] = {
+    "defined": ("1 once the limiter has been given limits.", lambda e: e.is_defined),
+    "paused": ("1 while it is paused.", lambda e: e.paused),
+    "held": ("1 while it is held.", lambda e: bool(e.held_until)),
+    "concurrency": ("Its concurrency limit, or 0.", lambda e: e.concurrency or 0),
+    "active": ("Places that are held, without those of its keys.", lambda e: e.active),
+    "keys": ("Keys that are in use or have settings of their own.", lambda e: e.keys),
+}
 _COUNTERS: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
     "claimed": ("Jobs handed to workers.", lambda q: q.claimed_total),
     "waited_seconds": ("Time that the claimed jobs had been pending.", lambda q: q.waited_total),
@@ -72,7 +80,8 @@ class QueueCollector(Collector):
 
     def describe(self) -> list[Metric]:
         """So that registering it needs no server."""
-        return [*_families([], {}, up=False), _task_outcomes({}), *_task_times({}), *_outboxes([])]
+        of_tasks = _task_outcomes({}), *_task_times({})
+        return [*_families([], {}, up=False), *of_tasks, *_outboxes([]), *_limiters([])]
 
     def collect(self) -> list[Metric]:
         try:
@@ -84,7 +93,8 @@ class QueueCollector(Collector):
             }
             outboxes = _outboxes(inspection.outboxes(self._bus, self._names))
             of_tasks = _task_outcomes(tasks), *_task_times(tasks)
-            return [*_families(queues, memory, up=True), *of_tasks, *outboxes]
+            limiters = inspection.limiters(self._bus, queues)
+            return [*_families(queues, memory, up=True), *of_tasks, *outboxes, *_limiters(limiters)]
         except StoreError as error:  # Raising would hide the registry's other metrics too.
             logger.warning("cannot read the queues: %s", error)
             return self.describe()
@@ -137,6 +147,32 @@ def _outboxes(outboxes: list[OutboxInfo]) -> Iterator[Metric]:
             if outbox.is_reachable or name == "up":
                 family.add_metric([outbox.name, outbox.id], float(read(outbox)))
         yield family
+
+
+def _limiters(limiters: list[LimiterSummary]) -> Iterator[Metric]:
+    """No label is a key: there can be any number of those."""
+
+    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"echomq_limiter_{name}", text, labels=["limiter", *labels])
+
+    for name, (text, read) in _LIMITER_GAUGES.items():
+        family = gauge(name, text)
+        for limiter in limiters:
+            family.add_metric([limiter.name], float(read(limiter)))
+        yield family
+    amount = gauge("rate_limit", "The cost that one window allows.", "window_seconds")
+    used = gauge("rate_used", "The cost in it now, without that of keys.", "window_seconds")
+    pending = gauge("pending_jobs", "Pending jobs that need the limiter.", "queue")
+    waiting = gauge("waiting_jobs", "Those that it would not let start now.", "queue")
+    for limiter in limiters:
+        for rate in limiter.rates:
+            labels = [limiter.name, f"{rate.window:.12g}"]
+            amount.add_metric(labels, rate.amount)
+            used.add_metric(labels, rate.used)
+        for wait in limiter.queues:
+            pending.add_metric([limiter.name, wait.queue], wait.pending)
+            waiting.add_metric([limiter.name, wait.queue], wait.waiting)
+    yield from (amount, used, pending, waiting)
 
 
 def _task_outcomes(queues: dict[str, list[TaskSummary]]) -> Metric:

@@ -13,6 +13,26 @@ local function page_of(keys_of, after, limit)
   return ids
 end
 
+-- How many entries of `ids` come before a text. Lua's `<` would follow the server's locale.
+local function rank_at(text)
+  local low, high = 0, call('ZCARD', K.ids)
+  while low < high do
+    local middle, n = math.floor((low + high) / 2), 1
+    local found = call('ZRANGE', K.ids, digits(middle), digits(middle))[1]
+    while n < #text and string.byte(found, n) == string.byte(text, n) do n = n + 1 end
+    if (string.byte(found, n) or -1) < string.byte(text, n) then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low
+end
+
+local function count_keys(name)
+  return page_of(name, '', 1)[1] and rank_at('1' .. name .. '!') - rank_at('1' .. name .. ' ') or 0
+end
+
 return reading(function(ids, costs, keys_of, after, limit)
   open_limiters(0)
   local uses = {}
@@ -25,8 +45,10 @@ return reading(function(ids, costs, keys_of, after, limit)
     end
     uses[n] = {
       id, limiter.base.r.is_defined or false, limiter.concurrency or 0, limiter.rates,
-      (r.concurrency or r.rates) ~= nil, r.paused or false, (r.held or now) - now, limiter.places,
+      r.paused or false, (r.held or now) - now, limiter.places,
       used, math.max(opens_alone_at(limiter, costs[n] or 1) - now, 0), waiting,
+      {r.concurrency or 0, r.rates or {}}, {r.declared_concurrency or 0, r.declared_rates or {}},
+      limiter.base == limiter and count_keys(id) or 0,
     }
   end
   return uses

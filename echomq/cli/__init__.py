@@ -21,6 +21,7 @@ _SECTIONS = {
         "tasks": "tasks",
         "workers": "workers",
         "groups": "groups",
+        "limiters": "limiters limiter",
         "schedules": "schedules schedule",
         "top": "top",
         "jobs": "jobs",

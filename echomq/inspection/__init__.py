@@ -16,6 +16,7 @@ from echomq.inspection.flows import *
 from echomq.inspection.groups import *
 from echomq.inspection.json_input import *
 from echomq.inspection.limited_jobs import *
+from echomq.inspection.limiters import *
 from echomq.inspection.limits import *
 from echomq.inspection.listing import *
 from echomq.inspection.memory import *

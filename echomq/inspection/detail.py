@@ -21,6 +21,7 @@ from echomq.inspection.walk import SCAN_BYTES
 from echomq.model import Job, State
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Bus, Queue, Reason
+from echomq.queue.needs import read_needs
 from echomq.queue.reasons import reasons_for
 from echomq.styles import BLOCKING, block, iterate
 from echomq.tasks.codec import PreviewCodec
@@ -32,6 +33,7 @@ from echomq.wording import many, stamp
 __all__ = [
     "Attempt",
     "JobDetail",
+    "JobLimiter",
     "Step",
     "StreamPart",
     "find_job",
@@ -74,6 +76,15 @@ class StreamPart:
 
 
 @dataclass(frozen=True)
+class JobLimiter:
+    """A named limiter that a job needs."""
+
+    name: str
+    key: str | None
+    cost: int
+
+
+@dataclass(frozen=True)
 class JobDetail:
     job: JobRow
     why: Reason
@@ -97,6 +108,7 @@ class JobDetail:
     logs_skipped: int
     unique: str | None
     cost: int
+    limiters: list[JobLimiter]
     keep: int
     expires: datetime | None
     in_flow: bool
@@ -154,6 +166,7 @@ def job_detail(
         logs_skipped=logs_skipped,
         unique=job.unique,
         cost=job.cost,
+        limiters=[JobLimiter(*need) for need in read_needs(job.needs, job.costs)],
         keep=job.keep,
         expires=moment(job.expires) if job.expires else None,
         in_flow=bool(job.parents or job.dependants),

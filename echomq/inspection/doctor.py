@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from echomq.backends.valkey.rows import count_replicas, info_number, read_info
 from echomq.backends.valkey.urls import is_loopback
-from echomq.errors import Misconfigured
+from echomq.errors import Misconfigured, StoreError
+from echomq.inspection.limited_jobs import LimiterWait, WaitReason
+from echomq.inspection.limiters import LimiterSummary, limiters
 from echomq.inspection.memory import server_memory
 from echomq.inspection.names import NameKind, find_names
 from echomq.inspection.outboxes import OutboxInfo, outboxes_of
@@ -77,11 +79,13 @@ def diagnose(bus: Bus) -> list[Finding]:
             nodes.pop(_Server(connector, "").id, None)
             findings += (finding for node in nodes.values() for finding in node.findings())
         findings += memory_findings(bus)
-        for queue in summaries(bus):
+        queues = summaries(bus)
+        for queue in queues:
             fine = Finding(Level.OK, "queue", queue.name, many(queue.workers, "worker"))
             named = bus.queue(queue.name)
             found = [*queue_findings(_with_old_pauses(named, queue)), *app_findings(named)]
             findings += [*found, *schedule_findings(named)] or [fine]
+        findings += (f for limiter in limiters(bus, queues) for f in _limiter_findings(limiter))
         known = workers(bus, lost=True)
         findings += (f for worker in known for f in worker_findings(worker))
         for outbox in outboxes_of(known):
@@ -89,6 +93,9 @@ def diagnose(bus: Bus) -> list[Finding]:
             findings += [*outbox_findings(outbox)] or [fine]
     except Misconfigured as error:
         findings.append(Finding(Level.FAIL, "access", str(connector.target), str(error)))
+    except StoreError:  # A script that fails for want of a command must not hide that finding.
+        if not any(f.check == "acl" and f.level is Level.FAIL for f in findings):
+            raise
     return findings
 
 
@@ -110,6 +117,7 @@ def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[
     if queue.full_groups:
         text = many(queue.full_groups, "full group")
         yield Finding(Level.WARN, "full", name, text, f"echomq groups -q {name}")
+    yield from (finding for wait in queue.limiters for finding in _wait_findings(queue, wait))
     status = queue.status
     if status.paused_groups:
         text, advice = (
@@ -126,6 +134,28 @@ def queue_findings(queue: QueueSummary, many_dead: int = MANY_DEAD) -> Iterator[
     if dead >= many_dead:
         advice = f"echomq jobs --by-error --queue {name}"
         yield Finding(Level.WARN, "dead", name, many(dead, "dead job"), advice)
+
+
+def _wait_findings(queue: QueueSummary, wait: LimiterWait) -> Iterator[Finding]:
+    """Of waits that no passing of time will end."""
+    command = f"echomq limiter {wait.limiter}"
+    if wait.reason is WaitReason.UNDEFINED:
+        level = Level.FAIL if queue.workers else Level.WARN  # A worker may yet declare it.
+        advice = f"give it limits in app.limiter, or: {command} --rate RATE"
+        yield Finding(level, "limiter", queue.name, str(wait), advice)
+    elif wait.reason is WaitReason.PAUSED:
+        yield Finding(Level.WARN, "limiter", queue.name, str(wait), f"{command} --resume")
+    elif wait.reason is WaitReason.KEY_PAUSED:
+        yield Finding(Level.WARN, "limiter", queue.name, str(wait), command)
+
+
+def _limiter_findings(limiter: LimiterSummary) -> Iterator[Finding]:
+    """One that jobs wait for has its warning under their queue."""
+    if limiter.paused and not limiter.pending:
+        advice = f"echomq limiter {limiter.name} --resume"
+        yield Finding(Level.WARN, "limiter", limiter.name, "paused", advice)
+    elif limiter.is_defined and not limiter.paused:
+        yield Finding(Level.OK, "limiter", limiter.name, limiter.limits or "no limits")
 
 
 def _with_old_pauses(queue: Queue, summary: QueueSummary) -> QueueSummary:

@@ -6,7 +6,7 @@ The queue is counted as if it had its limiters' free room to itself.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -39,8 +39,8 @@ class WaitReason(StrEnum):
 
     UNDEFINED = "undefined"
     PAUSED = "paused"
-    HELD = "held"
     KEY_PAUSED = "key-paused"
+    HELD = "held"
     KEY_HELD = "key-held"
     FULL = "full"
 
@@ -51,7 +51,7 @@ _WHICH = {
     WaitReason.HELD: "which is held",
     WaitReason.KEY_PAUSED: "which has a paused key",
     WaitReason.KEY_HELD: "which has a held key",
-    WaitReason.FULL: "which has no room for more now",
+    WaitReason.FULL: "which has no room now",
 }
 
 
@@ -62,10 +62,14 @@ class LimiterWait:
     limiter: str
     queue: str
     pending: int  # In an ordered group, only the next job counts.
-    waiting: int  # Those of them that it would not let start now.
-    reason: WaitReason | None
+    waiting: int  # Those of them that it holds back, and not a tighter limit.
+    reasons: dict[WaitReason, int]  # The same jobs, with the gravest reason first.
     is_estimate: bool
-    keys: dict[str, int]  # Pending jobs by key, for the keys that were read.
+
+    @property
+    def reason(self) -> WaitReason | None:
+        """The gravest."""
+        return next(iter(self.reasons), None)
 
     @property
     def jobs(self) -> str:
@@ -73,13 +77,18 @@ class LimiterWait:
         return "about " * self.is_estimate + many(self.waiting, "job")
 
     @property
+    def jobs_wait(self) -> str:
+        """The start of a sentence on those that wait for the gravest reason."""
+        count = next(iter(self.reasons.values()), 0)
+        return f"{'about ' * self.is_estimate}{many(count, 'job')} wait{'s' * (count == 1)}"
+
+    @property
     def which(self) -> str:
         """The reason, in words that follow the limiter's name."""
         return _WHICH[self.reason] if self.reason else ""
 
     def __str__(self) -> str:
-        verb = "waits" if self.waiting == 1 else "wait"
-        return f"{self.jobs} {verb} for the limiter {self.limiter!r}, {self.which}"
+        return f"{self.jobs_wait} for the limiter {self.limiter!r}, {self.which}"
 
 
 def next_in_order(group: CandidateGroup, due: Sequence[DueJob]) -> Candidate | None:
@@ -124,9 +133,10 @@ class _Room:
 @dataclass
 class _Tally:
     pending: float = 0
-    waiting: float = 0
-    reasons: set[WaitReason] = field(default_factory=set)
-    keys: Counter[str] = field(default_factory=Counter)
+    waiting: dict[WaitReason, float] = field(default_factory=lambda: defaultdict(float))
+
+    def reasons(self) -> dict[WaitReason, int]:
+        return {reason: n for reason in WaitReason if (n := round(self.waiting[reason]))}
 
 
 class LimitedJobs:
@@ -160,10 +170,9 @@ class LimitedJobs:
                 limiter=name,
                 queue=queue.name,
                 pending=round(tally.pending),
-                waiting=round(tally.waiting),
-                reason=next((reason for reason in WaitReason if reason in tally.reasons), None),
+                waiting=sum(tally.reasons().values()),
+                reasons=tally.reasons(),
                 is_estimate=is_sample,
-                keys=dict(tally.keys),
             )
             for name, tally in sorted(self._tallies.items())
         ]
@@ -232,15 +241,14 @@ class LimitedJobs:
         for need, stop, most in zip(needs, stops, allowed[1:], strict=True):
             tally = self._tallies[need.name]
             tally.pending += total
-            tally.waiting += total - most
-            tally.reasons.update([stop or WaitReason.FULL] * (total - most >= 0.5))
-            tally.keys.update({need.key: jobs.size} if need.key else {})
+            if stop or (most == min(allowed) and not is_stopped):
+                tally.waiting[stop or WaitReason.FULL] += total - most
         self.may_start_soon |= self._opens_soon(jobs)
         return count
 
     def _stop(self, need: Need) -> WaitReason | None:
         base, own = self._uses[need.name], self._uses[need.id]
-        applies = not base.is_defined, base.paused, base.held_for, own.paused, own.held_for
+        applies = not base.is_defined, base.paused, own.paused, base.held_for, own.held_for
         return next(
             (reason for reason, is_so in zip(WaitReason, applies, strict=False) if is_so), None
         )

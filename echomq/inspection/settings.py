@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from echomq import model
@@ -16,7 +16,7 @@ from echomq.queue import Queue, validation
 from echomq.queue.reasons import rate_text
 from echomq.wording import UNITS, exact_duration
 
-__all__ = ["SETTINGS", "Setting", "SettingValue", "change_settings", "settings"]
+__all__ = ["LIMITER_SETTINGS", "SETTINGS", "Setting", "SettingValue", "change_settings", "settings"]
 
 _YES, _NO = ("yes", "y", "true", "t", "on", "1"), ("no", "n", "false", "f", "off", "0")
 
@@ -41,6 +41,10 @@ def _age(name: str, text: str) -> int:
     if (seconds := parse_age(text)) is None:
         raise _refusal(name, f"a number and one of {', '.join(dict(UNITS))}, such as 7d", text)
     return validation.micros(name, seconds, positive=True)
+
+
+def _rates(_: str, text: str) -> Any:
+    return validation.shared_limits(..., re.split(r"\s*,\s*", text))["rates"]
 
 
 def _refusal(name: str, wanted: str, text: str) -> InvalidInput:
@@ -107,13 +111,25 @@ SETTINGS: dict[Scope, tuple[Setting, ...]] = {
     Scope.DEAD: (_DEAD_COUNT, _DEAD_AGE),
 }
 
+LIMITER_SETTINGS = (
+    replace(_CONCURRENCY, hint="Jobs at once, across all queues."),
+    Setting(
+        "rate",
+        "rates",
+        "Rate",
+        "Such as 100/s. Put commas between rates that must all hold: 10/s, 500/min.",
+        _rates,
+        lambda rates: ", ".join(map(rate_text, rates)),
+    ),
+)
+
 
 @dataclass(frozen=True)
 class SettingValue:
     setting: Setting
     text: str  # Empty if there is no such limit.
     declared: str  # What code declares, if it does.
-    default: str  # For one group, what applies while it has no value of its own.
+    default: str  # For one group or key, what applies while it has no value of its own.
 
     @property
     def note(self) -> str:
@@ -161,11 +177,16 @@ def change_settings(
     """Set each limit that is named in `texts`; "none" lifts one. A bad value changes no other."""
     commands = []
     for scope, given in texts.items():
-        changes = {s.field: _parse(s, given[s.name]) for s in SETTINGS[scope] if s.name in given}
+        changes = parse_settings(SETTINGS[scope], given)
         name = validation.text("group", group) if scope is Scope.GROUP else ""
         commands += [model.Limit(scope, changes, name)] * bool(changes)
     for command in commands:
         queue.backend.run(queue.name, command)
+
+
+def parse_settings(known: Sequence[Setting], texts: Mapping[str, str]) -> dict[str, Any]:
+    """What to store, by field, for those that are named in `texts`."""
+    return {each.field: _parse(each, texts[each.name]) for each in known if each.name in texts}
 
 
 def _parse(setting: Setting, text: str) -> Any:

@@ -21,7 +21,7 @@ from echomq.model.job import FOREVER
 from echomq.model.state import Draft, Holder, LimiterState, Log, Rate, SharedLimiter, Waiter
 from echomq.model.tuning import BATCH, OUTAGE, PATIENCE, SHORT_OUTAGE
 
-__all__ = ["LIMITERS", "ChangeLimiter", "LimiterUse", "ReadLimiters", "Spend", "Wakes"]
+__all__ = ["LIMITERS", "ChangeLimiter", "LimiterUse", "ReadLimiters", "Rules", "Spend", "Wakes"]
 
 LIMITERS = "#limiters"  # No queue can have this name.
 UNUSED = SharedLimiter()
@@ -241,6 +241,11 @@ def _refund(log: Log, amount: int, since: int) -> tuple[Log, int]:
     return tuple(kept), amount
 
 
+class Rules(NamedTuple):
+    concurrency: int | None
+    rates: tuple[Rate, ...] | None
+
+
 class LimiterUse(NamedTuple):
     """A limiter as it is now. Times are from now."""
 
@@ -248,13 +253,15 @@ class LimiterUse(NamedTuple):
     is_defined: bool  # Its name has been given limits.
     concurrency: int | None  # This and the next are in force.
     rates: tuple[Rate, ...]
-    has_own: bool  # It has limits, and not only those of its name.
     paused: bool
     held_for: int
     places: int
     used: tuple[int, ...]  # For each rate.
     opens_in: int  # When its hold and its rates allow the cost that was asked about.
     waiting: tuple[str, ...]  # The queues that it has just refused; "" for code outside a job.
+    own: Rules  # A key has its name's limits in place of those that it lacks here.
+    declared: Rules  # By code.
+    keys: int  # How many of its keys are stored.
 
 
 class ReadLimiters(NamedTuple):
@@ -273,21 +280,24 @@ class ReadLimiters(NamedTuple):
         page = islice(entries, min(self.limit, BATCH))
         ids = self.ids or [id.decode() for k, id in page if k == is_keyed and id.startswith(prefix)]
         costs = self.costs or [1] * len(ids)
-        return [_use(store.load(id), cost) for id, cost in zip(ids, costs, strict=True)]
+        return [_use(q, store.load(id), cost) for id, cost in zip(ids, costs, strict=True)]
 
 
-def _use(limiter: Usage, cost: int) -> LimiterUse:
+def _use(q: Draft, limiter: Usage, cost: int) -> LimiterUse:
     own, now = limiter.own, limiter.now
+    first, end = (q.shared_ids.rank((True, (limiter.id + after).encode())) for after in " !")
     return LimiterUse(
         id=limiter.id,
         is_defined=limiter.base.own.is_defined,
         concurrency=limiter.concurrency,
         rates=limiter.rates,
-        has_own=bool(own.concurrency or own.rates),
         paused=own.paused,
         held_for=max(own.held - now, 0),
         places=limiter.places,
         used=tuple(map(limiter.used, limiter.rates)),
         opens_in=max(limiter.opens_alone_at(cost) - now, 0),
         waiting=tuple(waiter.queue for waiter in limiter.waiters if waiter.told),
+        own=Rules(own.concurrency, own.rates),
+        declared=Rules(own.declared_concurrency, own.declared_rates),
+        keys=end - first if limiter.base is limiter else 0,
     )

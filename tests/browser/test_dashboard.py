@@ -8,7 +8,7 @@ from echomq.testing import FakeClock
 from echomq.web import Site
 from tests.browser import shop
 from tests.browser.support import next_update, updated
-from tests.inspection.support import bury
+from tests.inspection.support import bury, limited
 from tests.support import working
 from tests.web.client import SECRET, SECTIONS
 from tools.servers import Server
@@ -140,9 +140,18 @@ def test_no_page_is_wider_than_a_phone_or_the_narrowest_desktop(page, jobs, app,
     long = "W" * 200
     [dead] = bury(app.queue(long), long, payload=f'["{long}"]'.encode(), group=long, traceback=long)
     app.queue(long).enqueue(b"", group=long)
+    app.bus.limiter(long).limit(concurrency=10**6, rate=["1000000/s", "1000000000/7d"])
+    app.bus.limiter(long).using(key=long).pause()
     page.set_viewport_size({"width": width, "height": 700})
-    ids = [dead, jobs.declined.id, jobs.report.id]
-    for path in [*SECTIONS, f"/?queue={long}", "/jobs?state=dead", *(f"/jobs/{id}" for id in ids)]:
+    ids = [dead, jobs.declined.id, jobs.report.id, *limited(app.queue(long), long, long)]
+    limiters = f"/limiter?name={long}", f"/limiter?name={long}&key={long}"
+    for path in [
+        *SECTIONS,
+        *limiters,
+        f"/?queue={long}",
+        "/jobs?state=dead",
+        *(f"/jobs/{id}" for id in ids),
+    ]:
         assert page.goto(path).ok
         assert page.evaluate(CLIPPED) == [], path
 

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 from echomq import Recurring, inspection
 from tests.browser import shop
 from tests.browser.support import updated
+from tests.inspection.support import limited
 
 
 def test_a_limit_form_changes_only_what_was_typed_while_it_refreshes(page, app):
@@ -47,3 +48,19 @@ def test_a_schedule_is_run_after_a_question_and_links_to_that_job(page, app):
     [run] = app.schedule_runs("totals", queue="reports")
     page.get_by_role("link", name=run.job).click()
     expect(page.locator("h1")).to_contain_text("reports.publish")
+
+
+def test_a_jobs_limiter_is_opened_changed_and_held(page, app):
+    limiter = app.bus.limiter("provider")
+    limiter.limit(concurrency=4)
+    [id] = limited(app.queue(), "provider", "acme")
+    page.goto(f"/jobs/{id}")
+    page.get_by_role("link", name="acme").click()
+    page.get_by_label("Rate").fill("2/s, 50/min")
+    page.get_by_role("button", name="Save limits").click()
+    expect(page.get_by_role("region", name="Use")).to_contain_text("0 of 50/min")
+    page.get_by_label("For how long").fill("1h")
+    page.get_by_role("button", name="Hold").click()
+    expect(page.get_by_role("button", name="Resume acme")).to_be_visible()
+    assert limiter.using(key="acme").status().held_until
+    assert (limiter.status().held_until, limiter.status().used) == (None, {})

@@ -85,6 +85,16 @@ def test_a_pause_needs_no_worker_and_a_hold_needs_one_before_it_ends(site, queue
     assert (demand(queue).startable, waits(queue)) == (2, {"api": (2, 0, None)})
 
 
+def test_jobs_wait_only_for_their_tightest_limiter_and_each_for_its_own_reason(site, queue):
+    site.limit("loose", concurrency=4)
+    site.limit("tight", concurrency=1).using(key="a").pause()
+    site.add("a", "loose", Need("tight", "a"), count=6)
+    site.add("b", "loose", Need("tight", "b"), count=9)
+    loose, tight = summary(queue).limiters
+    assert (loose.pending, loose.waiting, tight.waiting) == (15, 0, 14)
+    assert str(tight) == "6 jobs wait for the limiter 'tight', which has a paused key"
+
+
 def test_a_paused_group_leaves_the_room_to_the_others(site, queue):
     site.limit("api", concurrency=3)
     queue.group("a").pause()
@@ -201,3 +211,15 @@ def test_it_is_what_a_worker_with_unlimited_slots_starts(site, clock):
                 assert found.startable == started, seed
                 exact += bool(started)
     assert exact > 40
+
+
+def test_a_reading_counts_a_limiters_own_keys_and_tells_its_rules_apart(site):
+    site.take(model.Take("", 0, 0, declarations=[model.Declaration("api", 5)]))
+    site.limit("api", concurrency=3)
+    for name, key in [("api", "é"), ("api", "a b"), ("api-2", "k"), ("ap", "k"), ("api", "!")]:
+        site.bus.limiter(name).using(key=key).limit(rate="1/s")
+    ids = ["api", "api a b", "api-2", "a"]
+    whole, key, *others = site.both(model.LIMITERS, model.ReadLimiters(ids))
+    assert [use.keys for use in (whole, key, *others)] == [3, 0, 1, 0]
+    assert (whole.own, whole.declared) == ((3, None), (5, None))
+    assert (key.concurrency, key.own) == (3, (None, ((1, SECOND),)))

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import echomq
 from echomq import Worker, connect
 from echomq.prometheus import QueueCollector, instrument
-from tests.inspection.support import beat, complete_next, kill_next
+from tests.inspection.support import beat, complete_next, kill_next, limited
 from tools.servers import Server
 
 
@@ -87,3 +87,31 @@ def test_each_task_is_counted_though_no_handler_saw_it_end(app, echo):
     for outcome in ("completed", "cancelled", "dead", "failed"):
         labels = {"queue": "default", "task": "shop.echo", "outcome": outcome}
         assert registry.get_sample_value("echomq_task_outcomes_total", labels) == 1
+
+
+def test_limiters_have_series_and_their_keys_have_none(app, queue):
+    registry, limiter = registry_of(app.bus), app.bus.limiter("api")
+    limiter.limit(concurrency=2, rate=["9/min", "500/7d"])
+    limited(queue, "api", count=5)
+    limited(queue, "typo")
+    series = scrape(registry).keys()
+    for n in range(20):
+        limiter.using(key=n).pause()
+        limited(queue, "api", str(n))
+    with limiter.using(cost=3).acquire():
+        found = scrape(registry)
+    expected = {
+        ("echomq_limiter_concurrency", "api"): 2,
+        ("echomq_limiter_active", "api"): 1,
+        ("echomq_limiter_rate_limit", "api", "604800"): 500,
+        ("echomq_limiter_rate_used", "api", "60"): 3,
+        ("echomq_limiter_keys", "api"): 20,
+        ("echomq_limiter_paused", "api"): 0,
+        ("echomq_limiter_pending_jobs", "api", "default"): 25,
+        ("echomq_limiter_waiting_jobs", "api", "default"): 24,
+        ("echomq_limiter_defined", "api"): 1,
+        ("echomq_limiter_defined", "typo"): 0,
+        ("echomq_startable_jobs", "default"): 1,
+    }
+    assert found.items() >= expected.items()
+    assert found.keys() == series

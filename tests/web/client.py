@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from starlette.testclient import TestClient
 
-SECTIONS = ["/", "/jobs", "/dead", "/groups", "/schedules", "/workers"]
+SECTIONS = ["/", "/jobs", "/dead", "/groups", "/limiters", "/schedules", "/workers"]
 OWN = {"Origin": "http://localhost"}
 SECRET = "correct-horse"
 

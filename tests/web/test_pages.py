@@ -25,7 +25,15 @@ def test_a_queues_page_says_how_many_jobs_could_start(browser, queue):
 
 
 def test_an_empty_server_says_what_would_be_there_and_stays_empty(browser, app):
-    titles = ["queues yet", "pending jobs", "dead jobs", "group has", "schedules", "workers"]
+    titles = [
+        "queues yet",
+        "pending jobs",
+        "dead jobs",
+        "group has",
+        "limiters",
+        "schedules",
+        "workers",
+    ]
     for path, title in zip(SECTIONS, titles, strict=True):
         assert f"No {title}" in browser.open(path).text
     assert browser.post("/pause?queue=typo", headers=OWN).status_code == 404
@@ -187,7 +195,8 @@ def test_markup_and_escapes_are_shown_as_text(browser, app, queue):
     call = app.task(name=MARKUP)(lambda: None).prepare()
     app.schedule(echomq.Recurring(MARKUP, call, every=60))
     queue.backend.run(queue.name, model.Heartbeat(MARKUP, 60 * 10**6))
-    shown = [*map(browser.open, [*SECTIONS[1:], f"/jobs/{dead}", f"/jobs/{done}"])]
+    paths = [path for path in SECTIONS[1:] if path != "/limiters"]  # Only keys can be any text.
+    shown = [*map(browser.open, [*paths, f"/jobs/{dead}", f"/jobs/{done}"])]
     for page in [*shown, browser.open("/jobs", state="dead", kind=MARKUP, task=MARKUP)]:
         assert "</pre>\"'><marquee id=x>\\x1b[31m\\u202e" in page.text
         assert "x" not in page.values("id")

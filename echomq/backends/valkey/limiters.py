@@ -43,8 +43,19 @@ def uses(value: Any, *_: Any) -> list[model.LimiterUse]:
     return [_use(*each) for each in value]
 
 
+def _rules(concurrency: int, rates: Any) -> model.Rules:
+    return model.Rules(concurrency or None, tuple(map(tuple, rates)) or None)
+
+
 def _use(id: bytes, is_defined: bool, concurrency: int, rates: Any, *rest: Any) -> model.LimiterUse:
-    *middle, used, opens_in, waiting = rest
+    *middle, used, opens_in, waiting, own, declared, keys = rest
     limits = concurrency or None, tuple(map(tuple, rates))
-    last = tuple(used), opens_in, tuple(map(bytes.decode, waiting))
+    last = (
+        tuple(used),
+        opens_in,
+        tuple(map(bytes.decode, waiting)),
+        _rules(*own),
+        _rules(*declared),
+        keys,
+    )
     return model.LimiterUse._make((id.decode(), is_defined, *limits, *middle, *last))

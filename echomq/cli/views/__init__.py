@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from echomq.cli.views.common import *
 from echomq.cli.views.detail import *
+from echomq.cli.views.limiters import *
 from echomq.cli.views.listing import *
 from echomq.cli.views.overview import *
 from echomq.cli.views.queues import *

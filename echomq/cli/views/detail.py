@@ -86,6 +86,9 @@ def _fields(detail: JobDetail) -> Iterator[tuple[str, Cell]]:
     yield "expires", stamp(detail.expires, now) if detail.expires else None
     yield "priority", str(row.priority) if row.priority else None
     yield "cost", str(detail.cost) if detail.cost != 1 else None
+    for each in detail.limiters:
+        key = "" if each.key is None else f", key {each.key!r}"
+        yield "limiter", f"{each.name}{key}, cost {each.cost:,}"
     yield "unique", detail.unique
     yield from (("header", f"{name}: {value}") for name, value in detail.headers.items())
 

@@ -21,6 +21,7 @@ from echomq.inspection import (
     OutboxInfo,
     QueueSummary,
     ServerMemory,
+    WaitReason,
 )
 from echomq.inspection.doctor import outbox_findings
 from echomq.inspection.memory import PARTS
@@ -28,6 +29,7 @@ from echomq.model import State
 from echomq.wording import many, size
 
 _LONG_WAIT = 60
+_PASSING = WaitReason.HELD, WaitReason.KEY_HELD, WaitReason.FULL  # The others are problems.
 _QUEUES = (
     "queue~|pending>|active>|later>|dead>|oldest>|done/s>|fail/s>|workers>"
     "|trend?|wait>?|completed>?|limits~?"
@@ -43,6 +45,8 @@ def stats(
     rows = Table(_QUEUES, ([*_queue(queue, ()), None] for queue in queues))
     memory = _memory([queue.name for queue in queues], servers)
     lines = limited + [text(_startable(q), "dim") for q in queues if _is_startable_notable(q)]
+    waits = (wait for queue in queues for wait in queue.limiters if wait.reason in _PASSING)
+    lines += [text(f"{wait.queue}: {wait}", "dim") for wait in waits]
     lines += [text(f"outbox {each.name}: {each}") for each in outboxes]
     notes = problems(queues, ()) + [f for each in outboxes for f in outbox_findings(each)]
     return stack(rows, Group(*lines) if lines else None, memory, notes_of(notes))

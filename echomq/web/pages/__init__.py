@@ -3,13 +3,14 @@
 A page reads a bounded amount, however many jobs there are. An action ends with `request.done`.
 """
 
-from echomq.web.pages import job, jobs, overview, queues, schedules, tasks, workers
+from echomq.web.pages import job, jobs, limiters, overview, queues, schedules, tasks, workers
 
 PAGES = {
     **overview.PAGES,
     **jobs.PAGES,
     **job.PAGES,
     **queues.PAGES,
+    **limiters.PAGES,
     **schedules.PAGES,
     **tasks.PAGES,
     **workers.PAGES,
@@ -18,5 +19,6 @@ ACTIONS = {
     **jobs.ACTIONS,
     **job.ACTIONS,
     **queues.ACTIONS,
+    **limiters.ACTIONS,
     **schedules.ACTIONS,
 }

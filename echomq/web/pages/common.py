@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from starlette.responses import Response
 
 from echomq import inspection
-from echomq.inspection import QueueSummary
+from echomq.inspection import QueueSummary, Setting
 from echomq.model import State
 from echomq.queue import Queue
 from echomq.web.rendering import PageRequest
@@ -26,6 +26,16 @@ def chosen(request: PageRequest) -> list[QueueSummary]:
 
 def totals(queues: list[QueueSummary]) -> dict[State, int]:
     return {state: sum(queue.counts[state] for queue in queues) for state in State}
+
+
+def edited(request: PageRequest, settings: Sequence[Setting]) -> dict[str, str]:
+    """Only the fields of a form of limits that the user edited. An emptied one lifts its limit."""
+    given = request.query
+    return {
+        setting.name: text or "none"
+        for setting in settings
+        if (text := given.get(setting.name, "").strip()) != given.get(f"was-{setting.name}", "")
+    }
 
 
 def by_queue(

@@ -11,6 +11,7 @@ from echomq.errors import InvalidInput
 from echomq.inspection import NameKind
 from echomq.model import Scope
 from echomq.queue import Group, Queue
+from echomq.web.pages.common import edited
 from echomq.web.pages.names import named_cards
 from echomq.web.rendering import PageRequest
 from echomq.wording import many
@@ -73,17 +74,11 @@ def limits(request: PageRequest) -> Response:
 
 
 def change_limits(request: PageRequest) -> Response:
-    """Only the fields that the user edited. An emptied one lifts its limit."""
     queue, group, given = request.queue(), request.query.get("group"), request.query
     if given.get("scope") not in _SUBJECTS or (given["scope"] == Scope.GROUP) != bool(group):
         raise InvalidInput("scope is queue, groups or dead, or else group with a group's name")
     scope = Scope(given["scope"])
-    texts = {
-        setting.name: text or "none"
-        for setting in inspection.SETTINGS[scope]
-        if (text := given.get(setting.name, "").strip()) != given.get(f"was-{setting.name}", "")
-    }
-    if not texts:
+    if not (texts := edited(request, inspection.SETTINGS[scope])):
         return request.done("No limit was changed.", changed=False)
     inspection.change_settings(queue, {scope: texts}, group)
     values = [v for v in inspection.settings(queue, group)[scope] if v.setting.name in texts]
