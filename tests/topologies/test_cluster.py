@@ -29,7 +29,8 @@ def queue_on(cluster, node):
 
 def test_queues_spread_over_the_nodes_and_one_worker_serves_them_all(cluster, url, prefix):
     exercise(url)
-    assert [len(node.call("KEYS", f"{prefix}:*:meta")) for node in cluster.nodes] == [1, 1, 1]
+    metas = f"{prefix}:{{[abc]}}:meta"
+    assert [len(node.call("KEYS", metas)) for node in cluster.nodes] == [1, 1, 1]
 
 
 @both_styles
