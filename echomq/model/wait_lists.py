@@ -1,7 +1,7 @@
 """Where pending jobs wait when they need named limiters, so that other jobs pass them by.
 
   needs     Their limiters' names with spaces between, and then any keys after a line break.
-  shape     The names alone.
+  shape     The names and, if there are keys, which of the limiters have one.
   subqueue  The jobs with the same needs and group. Its name has a tab between those.
   blocker   A shape or, if they have keys, needs: what a limiter has refused, until a timer.
 
@@ -9,7 +9,9 @@ Each subqueue is on one list, by rank and turn. That of its shape has those that
 unless the shape is closed. The others are asleep, on the list of their needs or of their group.
 """
 
+import json
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -27,10 +29,19 @@ def subqueue_of(job: Job) -> str:
     return f"{job.needs}\t{job.group or ''}"
 
 
+@lru_cache(maxsize=4096)
+def shape_of(needs: str) -> str:
+    """Jobs with no key have their own budget, so their refusal must not stop those with one."""
+    names, _, keys = needs.partition("\n")
+    if not keys:
+        return names
+    return names + " " + "".join("?" if key is None else "*" for key in json.loads(keys))
+
+
 def parts_of(subqueue: str) -> tuple[str, str, str]:
     """Its shape, needs and group."""
     needs, group = subqueue.split("\t", 1)
-    return needs.partition("\n")[0], needs, group
+    return shape_of(needs), needs, group
 
 
 def first_on(q: Draft, name: str, count: int) -> list[str]:
@@ -119,7 +130,7 @@ def wake_some(q: Draft, place: str) -> bool:
 def close(q: Draft, blocker: str, wait: int, stamp: int) -> None:
     if stamp < q.woken_at < stamp + SECOND:  # It may have been woken before this got here.
         wait = min(wait, WAKE_AGAIN)
-    if blocker.partition("\n")[0] in q.shapes:
+    if shape_of(blocker) in q.shapes:
         q.timers = q.timers.put("l" + blocker, q.now + wait).drop("m" + blocker)
         q.open_shapes = q.open_shapes.drop(blocker)
 

@@ -90,7 +90,7 @@ function take_with_permits(batch, answer)  -- Lazy
   end
 
   local function close(blocker, wait, stamp)
-    local shape = stored_entry(string.match(blocker, '^[^\n]*'))
+    local shape = stored_entry(shape_of(blocker))
     if not shape.r.size then return end
     if is_woken_since(stamp) then wait = math.min(wait, WAKE_AGAIN) end
     set_timer('l' .. blocker, now + wait)

@@ -31,11 +31,19 @@ function unpack_listed(member)
   return place, string.sub(member, at)
 end
 
+function shape_of(needs)
+  local names, keys = string.match(needs, '^([^\n]*)\n(.*)$')
+  if not keys then return needs end
+  local marks = cjson.decode(keys)
+  for n, key in ipairs(marks) do marks[n] = key == cjson.null and '?' or '*' end
+  return names .. ' ' .. table.concat(marks)
+end
+
 function subqueue_named(name)
   local sub = stored_entry(name)
   if not sub.needs then
     sub.needs, sub.group = string.match(name, '^([^\t]*)\t(.*)$')
-    sub.shape = stored_entry(string.match(sub.needs, '^[^\n]*'))
+    sub.shape = stored_entry(shape_of(sub.needs))
     sub.ready, sub.key = 's' .. sub.shape.name, subqueue_key(sub.needs, sub.group)
     if sub.needs ~= sub.shape.name then
       sub.siblings = stored_entry('\t' .. sub.shape.name .. '\t' .. sub.group).r
