@@ -48,6 +48,12 @@ local function hold(limiter, holder, position, places, reserved)
   end
 end
 
+local function waiter_in(limiter, me)
+  for n, waiter in ipairs(limiter.r.waiters) do
+    if is_same_waiter(waiter, me) then return waiter, n end
+  end
+end
+
 local function report(id, places, reserved, started)
   local limiter = load_shared(id)
   local credit = math.min(limiter.r.credit or 0, started)
@@ -55,11 +61,9 @@ local function report(id, places, reserved, started)
   spend_shared(limiter, started - credit, 0)
   local holder, position = holding_of(limiter)
   if holder.number <= number then hold(limiter, holder, position, places, reserved) end
-end
-
-local function waiter_in(limiter, me)
-  for n, waiter in ipairs(limiter.r.waiters) do
-    if is_same_waiter(waiter, me) then return waiter, n end
+  if queue == '' then  -- It waits no longer. Its blocker is its own id.
+    position = select(2, waiter_in(limiter, {queue = '', blocker = holder_id}))
+    if position then table.remove(limiter.r.waiters, position) end
   end
 end
 

@@ -89,6 +89,8 @@ class Take(NamedTuple):
             limiter.spend(started - credit)
             if self._holding(limiter).number <= self.number:
                 self._hold(store, limiter, places, reserved)
+            if not self.queue:  # It waits no longer. Its blocker is its own id.
+                limiter.waiters = [w for w in limiter.waiters if w.blocker_at != ("", self.holder)]
         asking = _Asking(store, self)
         granted = [asking.answer(position, ask) for position, ask in enumerate(self.asks)]
         asked = [store.load(id) for ask in self.asks for id in ask.ids]

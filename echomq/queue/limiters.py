@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
 import itertools
 import logging
+import os
 import secrets
 import threading
 import time
@@ -204,6 +206,7 @@ class Permit:
         self._id, self._numbers = secrets.token_hex(8), itertools.count(1)
         self._charge: Charge | None = None
         self._released: threading.Event | None = None  # While it holds a place.
+        self._pid = 0
         self._sending = threading.Lock()  # So that no renewal follows the release.
 
     async def _send(self, style: Style, places: int | None, *asks: Ask) -> Taken:
@@ -215,22 +218,31 @@ class Permit:
     async def _enter(self, style: Style) -> Self:
         if self._charge:
             raise InvalidInput("a permit is for one `with` block; call acquire again")
+        try:
+            taken, asked_at = await self._wait_for_room(style)
+        except BaseException as error:
+            if not isinstance(error, Unavailable):  # It may have a place, or room set aside.
+                with contextlib.suppress(StoreError):
+                    await self._release(style)
+            raise
+        self._charge = Charge(self._limiter.backend, self._need, asked_at)
+        if taken.has_places:
+            self._released, self._pid = threading.Event(), os.getpid()
+            _start_thread(self._renew)
+        return self
+
+    async def _wait_for_room(self, style: Style) -> tuple[Taken, float]:
+        """Gives the grant, and when it was asked for."""
         need, began, pause = self._need, time.monotonic(), _FIRST_POLL
         ask = Ask([need.id], [[need.cost]], 1, 0, self._id, self._id)
         late = LATE
         while True:
             asked_at = time.monotonic()
-            try:
-                taken = await self._send(style, None, ask)
-            except BaseException as error:
-                if not isinstance(error, Unavailable):  # It may have been granted.
-                    with contextlib.suppress(StoreError):
-                        await self._send(style, 0)
-                raise
+            taken = await self._send(style, None, ask)
             if taken.granted[0]:
                 took = time.monotonic() - asked_at
                 if took <= late or not taken.window:
-                    break
+                    return taken, asked_at
                 late = 2 * took  # A store that is always slow delays every start alike.
                 await self._send(style, 0)
                 await Charge(self._limiter.backend, need, asked_at).correct(style, 0)
@@ -246,11 +258,6 @@ class Permit:
                     raise LimiterTimeout(f"{describe(need.id)} {why} within {self._timeout:g} s")
                 wait = min(wait, left)
             await style.sleep(wait)
-        self._charge = Charge(self._limiter.backend, need, asked_at)
-        if taken.has_places:
-            self._released = threading.Event()
-            threading.Thread(target=self._renew, name="echomq-permit", daemon=True).start()
-        return self
 
     def _renew(self) -> None:
         assert self._released
@@ -264,15 +271,29 @@ class Permit:
                 except StoreError:
                     wait = 0.5
 
+    async def _release(self, style: Style) -> None:
+        try:
+            if self._sending.locked():
+                await style.offload(self._wait_for_renewal)
+            await self._send(style, 0)
+        except asyncio.CancelledError:  # Or the place would stay taken for a whole lease.
+            _start_thread(self._release_again)
+            raise
+
+    def _wait_for_renewal(self) -> None:
+        with self._sending:
+            pass
+
+    def _release_again(self) -> None:
+        with contextlib.suppress(StoreError):
+            block(self._release(BLOCKING))
+
     async def _exit(self, style: Style) -> None:
-        if not self._released:
+        if not self._released or self._pid != os.getpid():  # A forked child holds no place.
             return
         self._released.set()
-        if self._sending.locked():
-            await style.offload(self._sending.acquire)
-            self._sending.release()
         try:
-            await self._send(style, 0)
+            await self._release(style)
         except StoreError as error:  # The block's work is done, and must not seem to have failed.
             text = "a place of %s stays taken until its lease ends: %s"
             logger.warning(text, describe(self._need.id), error)
@@ -296,6 +317,10 @@ class Permit:
 
     async def __aexit__(self, *_: object) -> None:
         await self._exit(ASYNCIO)
+
+
+def _start_thread(target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name="echomq-permit", daemon=True).start()
 
 
 def grace_on(backend: Backend) -> int:

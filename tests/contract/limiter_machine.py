@@ -162,7 +162,9 @@ class Simulation(ModelAgainstServer):
         ask = Ask([id], [[cost := self.chance.choice([1, 3, 7])]], 1, 0, name, name)
         if self.take(model.Take(name, 1, LEASE, "", (), [ask], DECLARED, SECOND, 500)).granted[0]:
             self.started[id].append((self.elapsed, cost))
-            self.take(model.Take(name, 2, LEASE, "", [Holding(id, 0, 0)]))
+        elif self.chance.random() < 0.7:  # It goes on waiting.
+            return
+        self.take(model.Take(name, 2, LEASE, "", [Holding(id, 0, 0)]))
 
     def step(self):
         pick, worker = self.chance.choice, self.chance.choice(self.workers)

@@ -555,3 +555,22 @@ def test_nothing_is_left_of_keys_and_subqueues_once_they_are_out_of_use(site, cl
     assert site.both(LIMITERS, model.ReadLimiters(keys_of="api")) == []
     assert [use.id for use in site.both(LIMITERS, model.ReadLimiters())] == ["api"]
     assert stored() == set()
+
+
+@pytest.mark.parametrize("others", [(), (Need("tenant", "acme"),)])
+def test_a_job_with_no_key_holds_up_no_job_that_has_one(site, others):
+    site.limit("api", rate="1/h")
+    site.limit("tenant", rate="9/h")
+    worker = site.worker()
+    site.add("n", "api", *others, count=2)
+    assert worker.run() == "n"
+    site.add("k", Need("api", "null"), *others)
+    assert worker.run() == "k"
+
+
+def test_no_room_is_kept_for_a_caller_that_has_given_up(site):
+    limiter = site.limit("api", concurrency=1)
+    with limiter.acquire(), pytest.raises(echomq.LimiterTimeout):
+        limiter.acquire(0).__enter__()
+    with limiter.acquire(0):
+        assert limiter.status().active == 1

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 
@@ -21,7 +24,8 @@ from echomq import (
     model,
 )
 from echomq.queue import limiters
-from echomq.testing import Kit
+from echomq.styles import Style
+from echomq.testing import FakeClock, Kit
 from echomq.worker import permits, timeouts
 from tests.flows.world import Tap
 from tests.support import PATIENCE, claims_of, reaches, working
@@ -335,6 +339,56 @@ def test_a_block_renews_its_place_and_gives_it_up_when_it_is_cancelled(app, monk
 
     asyncio.run(main())
     assert api.status().active == 0
+
+
+def test_a_place_is_given_up_although_its_release_is_cancelled(app, monkeypatch):
+    monkeypatch.setattr(limiters, "LEASE", 3600_000_000)
+    api, tap = app.limiter("api", concurrency=1), Tap(app.bus.backend)
+    errors = [asyncio.CancelledError()]
+    app.use(tap)
+
+    def cut_short(queue, command, done):
+        if errors:
+            raise errors.pop()
+
+    with contextlib.suppress(asyncio.CancelledError), api.acquire():
+        tap.hook = cut_short
+    assert not errors
+    is_unused(api)
+
+
+def test_no_room_is_kept_for_a_caller_that_was_cancelled_as_it_waited(url):
+    async def main(api):
+        async with api.acquire():
+            waiter = asyncio.create_task(api.acquire().__aenter__())
+            await asyncio.wait_for(is_asleep.wait(), PATIENCE)
+            waiter.cancel()
+            await asyncio.wait([waiter])
+        async with api.acquire(0):
+            assert (await api.astatus()).active == 1
+        await app.aclose()
+
+    async def sleep(style, seconds):
+        is_asleep.set()
+        await asyncio.Event().wait()
+
+    is_asleep = asyncio.Event()
+    with App(url, clock=FakeClock()) as app, mock.patch.object(Style, "sleep", sleep):
+        asyncio.run(main(app.limiter("api", concurrency=1)))
+
+
+def test_a_forked_child_that_leaves_the_block_does_not_free_its_parents_place(url):
+    script = """
+import os, sys, echomq
+api = echomq.App(sys.argv[1]).limiter("api", concurrency=1)
+with api.acquire():
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    print(api.status().active)
+"""
+    command = [sys.executable, "-c", script, url]
+    assert subprocess.check_output(command, text=True, timeout=PATIENCE) == "1\n"
 
 
 def test_the_kit_skips_the_waits_of_a_limiter():
