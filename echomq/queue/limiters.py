@@ -146,7 +146,8 @@ class Limiter(Pausable):
 
     async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
         command = model.ChangeLimiter(Need(self.name, self._key()).id, changes, hold)
-        await self._declare(style)  # Or that would later undo this.
+        if changes.keys() & {"concurrency", "rates"}:
+            await self._declare(style)  # Or that would later undo this.
         await wake(style, self.backend, await self.backend.send(style, LIMITERS, command))
 
     async def _limit(
@@ -167,8 +168,11 @@ class Limiter(Pausable):
     async def _status(self, style: Style) -> LimiterStatus:
         """Its limits, and how much of them is in use."""
         command = model.ReadLimiters([Need(self.name, self._key()).id])
-        await self._declare(style)
         [use] = await self.backend.send(style, LIMITERS, command)
+        if self.declaration and not use.is_defined:  # Reading must not change limits that it has.
+            self._declared_on.discard(self.backend)
+            await self._declare(style)
+            [use] = await self.backend.send(style, LIMITERS, command)
         return LimiterStatus.of(use, self.backend.clock())
 
     status, astatus = twins(_status)

@@ -445,3 +445,12 @@ def test_a_job_has_only_so_many_limiters():
     app = App("memory://")
     with pytest.raises(TooLarge, match="9 limiters are over the limit of 8"):
         app.task(lambda: None, name="t", limits=[app.limiter(f"l{n}") for n in range(9)])
+
+
+def test_old_code_that_reads_or_holds_a_limiter_does_not_bring_its_limits_back(url):
+    with App(url) as new, App(url) as old:
+        assert new.limiter("api", concurrency=3).status().concurrency == 3
+        api = old.limiter("api", concurrency=1)
+        api.hold(60)
+        api.resume()
+        assert api.status().concurrency == 3
