@@ -24,6 +24,9 @@ def _shift(q: Draft, step: int) -> None:
     least = q.now + SHIFTED_LEASE
     for deadline, id in islice(q.active.order.iter_from((least + 1, "")), MAX_SHIFTED_LEASES):
         q.active = q.active.put(id, max(deadline - step, least))
+    for _, timer in islice(q.timers.order.iter_from((q.now + 1, "")), MAX_SHIFTED_LEASES):
+        if timer[0] in "lm":  # Named limiters keep their own time, so they are asked again.
+            q.timers = q.timers.put(timer, q.now)
     q.own = _shifted(q.own, step)
     for group, limiter in q.groups.items():  # The Lua does this to each one as it reads it.
         q.groups = q.groups.set(group, _shifted(limiter, step))

@@ -11,6 +11,11 @@ function shift(step)  -- Lazy
     defer('ZADD', K.active, digits(math.max(leases[n + 1] - step, least)), leases[n])
   end
   flush(K.active)
+  local timers = scored_from(K.timers, now + 1, MAX_SHIFTED_LEASES)
+  for n = 1, #timers, 2 do  -- Named limiters keep their own time, so they are asked again.
+    if string.find(timers[n], '^[lm]') then set_timer(timers[n], now) end
+  end
+  flush(K.timers)
   shift_limiter(Q.own, -step)
   shift_samples()
   Q.stepped, Q.sweep, Q.shifting, wake = plus(Q.stepped, step), '', {step, 0}, true

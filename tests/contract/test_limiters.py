@@ -434,6 +434,18 @@ def test_a_step_back_of_the_clock_makes_a_window_no_longer(site, clock):
     assert limiter.status().used == {"1/min": 0}
 
 
+@pytest.mark.parametrize("key", [None, "a"])
+def test_a_refused_queue_asks_again_after_a_step_back_of_the_clock(site, clock, key):
+    site.limit("api", rate="1/s")
+    site.add("a", Need("api", key), count=2)
+    worker = site.worker()
+    assert [worker.run(), worker.run()] == ["a", ""]
+    clock._micros -= 3600 * SECOND
+    assert worker.run() == ""
+    clock.advance(1.1)
+    assert worker.run() == "a"
+
+
 def test_a_hold_stops_one_key_or_all_and_is_never_shortened(site, clock):
     limiter = site.limit("api", concurrency=9)
     for key in "ab":
