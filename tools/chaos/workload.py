@@ -60,6 +60,7 @@ class Workload:
             self._parent(),
             self._parent("narrow"),
             self._family(),
+            self._burst(),
             *(self._closing(how) for how in ("hold", "cost")),
             *(self.limited(queue) for queue in LIMITED),
         ]
@@ -109,6 +110,12 @@ class Workload:
         true_cost = costs["tokens"] // 2 if "tokens" in costs and rng.random() < 0.25 else None
         call = call_api.using(**options).prepare(serial, costs, seconds, failures, true_cost)
         return call, Sent(serial, failures=failures, capped=True)
+
+    def _burst(self) -> Request:
+        """Among plain jobs, more than two limiters allow, however slowly the rest come."""
+        costs = {"seats": 1, "tokens": 6}
+        task = call_api.using(limits=[limiter_for(*need) for need in costs.items()])
+        return self._batch(7, task, costs=costs, seconds=0.2, failures=0, true_cost=None)
 
     def _closing(self, how: str) -> Request:
         """One job closes a key, and one on another queue needs that key as soon as it has ended."""
