@@ -148,7 +148,8 @@ local function forecast(parts, by_key)
   return is_known and math.min(again, nonzero(opens) or now + PATIENCE) or again, opens, is_known
 end
 
--- A job that waits for its own key asks nothing of the limiters that others share.
+-- A job that waits for its own key asks nothing of the limiters that others share. One that
+-- waits for those keeps the turn that it had for a key, or it might never have both.
 local function refuse(needs, first, last)
   local parts, by_key = {}, false
   measure(needs, first)
@@ -157,7 +158,7 @@ local function refuse(needs, first, last)
     if need.is_keyed == by_key then parts[#parts + 1] = need end
   end
   local told, opens, is_known = forecast(parts, by_key)
-  for _, need in ipairs(parts) do
+  for _, need in ipairs(by_key and parts or needs) do
     local waiters, rates = need.limiter.r.waiters, need.limiter.rates
     local _, position = waiter_in(need.limiter, need)
     local me = {

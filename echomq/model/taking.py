@@ -198,18 +198,22 @@ class _Asking:
         ]
 
     def _refuse(self, ask: Ask, needs: Needs) -> None:
-        """A job that waits for its own key asks nothing of the limiters that others share."""
+        """A job that waits for its own key asks nothing of the limiters that others share.
+
+        One that waits for those keeps the turn that it had for a key, or it might never have both.
+        """
         now, rooms = self.store.now, self._rooms(ask, needs)
         pairs = [*zip(needs, rooms, strict=True)]
         by_key = any(each.base is not each and not min(room) for (each, _), room in pairs)
-        parts = [
+        listed = [
             (limiter, self._as_waiter(ask, needs, limiter, costs[0]), room)
             for (limiter, costs), room in pairs
-            if (limiter.base is not limiter) == by_key
+            if limiter.base is not limiter or not by_key
         ]
+        parts = [part for part in listed if by_key or part[0].base is part[0]]
         most = MAX_WAITERS if self.take.queue else MAX_WAITERS // 2
         told, opens, is_known = self._forecast(parts, by_key, most)
-        for limiter, me, room in parts:
+        for limiter, me, room in listed:
             others = [each for each in limiter.waiters if each.blocker_at != me.blocker_at]
             me = me._replace(deadline=told + PATIENCE)
             if not min(room):

@@ -586,3 +586,19 @@ def test_no_room_is_kept_for_a_caller_that_has_given_up(site):
         limiter.acquire(0).__enter__()
     with limiter.acquire(0):
         assert limiter.status().active == 1
+
+
+def test_a_job_with_a_key_and_a_shared_limiter_is_not_starved_by_jobs_with_one_each(site, clock):
+    site.limit("api", concurrency=1)
+    site.limit("tenant", concurrency=1)
+    site.add("a", "api", count=9, queue="a")
+    site.add("t", Need("tenant", "acme"), count=9, queue="t")
+    site.add("!", "api", Need("tenant", "acme"))
+    a, t, both = site.worker("a"), site.worker("t"), site.worker()
+    started = a.claim() + t.claim() + both.run()
+    for worker in (t, a) * 3:  # Their jobs never end together.
+        worker.end()
+        for _ in range(2):
+            started += both.run() + a.claim() + t.claim()
+            clock.advance(0.4)
+    assert "!" in started
