@@ -6,6 +6,7 @@ URL =
 DIR =
 DASHBOARD =
 ARGS =
+BENCH_PYTHON =
 
 BIN = .venv/bin
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -36,7 +37,7 @@ help:
 	@echo 'make differential [ARGS=...]       compare the model with the Lua on fresh seeds'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
 	@echo 'make test-upgrade                  test upgrades from 0.1.0, which it takes from git'
-	@echo 'make bench [ARGS=...]              run the benchmarks'
+	@echo 'make bench [ARGS=...]              run the benchmarks; BENCH_PYTHON=3.14 runs every peer'
 	@echo 'make valkey [PORT=6379]            run a local Valkey until Ctrl-C'
 
 # Not echoed, as the URL may hold a password. make exports both, and the shell quotes them.
@@ -112,8 +113,10 @@ lint: .venv/dev-installed
 test-upgrade: .venv/dev-installed
 	ECHOMQ_TEST_SERVER=$(SERVER) $(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/upgrade $(ARGS)
 
-bench: .venv/dev-installed
-	$(BIN)/python -m benchmarks $(ARGS)
+# Peers run on the same Python as EchoMQ, and some need a new one.
+BENCH_ENV = $(if $(BENCH_PYTHON),.cache/python$(subst .,,$(BENCH_PYTHON)),.venv)
+bench: $(BENCH_ENV)/$(if $(BENCH_PYTHON),installed,dev-installed)
+	$(BENCH_ENV)/bin/python -m benchmarks $(ARGS)
 
 valkey:
 	@if docker compose version >/dev/null 2>&1 && docker info >/dev/null 2>&1; then \
@@ -148,17 +151,19 @@ valkey:
 		--editable '.[dev]'
 	@touch $@
 
-.cache/python314/installed: pyproject.toml | .cache/python314/bin/pip .venv/dev-installed
-	$(UV) pip install --python .cache/python314/bin/python --editable '.[dev]'
+OTHER_PYTHONS = .cache/python312 .cache/python313 .cache/python314
+
+$(OTHER_PYTHONS:=/installed): %/installed: pyproject.toml | %/bin/pip .venv/dev-installed
+	$(UV) pip install --python $*/bin/python --editable '.[dev]'
 	@touch $@
 
-.cache/python314/bin/pip:
-	@for python in python3.14 "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.14*/bin/python; do \
-		"$$python" -c 'import ensurepip' 2>/dev/null && exec "$$python" -m venv .cache/python314; \
+$(OTHER_PYTHONS:=/bin/pip): .cache/python3%/bin/pip:
+	@for python in python3.$* "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.$**/bin/python; do \
+		"$$python" -c 'import ensurepip' 2>/dev/null && exec "$$python" -m venv .cache/python3$*; \
 	done; \
 	command -v micromamba >/dev/null || { \
-		echo 'Python 3.14 is missing: put python3.14 on the PATH, or install micromamba.' >&2; exit 1; }; \
-	micromamba create -q -y -p "$$PWD/.cache/python314" -c conda-forge python=3.14 pip
+		echo 'Python 3.$* is missing: put python3.$* on the PATH, or install micromamba.' >&2; exit 1; }; \
+	micromamba create -q -y -p "$$PWD/.cache/python3$*" -c conda-forge python=3.$* pip
 
 $(BIN)/pip:
 	@$(CHECK_PYTHON)

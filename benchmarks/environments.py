@@ -8,11 +8,14 @@ from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 
+from benchmarks import restate
 from benchmarks.errors import BenchmarkError
 from benchmarks.systems import ECHOMQ, System
 
 ROOT = Path(__file__).resolve().parent.parent
 _INSTALL_TIMEOUT = 600
+# Such variables would override an adapter's settings, down to which server it talks to.
+_OVERRIDES = ("ECHOMQ_", "CELERY_", "CAULI_", "MAYU_", "DBOS_", "RESTATE_")
 _FIND_SOURCES = """
 import echomq, importlib.resources
 print(echomq.__file__, importlib.resources.files("echomq.lua").joinpath("lib"), sep="\\n")
@@ -31,7 +34,10 @@ def at_revision(revision: str) -> System:
 
 def is_installed(system: System) -> bool:
     stamp = _stamp(system)
-    return not system.packages or (stamp.exists() and stamp.read_text() == _recipe(system))
+    if not system.packages:
+        return True
+    runnable = system.runtime == "node" or Path(_python(system)).exists()
+    return runnable and stamp.exists() and stamp.read_text() == _recipe(system)
 
 
 def install(system: System) -> None:
@@ -39,15 +45,21 @@ def install(system: System) -> None:
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     if system.runtime == "node":
-        options = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
-        _run("npm", "install", "--prefix", str(home), *options, *system.packages)
+        _install_from_npm(home, system.packages)
     else:
         _run(sys.executable, "-m", "venv", str(home))
         wanted = _export(system) if system.commit else system.packages
         _run(_python(system), "-m", "pip", "install", "--quiet", *wanted)
+    if system.store == "restate":
+        _install_from_npm(home, (restate.PACKAGE,))
     if system.commit:
-        _link_harness(system)
+        _check_sources(system)
     _stamp(system).write_text(_recipe(system))
+
+
+def _install_from_npm(home: Path, packages: tuple[str, ...]) -> None:
+    options = ["--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+    _run("npm", "install", "--prefix", str(home), *options, *packages)
 
 
 def _export(system: System) -> tuple[str, ...]:
@@ -58,11 +70,7 @@ def _export(system: System) -> tuple[str, ...]:
     return "--constraint", str(pins), f"{archive}[dev]"
 
 
-def _link_harness(system: System) -> None:
-    """Give a commit today's harness without the checkout, whose `echomq` would hide its own."""
-    folder(system).mkdir()
-    for name in ("benchmarks", "tools"):
-        (folder(system) / name).symlink_to(ROOT / name)
+def _check_sources(system: System) -> None:
     for source in _run(_python(system), "-c", _FIND_SOURCES, inside=system).splitlines():
         if not Path(source).is_relative_to(_home(system)):
             raise BenchmarkError(f"{system.title} would use {source}, which is not its own")
@@ -70,7 +78,15 @@ def _link_harness(system: System) -> None:
 
 def folder(system: System) -> Path:
     """Where its processes run, and find the harness."""
-    return _home(system) / "harness" if system.commit else ROOT
+    if not system.commit:
+        return ROOT
+    # Today's harness without the checkout, whose `echomq` would hide the commit's own.
+    harness = ROOT / ".cache" / "bench-harness"
+    harness.mkdir(parents=True, exist_ok=True)
+    for name in ("benchmarks", "tools"):
+        if not (harness / name).is_symlink():
+            (harness / name).symlink_to(ROOT / name)
+    return harness
 
 
 def scenario_command(system: System, *arguments: str) -> list[str]:
@@ -84,14 +100,19 @@ def command(system: System, role: str) -> list[str]:
 
 
 def variables(system: System) -> dict[str, str]:
-    # These would override an adapter's settings, down to which server it talks to.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("ECHOMQ_", "CELERY_"))}
-    paths = {"PYTHONPATH": folder(system), "NODE_PATH": _home(system) / "node_modules"}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OVERRIDES)}
+    paths = {"PYTHONPATH": folder(system), "NODE_PATH": node_modules(system)}
     return inherited | {name: str(path) for name, path in paths.items()}
 
 
+def node_modules(system: System) -> Path:
+    return _home(system) / "node_modules"
+
+
 def _home(system: System) -> Path:
-    return ROOT / ".cache" / "bench" / f"{system.runtime}-{system.commit or system.adapter}"
+    version = "{}.{}".format(*sys.version_info) if system.runtime == "python" else ""
+    cache = (ROOT / ".cache" / "bench").resolve()  # Checkouts may share it through a link.
+    return cache / f"{system.runtime}{version}-{system.commit or system.adapter}"
 
 
 def _python(system: System) -> str:
@@ -104,7 +125,8 @@ def _stamp(system: System) -> Path:
 
 def _recipe(system: System) -> str:
     # Peers must run on the same interpreter as EchoMQ, so a new one means a new install.
-    return "\n".join((sys.version, *system.packages, *_pins(system)))
+    server = [restate.PACKAGE] if system.store == "restate" else []
+    return "\n".join((sys.version, *system.packages, *server, *_pins(system)))
 
 
 def _pins(system: System) -> list[str]:

@@ -11,6 +11,8 @@ class Metric:
     lower_is_better: bool = False
     rivals: tuple[str, ...] = ()
     """The metrics from which the peers' best is taken, where that is not just this one."""
+    of_valkey: bool = False
+    """Whether it is read from Valkey, and so says nothing of a system with another store."""
 
     @property
     def compared_with(self) -> tuple[str, ...]:

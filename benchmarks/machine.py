@@ -27,6 +27,7 @@ def describe(plan: Plan, server: Server) -> dict[str, str]:
         "Python": platform.python_version(),
         "Node": _output("node", "--version").removeprefix("v") if uses_node else "",
         "Rounds": f"{plan.rounds}, with runs of about {plan.seconds:g} s",
+        "Skipped": "; ".join(plan.skipped),
         "Argument": f"{plan.payload_size:,} bytes",
     }
     return {key: value for key, value in facts.items() if value}

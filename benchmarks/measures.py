@@ -21,6 +21,7 @@ class Drained(NamedTuple):
     jobs_per_second: float
     worker_cpu_per_job: float
     server_cpu_per_job: float
+    """Valkey's, and so no figure for a system with another store."""
 
 
 class Enqueued(NamedTuple):
@@ -35,6 +36,8 @@ def drain(run: Run, handler: Handler, *, tuned: bool = True, share: float = 1) -
     """
     jobs = _bounded(run, run.system.features.get(handler, run.system.pace) * run.seconds * share)
     calls = jobs * _CALLS_PER_JOB.get(handler, 1)
+    if run.system.store == "restate":
+        return _push(run, handler, jobs, _CALLS_PER_JOB.get(handler, 1))
     results = not tuned or handler in _KEEP_RESULTS
     with run.processes(
         handler=handler, results=results, tuned=tuned, report_from=calls
@@ -55,6 +58,22 @@ def drain(run: Run, handler: Handler, *, tuned: bool = True, share: float = 1) -
                 "what the last job left", processes.ask("kept").value, run.payload_size
             )
     return Drained(jobs / (ended - began), worker_cpu / jobs, server_cpu / jobs)
+
+
+def _push(run: Run, handler: Handler, jobs: int, calls_per_job: int) -> Drained:
+    """For a server that calls its worker, and so holds no backlog: keep 100 jobs running."""
+    untimed = 100
+    calls = (untimed + jobs) * calls_per_job
+    with run.processes(handler=handler, report_from=calls) as processes:
+        processes.start_worker()
+        _results(run, processes, "call_many", untimed, callers=100)
+        processes.next_report(1)
+        worker_cpu = processes.worker_cpu()
+        seconds = _results(run, processes, "call_many", jobs, callers=100).seconds
+        worker_cpu = processes.worker_cpu() - worker_cpu
+        processes.next_report(calls)
+        processes.expect_no_more_reports()
+    return Drained(jobs / seconds, worker_cpu / jobs, server_cpu_per_job=0)
 
 
 def enqueue(
@@ -109,8 +128,8 @@ def percentile(samples: list[float], rank: int) -> float:
     return statistics.quantiles(samples, n=100, method="inclusive")[rank - 1]
 
 
-def _results(run: Run, processes: Processes, verb: Verb, jobs: int) -> Reply:
-    reply = processes.ask(verb, jobs)
+def _results(run: Run, processes: Processes, verb: Verb, jobs: int, callers: int = 1) -> Reply:
+    reply = processes.ask(verb, jobs, callers=callers)
     processes.expect("the result", reply.value, jobs * run.payload_size)
     return reply
 

@@ -1,5 +1,6 @@
 """Which runs a command line asks for."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class Plan:
     seconds: float
     payload_size: int
     commits: list[System]
+    skipped: list[str]
+    """The peers that this Python cannot run, and why."""
 
     @property
     def systems(self) -> list[System]:
@@ -51,6 +54,15 @@ def make_plan(
     systems = [system for system in SYSTEMS.values() if system.name in names]
     if commits:
         systems = list(dict.fromkeys([ECHOMQ, *commits, *systems]))
+    too_new = [system for system in systems if system.python > sys.version_info]
+    skipped = [
+        "{}: it needs Python {}.{} or later (make bench BENCH_PYTHON=3.14)".format(
+            it.title, *it.python
+        )
+        for it in too_new
+        if any(_needed(workload, it, metrics) for workload in WORKLOADS)
+    ]
+    systems = [system for system in systems if system not in too_new]
     runs = {
         workload: taking_part
         for workload in WORKLOADS
@@ -62,8 +74,10 @@ def make_plan(
         if any(word == _EVERY_SCENARIO or _selects(word, name) for word in only)
     }
     if not runs and not chosen:
-        raise BenchmarkError("there is nothing to run for those workloads and systems")
-    return Plan(runs, chosen, rounds, seconds, payload_size, commits)
+        raise BenchmarkError(
+            "; ".join(["there is nothing to run for those workloads and systems", *skipped])
+        )
+    return Plan(runs, chosen, rounds, seconds, payload_size, commits, skipped)
 
 
 def _selects(word: str, name: str) -> bool:

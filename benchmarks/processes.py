@@ -18,13 +18,16 @@ import psutil
 from benchmarks import environments
 from benchmarks.child.settings import Caller, Handler, Settings
 from benchmarks.errors import BenchmarkError
+from benchmarks.restate import Restate
 from benchmarks.systems import System
+from tools.postgres import Postgres
 from tools.servers import Server
 
 Verb = Literal[
     "enqueue",
     "enqueue_many",
     "call",
+    "call_many",
     "fan_in",
     "unfinished",
     "kept",
@@ -80,9 +83,15 @@ class _Child:
 
 class Processes:
     def __init__(
-        self, system: System, settings: Settings, timeout: float, stack: ExitStack
+        self,
+        system: System,
+        settings: Settings,
+        timeout: float,
+        stack: ExitStack,
+        prefix: list[str],
     ) -> None:
         self._system = system
+        self._prefix = prefix
         self._settings = settings
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
@@ -143,7 +152,7 @@ class Processes:
         talks = role == "producer"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                environments.command(self._system, role),
+                self._prefix + environments.command(self._system, role),
                 env=environments.variables(self._system) | self._settings.to_environment(),
                 cwd=environments.folder(self._system),
                 stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
@@ -200,6 +209,12 @@ class Run:
         if handler == "django" and not system.is_peer:
             system = replace(system, adapter="echomq_django_tasks")
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            database_url, ports, prefix = self.database_url, {}, []
+            if system.store == "postgres" and not database_url:
+                database_url = stack.enter_context(Postgres(synchronous_commit="off")).url
+            if system.store == "restate":
+                restate = stack.enter_context(Restate(environments.node_modules(system)))
+                ports, prefix = restate.ports, restate.command_prefix
             settings = Settings(
                 url=f"redis://{self.server.address}",
                 handler=handler or self.system.handlers[0],
@@ -212,6 +227,7 @@ class Run:
                 report_path=str(Path(folder, "reports")),
                 report_from=report_from,
                 payload_size=self.payload_size,
-                database_url=self.database_url,
+                database_url=database_url,
+                ports=ports,
             )
-            yield Processes(system, settings, timeout=30 + 30 * self.seconds, stack=stack)
+            yield Processes(system, settings, 30 + 30 * self.seconds, stack, prefix)

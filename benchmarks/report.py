@@ -70,6 +70,7 @@ class Report:
                     "version": system.version,
                     "packages": system.packages,
                     "acknowledges": system.acknowledges,
+                    "durability": system.durability,
                 }
                 for system in self.systems
             },
@@ -153,8 +154,11 @@ class Report:
         return _Grid("Every system, best first", ["Workload", "System", "Median (spread)"], rows)
 
     def _versions(self) -> _Grid:
-        rows = [[it.title, it.version, "yes" if it.acknowledges else "no"] for it in self.systems]
-        return _Grid("Systems", ["System", "Version", "Acknowledges"], rows)
+        rows = [
+            [it.title, it.version, "yes" if it.acknowledges else "no", it.durability]
+            for it in self.systems
+        ]
+        return _Grid("Systems", ["System", "Version", "Acknowledges", "Durability"], rows)
 
 
 def _median_and_spread(values: list[float]) -> str:

@@ -56,6 +56,8 @@ def run_plan(plan: Plan, server: Server, console: Console, patience: float) -> R
     """A system that fails is reported, and does not cost the others their figures."""
     results = Results()
     quiet = _QuietMachine(server, results, patience)
+    for reason in plan.skipped:
+        console.print(f"skipping {reason}", style="yellow")
     missing = _install(plan, results, console)
     failed: set[tuple[System, str]] = set()
     for number in range(plan.rounds):
@@ -110,7 +112,11 @@ def _turns(plan: Plan, server: Server, round_number: int) -> Iterator[_Turn]:
 
 def _take_workload(workload: Workload, run: Run) -> dict[Metric, float]:
     figures = workload.measure(run)
-    return {metric: figures[metric.name] for metric in METRICS if metric.name in figures}
+    return {
+        metric: figures[metric.name]
+        for metric in METRICS
+        if metric.name in figures and (run.system.store == "valkey" or not metric.of_valkey)
+    }
 
 
 def _take_scenario(name: str, scenario: Scenario, system: System) -> dict[Metric, float]:

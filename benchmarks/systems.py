@@ -11,6 +11,7 @@ Kind = Literal["plain", "transactional"]
 
 _REDIS = ("redis==8.2.1", "hiredis==3.5.0")
 _UVLOOP = "uvloop==0.24.0"
+_MSGSPEC = "msgspec==0.23.0"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,11 @@ class System:
     """The jobs to put through a process, untimed, before its JIT compiler has it up to speed."""
     fans_in: bool = False
     kinds: tuple[Kind, ...] = ("plain",)
-    """The workloads that it takes part in: on Valkey alone, or in a PostgreSQL transaction."""
+    """The workloads that it takes part in: on its store alone, or in a PostgreSQL transaction."""
+    store: Literal["valkey", "postgres", "restate"] = "valkey"
+    durability: str = "Valkey with no persistence"
+    python: tuple[int, int] = (3, 11)
+    """The oldest that it runs on."""
     runtime: Literal["python", "node"] = "python"
     commit: str = ""
     """The full hash, if this is EchoMQ as installed from git."""
@@ -70,6 +75,7 @@ ECHOMQ = System(
     },
     fans_in=True,
     kinds=("plain", "transactional"),
+    durability="Valkey with no persistence; both servers fsync in the transaction workloads",
 )
 
 _HUEY = System(
@@ -84,6 +90,73 @@ _HUEY = System(
 )
 
 _PEERS = (
+    System(
+        name="cauli",
+        title="cauli",
+        adapter="cauli",
+        packages=("cauli==0.1.0", _MSGSPEC, *_REDIS, _UVLOOP),
+        handlers=("async", "def"),
+        callers=("blocking", "asyncio"),
+        pace=100_000,
+        features={"ordinary": 40_000, "process": 40_000},
+    ),
+    System(
+        name="ardiq",
+        title="ArdiQ",
+        adapter="ardiq",
+        packages=("ardiq==1.2.0", _MSGSPEC, _UVLOOP),
+        handlers=("async", "def"),
+        callers=("asyncio",),
+        pace=13_000,
+        features={"ordinary": 10_000},
+        python=(3, 12),
+    ),
+    System(
+        name="mayu",
+        title="mayu",
+        adapter="mayu",
+        packages=("mayu==0.2.5", _MSGSPEC),
+        handlers=("def", "async"),
+        callers=("blocking",),
+        pace=30_000,
+        features={"ordinary": 20_000},
+        python=(3, 13),
+    ),
+    System(
+        name="threadmill",
+        title="Threadmill",
+        adapter="threadmill",
+        packages=("threadmill==0.8.4", "django==6.1.4", *_REDIS),
+        handlers=("def",),
+        callers=("blocking",),
+        pace=3_500,
+        features={"django": 3_500},
+        python=(3, 14),
+    ),
+    System(
+        name="dbos",
+        title="DBOS",
+        adapter="dbos",
+        packages=("dbos==3.9.0", "psycopg[binary]==3.3.11"),
+        handlers=("def",),
+        callers=("blocking",),
+        pace=1_000,
+        features={"steps": 100},
+        store="postgres",
+        durability="PostgreSQL with fsync and synchronous_commit off",
+    ),
+    System(
+        name="restate",
+        title="Restate",
+        adapter="restate",
+        packages=("restate-sdk==1.5.5", "granian==3.0.0", "aiohttp==3.14.5", _UVLOOP),
+        handlers=("async",),
+        callers=("asyncio",),
+        pace=2_000,
+        features={"steps": 700},
+        store="restate",
+        durability="Its own log on disk, with fsync off",
+    ),
     System(
         name="taskiq",
         title="Taskiq Stream",
@@ -132,6 +205,7 @@ _PEERS = (
         handlers=("def",),
         callers=("blocking",),
         pace=2_000,
+        features={"process": 1_000},
         fans_in=True,
     ),
     System(
@@ -189,8 +263,10 @@ _PEERS = (
         callers=("blocking", "asyncio"),
         pace=1_500,
         kinds=("transactional",),
+        store="postgres",
+        durability="PostgreSQL with fsync, for which its worker does not wait",
     ),
 )
 
 SYSTEMS = {system.name: system for system in (ECHOMQ, *_PEERS)}
-QUICK = ("echomq", "taskiq", "bullmq", "bullmq-node", "huey", "dramatiq", "procrastinate")
+QUICK = ("echomq", "cauli", "taskiq", "bullmq", "bullmq-node", "huey", "dramatiq", "procrastinate")

@@ -20,7 +20,13 @@ def _for_a_drain(name: str, title: str, each: str = "job") -> list[Metric]:
     return [
         Metric(name, title, f"{each}s/s"),
         Metric(f"{name}-worker-cpu", f"{title}: worker CPU per {each}", "µs", lower_is_better=True),
-        Metric(f"{name}-server-cpu", f"{title}: server CPU per {each}", "µs", lower_is_better=True),
+        Metric(
+            f"{name}-server-cpu",
+            f"{title}: server CPU per {each}",
+            "µs",
+            lower_is_better=True,
+            of_valkey=True,
+        ),
     ]
 
 
@@ -66,7 +72,13 @@ METRICS = (
         for rank in (50, 99)
     ),
     Metric("result", "enqueue to result p50", "ms", lower_is_better=True),
-    Metric("server-memory", "server memory per waiting job", "bytes", lower_is_better=True),
+    Metric(
+        "server-memory",
+        "server memory per waiting job",
+        "bytes",
+        lower_is_better=True,
+        of_valkey=True,
+    ),
     Metric("fan-in", "fan-in", "parts/s"),
     *_for_each_way("start-p50", "commit to start p50"),
     *_for_each_way("start-p99", "commit to start p99"),
@@ -178,7 +190,11 @@ def _handles(handler: Handler) -> Callable[[System], bool]:
 
 
 def _calls(caller: Caller) -> Callable[[System], bool]:
-    return lambda system: caller in system.callers
+    return lambda system: caller in system.callers and _holds_backlog(system)
+
+
+def _holds_backlog(system: System) -> bool:
+    return system.store != "restate"  # It takes no job until it has reached a worker.
 
 
 def _only_ours(system: System) -> bool:
@@ -203,7 +219,7 @@ WORKLOADS = (
     _drain("process", "process"),
     _enqueue("django-enqueue", "enqueue", "django"),
     _drain("django-drain", "django"),
-    Workload("bulk", ("bulk", "server-memory"), _bulk),
+    Workload("bulk", ("bulk", "server-memory"), _bulk, _holds_backlog),
     Workload("callers", ("callers",), _callers, _calls("asyncio")),
     Workload(
         "in-turn-blocking", ("in-turn-blocking",), partial(_in_turn, "blocking"), _calls("blocking")

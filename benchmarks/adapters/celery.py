@@ -1,4 +1,4 @@
-"""Celery on its solo pool, acknowledging after the job has run."""
+"""Celery on its solo pool, or prefork for the process workload, acknowledging after the job has run."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from redis import Redis
 from benchmarks.child import handlers
 from benchmarks.child.clients import BlockingClient
 from benchmarks.child.handlers import settings
-from benchmarks.child.settings import RESULT_TIMEOUT
+from benchmarks.child.settings import PROCESSES, RESULT_TIMEOUT
 
 app = Celery("bench", broker=settings.url, backend=settings.url if settings.results else None)
 app.conf.update(
@@ -23,7 +23,10 @@ total = app.task(handlers.total)
 
 def work() -> None:
     quiet = ["--loglevel=WARNING", "--without-gossip", "--without-mingle", "--without-heartbeat"]
-    app.worker_main(["--quiet", "worker", "--pool=solo", "--concurrency=1", *quiet])
+    pool = ["--pool=solo", "--concurrency=1"]
+    if settings.handler == "process":
+        pool = ["--pool=prefork", f"--concurrency={PROCESSES}"]
+    app.worker_main(["--quiet", "worker", *pool, *quiet])
 
 
 class Blocking(BlockingClient):

@@ -56,10 +56,14 @@ async def sleeping_job(payload: str) -> int:
     return size
 
 
-async def ordinary_job(order: Order) -> dict[str, Any]:
+def check_order(order: Order) -> dict[str, Any]:
     if (type(order.id), type(order.total), type(order.placed)) != (UUID, Decimal, datetime):
         raise TypeError(f"the order lost its types: {order}")
     return {"tenant": order.tenant, "paid": True, "size": blocking_job(order.lines[0]["note"])}
+
+
+async def ordinary_job(order: Order) -> dict[str, Any]:
+    return check_order(order)
 
 
 def arguments(jobs: int) -> list[Any]:

@@ -67,6 +67,8 @@ async def _serve_asyncio(adapter: ModuleType) -> None:
                     await client.enqueue_many(payloads)
                 case "call":
                     value = await client.call(payloads[0])
+                case "call_many":
+                    value = await client.call_many(payloads, request["callers"])
                 case "unfinished":
                     value = await client.unfinished()
                 case "kept":

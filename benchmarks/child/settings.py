@@ -39,7 +39,9 @@ class Settings:
     report_from: int
     payload_size: int
     database_url: str
-    """Of an empty PostgreSQL database, for the workloads that enqueue in a transaction."""
+    """Of an empty PostgreSQL database, for the systems and workloads that need one."""
+    ports: dict[str, int]
+    """Those of a Restate server, on loopback."""
 
     @cached_property
     def payload(self) -> str:

@@ -34,3 +34,11 @@ def test_a_commit_is_compared_round_by_round_and_is_never_the_best_peer():
     assert entry["against"] == {"old": {"ratio": 0.9, "samples": [0.9, 0.5, 1.1]}}
     assert entry["ratios"]["best Python peer"] == {"ratio": 20, "rival": "saq"}
     assert "| 0.900 (0.500 to 1.10) |" in report.to_markdown()
+
+
+def test_a_peer_that_needs_a_newer_python_is_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setitem(SYSTEMS, "mayu", replace(SYSTEMS["mayu"], python=(3, 99)))
+    plan = make_plan(["bulk"], ["echomq", "mayu"], [], 1, 1, 100)
+    assert plan.systems == [ECHOMQ]
+    [reason] = plan.skipped
+    assert reason.startswith("mayu: it needs Python 3.99 or later")
