@@ -98,7 +98,7 @@ _PEERS = (
         handlers=("async", "def"),
         callers=("blocking", "asyncio"),
         pace=100_000,
-        features={"ordinary": 40_000, "process": 40_000},
+        features={"ordinary": 40_000, "process": 80_000},
     ),
     System(
         name="ardiq",
@@ -118,8 +118,8 @@ _PEERS = (
         packages=("mayu==0.2.5", _MSGSPEC),
         handlers=("def", "async"),
         callers=("blocking",),
-        pace=30_000,
-        features={"ordinary": 20_000},
+        pace=45_000,
+        features={"ordinary": 35_000},
         python=(3, 13),
     ),
     System(
@@ -129,8 +129,8 @@ _PEERS = (
         packages=("threadmill==0.8.4", "django==6.1.4", *_REDIS),
         handlers=("def",),
         callers=("blocking",),
-        pace=3_500,
-        features={"django": 3_500},
+        pace=5_000,
+        features={"django": 5_000},
         python=(3, 14),
     ),
     System(

@@ -1,4 +1,4 @@
-"""Celery on its solo pool, or prefork for the process workload, acknowledging after the job has run."""
+"""Celery on its solo pool, or prefork for job processes, acknowledging after the job has run."""
 
 from collections.abc import Sequence
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from mayu import App
 from mayu.admin import inspect
@@ -39,7 +40,10 @@ class Blocking(BlockingClient):
             list(pool.map(super().enqueue_many, (payloads[n::_CALLERS] for n in range(_CALLERS))))
 
     def call(self, payload: str) -> int:
-        return task.send(payload).result(RESULT_TIMEOUT)
+        handle = task.send(payload)
+        while True:  # In a longer wait it looks only every 20 ms.
+            with suppress(TimeoutError):
+                return handle.result(timeout=0.0001)
 
     def kept(self) -> int:
         return self._last.result(RESULT_TIMEOUT)["size"]
