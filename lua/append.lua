@@ -3,10 +3,8 @@
 -- Fields: parts, each an id, token, channel, counts of the entries before it and in it, and data.
 -- Uses: lifecycle, request, rows, store, streams, tuning
 
-local function append(id, token, channel, after, length, data)
-  local verdict, job = fence(id, token)
-  if verdict ~= 'ok' then return verdict end
-  local x = job.x
+local function append(job, part)
+  local id, x, channel, after, length, data = job.id, job.x, unpack(part, 3)
   local stored, pages, size = unpack(x[channel] or {0, 0, 0})
   if after ~= stored then return after + length <= stored and 'ok' or 'stale' end
   data = body(data)
@@ -27,10 +25,4 @@ local function append(id, token, channel, after, length, data)
   return 'ok'
 end
 
-return writing(function(parts)
-  local ids, verdicts = {}, {}
-  for n, part in ipairs(parts) do ids[n] = part[1] end
-  load_rows(ids)
-  for n, part in ipairs(parts) do verdicts[n] = append(unpack(part)) end
-  return verdicts
-end)
+return writing(function(parts) return each_fenced(parts, append) end)

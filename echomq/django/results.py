@@ -21,7 +21,7 @@ from echomq import errors, ids, model
 from echomq.django.framework import base
 from echomq.model import Fault, Job, State
 from echomq.model.job import FINISHED, moment
-from echomq.queue import Queue, headroom
+from echomq.queue import Queue
 from echomq.styles import Style
 from echomq.tasks import envelope
 from echomq.tasks.context import Context
@@ -130,6 +130,6 @@ async def _record(style: Style, run: Context, name: str, value: Any) -> dict[str
     if run.job.keep:
         # A job must not fail because this could not be saved.
         with contextlib.suppress(errors.StoreError):
-            command = model.Record(run.id, run.job.attempts, name, packed)
-            await headroom.send(style, run.queue.backend, run.queue.name, command, run)
+            record = model.Record(run.id, run.job.attempts, name, packed)
+            await run.queue.record_coalescer.submit(style, record, run, may_stall=False)
     return {name: packed}

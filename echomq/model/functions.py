@@ -12,7 +12,7 @@ from echomq.model.exchange import Exchange
 from echomq.model.history import take_sample
 from echomq.model.job import FOREVER, SECOND, Job, Receipt, Verdict
 from echomq.model.job_commands import Cancel, Remove, Replay
-from echomq.model.leases import Extend, Nack, NackKind, Progress
+from echomq.model.leases import Extend, Nack, NackKind, Progress, SaveProgress
 from echomq.model.limits import Limit, Scope
 from echomq.model.state import Command, Draft, QueueState
 
@@ -112,7 +112,8 @@ def extend(state: QueueState, id: str, token: int, *, now: float, lease: float =
 
 
 def progress(state: QueueState, id: str, token: int, value: bytes, *, now: float) -> _Decided:
-    return apply(state, Progress(id, token, value), now)
+    state, verdicts = apply(state, SaveProgress([Progress(id, token, value)]), now)
+    return state, verdicts[0]
 
 
 def promote(state: QueueState, *, now: float) -> tuple[QueueState, int]:

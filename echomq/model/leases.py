@@ -26,6 +26,7 @@ from echomq.model.state import Draft
 from echomq.model.tuning import BATCH, MAX_LOST
 
 __all__ = ["Completion", "Extend", "Nack", "NackKind", "Progress", "Record"]
+__all__ += ["SaveProgress", "SaveRecords"]
 
 Completion = tuple[str, int, bytes]  # Id, token, result: a bare tuple, as workers make millions.
 
@@ -197,15 +198,23 @@ class Progress(NamedTuple):
     token: int
     value: bytes
 
-    def apply(self, q: Draft) -> Verdict:
-        verdict = amend(q, self.id, self.token, progress=self.value)
-        if verdict is Verdict.OK:
-            q.changed.append(self.id)
-        return verdict
+
+class SaveProgress(NamedTuple):
+    reports: Sequence[Progress]
+
+    def apply(self, q: Draft) -> list[Verdict]:
+        return [_save_progress(q, *report) for report in self.reports]
+
+
+def _save_progress(q: Draft, id: str, token: int, value: bytes) -> Verdict:
+    verdict = amend(q, id, token, progress=value)
+    if verdict is Verdict.OK:
+        q.changed.append(id)
+    return verdict
 
 
 class Record(NamedTuple):
-    """Save a value that later attempts can read. The first stands, unless `replace` is set."""
+    """A value that later attempts can read. The first stands, unless `replace` is set."""
 
     id: str
     token: int
@@ -213,9 +222,16 @@ class Record(NamedTuple):
     value: bytes
     replace: bool = False
 
-    def apply(self, q: Draft) -> Verdict:
-        verdict = fence(q, self.id, self.token)
-        if verdict is not Verdict.OK:
-            return verdict
-        write = replace_record if self.replace else add_record
-        return write(q, q.rows[self.id], self.name, self.value)
+
+class SaveRecords(NamedTuple):
+    records: Sequence[Record]
+
+    def apply(self, q: Draft) -> list[Verdict]:
+        return [_save_record(q, record) for record in self.records]
+
+
+def _save_record(q: Draft, record: Record) -> Verdict:
+    id, token, name, value, replace = record
+    if (verdict := fence(q, id, token)) is not Verdict.OK:
+        return verdict
+    return (replace_record if replace else add_record)(q, q.rows[id], name, value)

@@ -17,9 +17,16 @@ from echomq.model.job import FOREVER, SECOND
 from echomq.model.tuning import BATCH
 from echomq.queue import budget, headroom, validation
 from echomq.queue.backpressure import timeout_of
-from echomq.queue.batching import PLAIN_BATCH, Coalescer, chunks, next_enqueue, partial_enqueue
+from echomq.queue.batching import (
+    PLAIN_BATCH,
+    EnqueueCoalescer,
+    chunks,
+    next_enqueue,
+    partial_enqueue,
+)
 from echomq.queue.dependencies import read_cause
 from echomq.queue.groups import Group, Pausable
+from echomq.queue.job_writes import ProgressCoalescer, RecordCoalescer
 from echomq.queue.outbox import relay
 from echomq.queue.reaping import ReapLimit
 from echomq.queue.reasons import ABSENT, Reason, reasons_for
@@ -68,7 +75,9 @@ class Queue(Pausable):
     def __init__(self, backend: Backend, name: str) -> None:
         self.backend = backend
         self.name = name
-        self.coalescer = Coalescer(backend, name)
+        self.coalescer = EnqueueCoalescer(backend, name)
+        self.record_coalescer = RecordCoalescer(backend, name)
+        self.progress_coalescer = ProgressCoalescer(backend, name)
         self._reaping = ReapLimit()
         self._worker_names: dict[int, str] = {}
 
@@ -291,13 +300,13 @@ class Queue(Pausable):
 
     extend, aextend = twins(_extend)
 
-    async def save_progress(self, style: Style, id: str, token: int, value: bytes) -> None:
+    async def _progress(self, style: Style, id: str, token: int, value: bytes) -> None:
         """Save how far the job has come, and tell those that wait for it."""
         value = body("progress", value, validation.MAX_PROGRESS)
-        verdict = await self.send(style, model.Progress(*lease_of(id, token), value))
-        require_lease(verdict, id, token)
+        report = model.Progress(*lease_of(id, token), value)
+        require_lease(await self.progress_coalescer.submit(style, report), id, token)
 
-    progress, aprogress = twins(save_progress, "progress")
+    progress, aprogress = twins(_progress)
 
     async def _promote(self, style: Style) -> int:
         """Make the jobs that are due pending, as every claim does. Gives how many there were."""

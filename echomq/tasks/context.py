@@ -9,11 +9,12 @@ from typing import Any
 
 from echomq.backends.base import running
 from echomq.errors import OUTAGES, EchoMQError, JobCancelled, JobTimeout
-from echomq.model import Ending, NackKind
+from echomq.model import Ending, NackKind, Progress
 from echomq.model.job import SECOND, moment
 from echomq.queue import validation
 from echomq.queue.limiters import Charge, Limiter, checked_limiters
 from echomq.queue.needs import read_needs
+from echomq.queue.queue import require_lease
 from echomq.queue.validation import Duration
 from echomq.styles import Style, twins
 from echomq.tasks import envelope
@@ -83,7 +84,9 @@ class Context(Durable):
     async def _progress(self, style: Style, value: Any) -> None:
         """Tell those who watch the job. The value is anything that encodes to 1 KiB."""
         packed = encoded(self.task.app.codec, "progress", value, validation.MAX_PROGRESS)
-        await self.queue.save_progress(style, *self.lease(), packed)
+        id, token = self.lease()
+        verdict = await self.queue.progress_coalescer.submit(style, Progress(id, token, packed))
+        require_lease(verdict, id, token)
 
     progress, aprogress = twins(_progress)
 

@@ -17,6 +17,18 @@ function fence(id, token)
   return holds_lease(job.state, job.attempts, token) and 'ok' or 'stale', job
 end
 
+-- Each write begins with an id and a token. Gives the fence's refusal or else what `apply` says.
+function each_fenced(writes, apply)
+  local ids, verdicts = {}, {}
+  for n = 1, #writes do ids[n] = writes[n][1] end
+  load_rows(ids)
+  for n = 1, #writes do
+    local verdict, job = fence(ids[n], writes[n][2])
+    verdicts[n] = verdict == 'ok' and apply(job, writes[n]) or verdict
+  end
+  return verdicts
+end
+
 function weight_of(job)
   return ROW_WEIGHT + payload_size(job) + result_size(job) + (job.x.weight or 0)
 end
@@ -244,17 +256,22 @@ function record_names(job, offset, limit)
   return #names > 0 and read('HMGET', K.data, unpack(names)) or names
 end
 
+-- The fields of the records that this command adds. Their writes wait, to go in one call.
+new_records = {}
+
 function has_record(id, name)
-  return read('HEXISTS', K.data, id .. 'v' .. name) == 1
+  local field = id .. 'v' .. name
+  return new_records[field] or call('HEXISTS', K.data, field) == 1
 end
 
 function add_record(job, name, value)
-  local count = job.x.records or 0
-  if has_record(job.id, name) then return 'taken' end
+  local id, x = job.id, job.x
+  local count, field = x.records or 0, id .. 'v' .. name
+  if count > 0 and has_record(id, name) then return 'taken' end
   if count >= MAX_RECORDS then return 'full' end
-  defer('HSET', K.data, job.id .. 'n' .. count, name)
-  defer('HSET', K.data, job.id .. 'v' .. name, value)
-  job.x.records, job.x.weight = count + 1, plus(job.x.weight, #value)
+  defer('HSET', K.data, id .. 'n' .. digits(count), name)
+  defer('HSET', K.data, field, value)
+  x.records, x.weight, new_records[field] = count + 1, plus(x.weight, #value), true
   save(job)
   return 'ok'
 end

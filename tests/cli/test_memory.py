@@ -41,7 +41,7 @@ def dead(queue):
 
 def steps(queue):
     for job in claimed(queue):
-        run(queue, model.Record(job.id, 1, "step:load", bytes(5000)))
+        run(queue, model.SaveRecords([model.Record(job.id, 1, "step:load", bytes(5000))]))
 
 
 def streams(queue):

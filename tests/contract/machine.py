@@ -296,8 +296,10 @@ class ModelAgainstServer(RuleBasedStateMachine):
     @rule(queue=queues, pick=picks, value=bodies, name=names)
     def write_as_holder(self, queue, pick, value, name):
         self.both(queue, model.Extend([self.lease(queue, pick)], 3 * SECOND, pick % 3))
-        self.both(queue, model.Progress(*self.lease(queue, pick + 1), value))
-        self.both(queue, model.Record(*self.lease(queue, pick + 2), name, value, pick > 15))
+        leases = [self.lease(queue, pick + n) for n in range(1, 2 + pick % 3)]
+        self.both(queue, model.SaveProgress([model.Progress(*each, value) for each in leases]))
+        records = [model.Record(*each, name, value, pick > 15) for each in leases]
+        self.both(queue, model.SaveRecords(records))
 
     @rule(
         queue=queues,
@@ -305,8 +307,8 @@ class ModelAgainstServer(RuleBasedStateMachine):
     )
     def write_records(self, queue, writes):
         if lease := self.start_new(queue):
-            for write in writes:
-                self.both(queue, model.Record(*lease, *write))
+            for some in (writes[:1], writes[1:]):
+                self.both(queue, model.SaveRecords([model.Record(*lease, *each) for each in some]))
             self.both(queue, model.Records(lease[0]))
 
     @rule(

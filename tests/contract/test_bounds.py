@@ -28,7 +28,7 @@ def test_a_page_of_records_ends_once_it_has_enough_bytes(run):
     run(model.Enqueue([(Options(), [b"x"])]))
     [job] = claim(run, 1)
     for name in "abc":
-        run(model.Record(job.id, job.attempts, name, bytes(BYTES // 2)))
+        run(model.SaveRecords([model.Record(job.id, job.attempts, name, bytes(BYTES // 2))]))
     assert [name for name, _ in run(model.Records(job.id))] == ["a", "b"]
     assert [name for name, _ in run(model.Records(job.id, 2))] == ["c"]
 

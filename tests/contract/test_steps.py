@@ -8,6 +8,7 @@ import pytest
 
 from echomq import JobFailed, LeaseLost, SignalTimeout, State, TooLarge, current, model
 from echomq.model.tuning import MAX_RECORDS, ROW_WEIGHT
+from echomq.queue.batching import chunks
 from tests.support import claims_of
 
 
@@ -265,8 +266,9 @@ def test_one_command_deletes_a_bounded_number_of_steps(world, command):
     queue = world.direct.queue("a")
     queue.enqueue_many([b""] * 3, keep=1)
     for job in queue.claim_many(3):
-        for number in range(500):
-            queue.backend.run("a", model.Record(job.id, job.attempts, f"step:{number}", b""))
+        records = [model.Record(job.id, job.attempts, f"step:{n}", b"") for n in range(500)]
+        for some in chunks(records):
+            queue.backend.run("a", model.SaveRecords(some))
         queue.complete(job.id, job.attempts)
     world.clock.advance(2)
     queue.backend.run("a", command)
@@ -274,13 +276,35 @@ def test_one_command_deletes_a_bounded_number_of_steps(world, command):
     world.assert_no_leftovers()
 
 
+def save(queue, *records):
+    return queue.backend.run("a", model.SaveRecords([model.Record(*each) for each in records]))
+
+
+def test_each_write_of_a_shared_command_has_its_own_verdict(world):
+    queue = world.direct.queue("a")
+    queue.enqueue_many([b""] * 3, keep=60)
+    first, second, ended = ((job.id, job.attempts) for job in queue.claim_many(3))
+    queue.complete(*ended)
+    stale, large = (second[0], second[1] + 1), bytes(2000)
+    writes = [(*first, "x", large), (*stale, "x", b"stale"), (*ended, "x", b"gone")]
+    writes += [(*first, "x", b"again"), (*second, "x", b"2"), (*second, "x", b"3", True)]
+    assert save(queue, *writes) == ["ok", "stale", "gone", "taken", "ok", "ok"]
+    saved = [queue.backend.run("a", model.Records(id)) for id, _ in (first, second, ended)]
+    assert saved == [[("x", large)], [("x", b"3")], []]
+
+    reports = [model.Progress(id, token, value[:9]) for id, token, _, value in writes[:5]]
+    verdicts = queue.backend.run("a", model.SaveProgress(reports))
+    assert verdicts == ["ok", "stale", "gone", "ok", "ok"]
+    assert [queue.get(id).progress for id, _ in (first, second)] == [b"again", b"2"]
+
+
 def test_a_record_that_is_replaced_keeps_its_place_and_counts_once(world):
     queue = world.direct.queue("a")
     id = queue.enqueue(b"", keep=60).id
     token = queue.claim().attempts
     for record in [("order", b"long" * 500, True), ("step", b"1"), ("order", b"short", True)]:
-        assert queue.backend.run("a", model.Record(id, token, *record)) == "ok"
-    assert queue.backend.run("a", model.Record(id, token + 1, "order", b"", True)) == "stale"
+        assert save(queue, (id, token, *record)) == ["ok"]
+    assert save(queue, (id, token + 1, "order", b"", True)) == ["stale"]
     queue.complete(id, token)
     assert [*queue.records(id).items()] == [("order", b"short"), ("step", b"1")]
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT + 6

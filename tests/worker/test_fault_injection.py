@@ -35,8 +35,8 @@ ENDS = "given back", "exited"
 THREADS = ["runtime", "timeouts", "leases", "fetcher", "heartbeat", "waiter", "job", "stuck"]
 THREADS += ["scheduler", "relay", "proxy", "permits"]
 COMMANDS = ["Apps", "Heartbeat", "Exchange", "Extend", "Schedules", "Fire", "Relay", "Deliver"]
-COMMANDS += ["Prioritize", "Stats", "Reschedule", "Get", "Links", "Progress", "Enqueue", "wait"]
-COMMANDS += ["Watch", "Queues", "WorkerNames", "Take"]
+COMMANDS += ["Prioritize", "Stats", "Reschedule", "Get", "Links", "Enqueue", "wait"]
+COMMANDS += ["Watch", "Queues", "WorkerNames", "Take", "SaveProgress", "SaveRecords"]
 CALLBACKS = ["startup", "shutdown", "before a job", "after a job", "backoff", "retry_on", "logging"]
 
 # At least how often the work gets to a site. The seed picks which of those calls fails.
@@ -145,7 +145,7 @@ def shop(url, fault, history):
     @task(name="in_child", executor="process")
     def in_child():
         current().progress("through the proxy")
-        return "child"
+        return current().step("saved", lambda: "child")
 
     @app.batch(name="negate", size=3, wait=0.02, **patient)
     def negate(numbers):

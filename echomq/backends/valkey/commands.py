@@ -38,6 +38,7 @@ Upload = dict[bytes, bytes]  # Fields for the data hash: the upload's id, then i
 _FIRST_BODY = 5  # Its position in ARGV.
 _ID_START = ord("J")
 _NO_BODIES: ReadBodies = {}
+_VERDICTS = {verdict.encode(): verdict for verdict in Verdict}
 _SHIFTED = b"shifted"  # In a schedule, in the place of `fresh`.
 
 
@@ -145,8 +146,13 @@ def _nacks(nacks: Sequence[model.Nack], bodies: Bodies) -> list[Any]:
     return fields
 
 
-def _with_body(command: model.Record | model.Signal, bodies: Bodies) -> Any:
+def _with_body(command: model.Signal, bodies: Bodies) -> Any:
     return command._replace(value=_body(command.value, bodies))  # type: ignore[arg-type]
+
+
+def _save_records(command: model.SaveRecords, bodies: Bodies) -> Any:
+    records = command.records
+    return ([r if len(r[3]) <= INLINE else (*r[:3], _body(r[3], bodies), r[4]) for r in records],)
 
 
 def _append(command: model.Append, bodies: Bodies) -> Any:
@@ -246,6 +252,10 @@ def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 def _verdict(value: bytes, *_: Any) -> Verdict:
     return Verdict(value.decode())
+
+
+def _each_verdict(value: list[bytes], *_: Any) -> list[Verdict]:
+    return [*map(_VERDICTS.__getitem__, value)]
 
 
 def _verdicts(value: Any, *_: Any) -> model.Verdicts:
@@ -441,7 +451,7 @@ def _links(value: Any, *_: Any) -> list[model.Page | None]:
 
 
 COMMANDS: dict[type, Entry] = {
-    model.Append: Entry("append", lambda value, *_: [*map(_verdict, value)], _append),
+    model.Append: Entry("append", _each_verdict, _append),
     model.Apps: Entry("apps", _apps, reads_only=True),
     model.Cancel: Entry("cancel", _verdicts, _with_states),
     model.Candidates: Entry("candidates", status.candidates, reads_only=True),
@@ -452,7 +462,7 @@ COMMANDS: dict[type, Entry] = {
     model.Deliver: Entry("deliver", request=_deliver),
     model.Enqueue: Entry("enqueue", _admitted, _enqueue, creates_queue=True),
     model.Exchange: Entry("exchange", _exchanged, _exchange),
-    model.Extend: Entry("extend", lambda value, *_: [*map(_verdict, value)], durable=False),
+    model.Extend: Entry("extend", _each_verdict, durable=False),
     model.Faults: Entry("faults", _faults, reads_only=True),
     model.FindNames: Entry("find_names", status.found_names, status.find_names, reads_only=True),
     model.Fire: Entry("fire", request=_fire),
@@ -477,12 +487,10 @@ COMMANDS: dict[type, Entry] = {
     model.PauseSchedule: Entry("pause_schedule", _verdict),
     model.Presences: Entry("presences", status.presences, reads_only=True),
     model.Prioritize: Entry("prioritize", lambda *_: None, durable=False),
-    model.Progress: Entry("progress", _verdict, durable=False),
     model.Purge: Entry("purge", _verdicts, _with_state),
     model.Range: Entry("range", _ranged, _with_state, reads_only=True),
     model.Read: Entry("read", lambda v, *_: model.Entries(*v) if v else None, reads_only=True),
     model.ReadLimiters: Entry("read_limiters", limiters.uses, reads_only=True),
-    model.Record: Entry("record", _verdict, _with_body),
     model.Records: Entry("records", _records, reads_only=True),
     model.Relay: Entry("relay", _message_batch),
     model.RelayNotices: Entry("relay_notices", _notices),
@@ -492,6 +500,8 @@ COMMANDS: dict[type, Entry] = {
     model.Reschedule: Entry("reschedule", _verdict),
     model.Room: Entry("room", _full, reads_only=True),
     model.RunSchedule: Entry("run_schedule", status.receipt, _run_schedule),
+    model.SaveProgress: Entry("save_progress", _each_verdict, durable=False),
+    model.SaveRecords: Entry("save_records", _each_verdict, _save_records),
     model.SaveSchedules: Entry("save_schedules", creates_queue=True),
     model.Scan: Entry("scan", _scanned, _with_state, reads_only=True),
     model.ScheduleLogs: Entry("schedule_logs", status.schedule_logs, reads_only=True),

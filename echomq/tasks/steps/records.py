@@ -197,10 +197,9 @@ class Records:
 
     async def save(self, style: Style, record: str, value: bytes, replace: bool = False) -> bytes:
         """Gives the value that stands, which is another's if that was saved first."""
-        run, queue = self.run, self.run.queue
-        command = model.Record(*run.lease(), record, value, replace)
-        send = partial(headroom.send, style, queue.backend, queue.name, command, run)
-        if self.is_written(await headroom.patiently(style, run, send)):
+        run = self.run
+        write = model.Record(*run.lease(), record, value, replace)
+        if self.is_written(await run.queue.record_coalescer.submit(style, write, run)):
             run.records_added += not replace
             return value
         await self.read_new(style)
