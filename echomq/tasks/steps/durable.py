@@ -8,7 +8,9 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from functools import partial
+from types import CoroutineType
 from typing import Any, ParamSpec, TypeVar, overload
 
 import msgpack
@@ -25,7 +27,7 @@ from echomq.queue.validation import Duration
 from echomq.queue.watching import Key
 from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
 from echomq.tasks.call import Call
-from echomq.tasks.codec import Codec
+from echomq.tasks.codec import PLAIN, Codec
 from echomq.tasks.enqueue import handles_in, wrapped
 from echomq.tasks.flow_graph import Jobs, read_jobs
 from echomq.tasks.flows import FlowWriter, closure, pages_of
@@ -41,6 +43,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _NO_SIGNAL = b""  # Saved in a signal's place once the wait for it has timed out.
+_CLASSLESS = PLAIN - {list, dict}  # Any codec will do for these.
 _MAX_CHILDREN = 500_000  # Their ids are one record.
 
 
@@ -59,7 +62,7 @@ class Durable(Attempt):
 
     def _perform(
         self, style: Style, kind: str, name: str, body: Callable[[Operation], Awaitable[T]]
-    ) -> Awaitable[T]:
+    ) -> Coroutine[Any, Any, T]:
         record = f"{kind}:{validation.text(f'a {kind} name', name)}"
         self.lease()
         if self.task.batch:  # A retry may be in another batch, and would find the wrong values.
@@ -81,37 +84,34 @@ class Durable(Attempt):
         if self.suspension:
             raise self.suspension
 
-    async def _step(self, style: Style, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        app = self.task.app
-
-        def own(_: Any = None) -> list[Any]:
-            return [hints_for(function).get("return")]
-
-        codec = Codec(lambda: [*own(), *app.hints()], app.registered, own)
-
-        async def body(operation: Operation) -> bytes:
-            records, record = operation.records, operation.record
-            if (saved := records.saved.get(record)) is not None:
-                await operation.end(records.time_of(record) if records.has_branches else 0)
-                return saved
-            if was_full_lately(self.queue.backend):
-                await self.check_room(style)
-            await operation.start()
-            records.steps_running.add(record)
-            outer = running_step.set(record)
-            try:
-                return await run_and_save(operation)
-            finally:
-                running_step.reset(outer)
-                records.steps_running.discard(record)
-
-        async def run_and_save(operation: Operation) -> bytes:
-            records, record, saved, pid = operation.records, operation.record, None, os.getpid()
-            value = await _awaited(style, name, function(*args, **kwargs))
+    async def _step(
+        self, style: Style, name: str, function: Any, args: Any, kwargs: Any, operation: Operation
+    ) -> tuple[Codec, bytes]:
+        """Gives the step's result as it is stored, and the codec for it."""
+        records, record = operation.records, operation.record
+        if (saved := records.saved.get(record)) is not None:
+            await operation.end(records.time_of(record) if records.has_branches else 0)
+            return self._codec_for(function), saved
+        if was_full_lately(self.queue.backend):
+            await self.check_room(style)
+        await operation.start()
+        records.steps_running.add(record)
+        outer, pid = running_step.set(record), os.getpid()
+        try:
+            value = function(*args, **kwargs)
+            kind = type(value)
+            if kind is CoroutineType and style.blocking:
+                value.close()
+                raise Fail(f"the step {name!r} is async: use `await current().astep(...)`")
+            if kind is CoroutineType or (kind not in PLAIN and inspect.isawaitable(value)):
+                value = await value
             if os.getpid() != pid:  # The step forked, and its result is the parent's to save.
                 raise SystemExit
-            with _no_retry():
+            codec = self.task.app.codec if type(value) in _CLASSLESS else self._codec_for(function)
+            try:
                 packed = encoded(codec, f"the result of the step {name!r}", value)
+            except InvalidInput as error:  # It would be refused on every retry.
+                raise Fail(str(error)) from None
             try:
                 if self.emitter:  # Once the step is saved, nothing would emit them again.
                     await self.flush_stream(style)
@@ -121,13 +121,25 @@ class Durable(Attempt):
                 with contextlib.suppress(EchoMQError):
                     records.saved[record] = saved or await records.save(style, record, packed)
                 raise
-            return saved
+            return codec if saved is packed else self._codec_for(function), saved
+        finally:
+            running_step.reset(outer)
+            records.steps_running.discard(record)
 
-        return codec.decode(await self._perform(style, "step", name, body))
+    def _codec_for(self, function: Any) -> Codec:
+        """It knows the classes of the app, and those that the function says it returns."""
+        app = self.task.app
+
+        def own(_: Any = None) -> list[Any]:
+            return [hints_for(function).get("return")]
+
+        return Codec(lambda: [*own(), *app.hints()], app.registered, own)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function and save its result. Later attempts get that, and do not call it."""
-        return block(self._step(BLOCKING, name, function, args, kwargs))  # type: ignore[no-any-return]
+        body = partial(self._step, BLOCKING, name, function, args, kwargs)
+        codec, packed = block(self._perform(BLOCKING, "step", name, body))
+        return codec.decode(packed)  # type: ignore[no-any-return]
 
     @overload
     async def astep(
@@ -138,7 +150,9 @@ class Durable(Attempt):
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return await self._step(ASYNCIO, name, function, args, kwargs)
+        body = partial(self._step, ASYNCIO, name, function, args, kwargs)
+        codec, packed = await self._perform(ASYNCIO, "step", name, body)
+        return codec.decode(packed)
 
     async def _sleep(self, style: Style, name: str, duration: Duration) -> None:
         """Free the slot and go on after `duration`, on whichever worker. It spends no retry."""
@@ -307,13 +321,6 @@ def _no_retry() -> Iterator[None]:
         raise Fail(str(error)) from None
 
 
-async def _awaited(style: Style, name: str, value: Any) -> Any:
-    if inspect.iscoroutine(value) and style.blocking:
-        value.close()
-        raise Fail(f"the step {name!r} is async: use `await current().astep(...)`")
-    return await value if inspect.isawaitable(value) else value
-
-
 class Journal:
     """The steps and waits that one attempt has under way, on its threads and event loops."""
 
@@ -329,10 +336,12 @@ class Journal:
         self, style: Style, record: str, body: Callable[[Operation], Awaitable[T]]
     ) -> T:
         """Run the body of a step or a wait, with the job's records loaded."""
-        await self._refuse_if_suspended(style)
-        operation, (kind, _, name) = self._open(style, record), record.partition(":")
+        if suspension := self.run.suspension:
+            await self._refuse(style, suspension)
+        operation = self._open(style, record)
         try:
             if record in self.names_used:
+                kind, _, name = record.partition(":")
                 raise Fail(f"the {kind} name {name!r} is used twice in one run; give each its own")
             self.names_used.add(record)
             try:
@@ -345,7 +354,8 @@ class Journal:
         except (StoreError, Fail) as error:
             if is_out_of_memory(error):  # It is no failure, so the handler is not to see one.
                 await operation.wait(Wait(error=Suspend(NackKind.FULL)))
-            elif kind != "step":  # A handler that caught it would go on as if the wait had ended.
+            elif not record.startswith("step:"):
+                # A handler that caught it would go on as if the wait had ended.
                 await operation.wait(Wait(error=self._ending_for(error, record)))
             raise
         finally:
@@ -372,13 +382,11 @@ class Journal:
         self.blocking_operations.add(operation := BlockingOperation(self, record))
         return operation
 
-    async def _refuse_if_suspended(self, style: Style) -> None:
+    async def _refuse(self, style: Style, suspension: BaseException) -> None:
         """What comes after a wait must not run yet: in a `finally`, or because it was caught.
 
         The handler's other threads go on until they too reach a wait.
         """
-        if not (suspension := self.run.suspension):
-            return
         is_unwound = running.get(None) is self.run or threading.get_ident() in self._unwound
         if is_unwound or not style.blocking:
             await style.sleep(0.001)  # A handler may ask again, in a loop.

@@ -24,6 +24,7 @@ from echomq.tasks.retries import Fail
 from echomq.tasks.task import Task
 
 ORDER = "order:results"  # The record of the order in which parallel branches had their results.
+_OK = Verdict.OK  # Looking it up in the enum is slow.
 _NAMED_SIGNALS = 20  # How many of the signals that a job waits for are named in its row.
 _ACTIVE_READ = 2048  # How many of a queue's active jobs a search for a deadlock reads.
 
@@ -199,7 +200,8 @@ class Records:
         """Gives the value that stands, which is another's if that was saved first."""
         run = self.run
         write = model.Record(*run.lease(), record, value, replace)
-        if self.is_written(await run.queue.record_coalescer.submit(style, write, run)):
+        verdict = await run.queue.record_coalescer.submit(style, write, run)
+        if (verdict is _OK and not run.ended) or self.is_written(verdict):
             run.records_added += not replace
             return value
         await self.read_new(style)
