@@ -18,7 +18,8 @@ from echomq.queue.validation import JobOptions
 from echomq.styles import BLOCKING, block
 from echomq.tasks import envelope
 from echomq.tasks.app import App
-from echomq.tasks.codec import MAX_DEPTH, PreviewCodec
+from echomq.tasks.codec import PreviewCodec
+from echomq.tasks.codec.lowering import MAX_DEPTH
 from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.json_arguments import convert_arguments
 from echomq.tasks.options import KEEP

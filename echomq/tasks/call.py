@@ -10,7 +10,7 @@ from msgspec import Struct
 from echomq.model import Options
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import envelope
-from echomq.tasks.codec import Placeholder
+from echomq.tasks.codec.lowering import Placeholder
 from echomq.tasks.handle import Handle
 
 if TYPE_CHECKING:
@@ -99,12 +99,11 @@ class Output(Placeholder):
     __bool__ = __str__ = __format__ = _too_early
 
 
-class Inputs:
+class Inputs(Struct):
     """Numbers the outputs in one call's arguments."""
 
-    def __init__(self) -> None:
-        self.numbers: dict[Call[Any], int] = {}
-        self.counts: dict[str, int] = {}  # By queue.
+    numbers: dict[Call[Any], int] = {}
+    counts: dict[str, int] = {}  # By queue.
 
     def number(self, output: Output) -> int:
         call = output.call

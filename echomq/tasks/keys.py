@@ -6,13 +6,16 @@ import contextlib
 import dataclasses
 import enum
 import hashlib
+import itertools
 import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from fractions import Fraction
+from functools import partial
 from inspect import BoundArguments, Parameter
+from types import FunctionType
 from typing import Any
 
 from echomq.errors import InvalidArguments, InvalidInput
@@ -29,6 +32,7 @@ _EXACT = Context(MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _AS_THEY_ARE = frozenset({str, int, bool, bytes, type(None)})
 _EQUAL_KINDS: dict[type, type] = {frozenset: set, defaultdict: dict, Counter: dict}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MAX_SHAPES = 256
 
 
 def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
@@ -53,12 +57,12 @@ def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
                 f"or all of them: {', '.join(known)}"
             ) from None
 
-    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(given: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = parameters.readings(args, kwargs)[-1]
         bound.apply_defaults()
         return given(*bound.args, **bound.kwargs)
 
-    return derive
+    return _by_shape(call, given, parameters)
 
 
 def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) -> Deriver:
@@ -75,12 +79,65 @@ def _by_name(option: str, given: Any, names: list[str], parameters: Parameters) 
             )
         return found[0]
 
-    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(given: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own = _with_defaults(parameters.signature.bind(*args, **kwargs))
         values = guessed(own, args, kwargs) if parameters.guess else own
         return given(*map(values.get, positional), **{name: values[name] for name in keywords})
 
+    kinds = (each.kind for each in parameters.signature.parameters.values() if each.name in names)
+    if {*kinds} & {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}:
+        return partial(call, given)
+    return _by_shape(call, given, parameters)
+
+
+class _Position(int):
+    """Stands for an argument: its place among the positional ones and then the keywords."""
+
+
+def _by_shape(call: Callable[..., Any], given: Any, parameters: Parameters) -> Deriver:
+    """Does what `call(given, args, kwargs)` does, but binds only once for each shape of call."""
+    if parameters.guess:
+        return partial(call, given)
+    callers: dict[Any, Callable[..., Any]] = {}
+
+    def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if (caller := callers.get(shape)) is None:
+            if len(callers) >= _MAX_SHAPES:
+                return call(given, args, kwargs)
+            places = [*map(_Position, range(len(args) + len(kwargs)))]
+            named = dict(zip(kwargs, places[len(args) :], strict=True))
+            passed = call(lambda *args, **kwargs: (args, kwargs), places[: len(args)], named)
+            caller = callers[shape] = _caller(given, len(places), *passed)
+        return caller(*args, *kwargs.values()) if kwargs else caller(*args)
+
     return derive
+
+
+def _caller(given: Any, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function of `count` values, which calls `given` with each in place of its `_Position`."""
+    sources = [*args, *kwargs.values()]
+    defaults = tuple(source for source in sources if type(source) is not _Position)
+    spare = itertools.count(count)
+    places = [int(source) if type(source) is _Position else next(spare) for source in sources]
+    code = given.__code__ if type(given) is FunctionType else None
+    if code and len(args) >= code.co_posonlyargcount:
+        following = code.co_varnames[len(args) : code.co_argcount]
+        if following[: len(kwargs)] == tuple(kwargs):
+            kwargs = {}  # They can go by position, which is faster.
+    if not kwargs and not defaults and places == [*range(count)]:
+        return given
+    if not kwargs and not defaults and len(places) == 1:
+        [place] = places
+        return lambda *values: given(values[place])
+
+    def caller(*values: Any) -> Any:
+        picked = [*map((values + defaults).__getitem__, places)]
+        if not kwargs:
+            return given(*picked)
+        return given(*picked[: len(args)], **dict(zip(kwargs, picked[len(args) :], strict=True)))
+
+    return caller
 
 
 def _with_defaults(bound: BoundArguments) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from echomq.errors import InvalidInput
 from echomq.queue import validation
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.hints import classes_in
+from echomq.tasks.codec.values import FORMS
 from echomq.tasks.naming import Names
 from echomq.tasks.options import RemoteOptions, TaskOptions, check_names
 from echomq.tasks.task import Task, tasks_named
@@ -110,7 +111,7 @@ class _RemoteCodec(Codec):
         super().__init__(lambda: [*self._stub_hints(), *own_hints()], app.registered, hints_at)
         self._remotes, self._is_shared = remotes, is_shared
         self._renamed = {cls: name for each in remotes for cls, name in each.classes.items()}
-        self._sent_as |= self._renamed
+        self.sent_as |= {cls: name for cls, name in self._renamed.items() if cls not in FORMS}
 
     def _stub_hints(self) -> list[Any]:
         return [*self._renamed, *(hint for each in self._remotes for hint in each.hints.values())]

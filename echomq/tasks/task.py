@@ -19,8 +19,16 @@ from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import defaults, envelope
 from echomq.tasks.call import Call, Inputs, Wiring
-from echomq.tasks.codec import Codec, Placeholder, pack, pack_plain
+from echomq.tasks.codec import Codec
 from echomq.tasks.codec.hints import Unresolved, unresolved_in
+from echomq.tasks.codec.lowering import (
+    ALWAYS_FIT,
+    DOES_NOT_FIT,
+    SCALARS,
+    Lowering,
+    Placeholder,
+    pack,
+)
 from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.handle import Handle
 from echomq.tasks.keys import Deriver, deriver, key_of_arguments, key_text
@@ -41,6 +49,7 @@ _ADDED_TAGS = "added tags"  # Those from `using`, which go on top of the task's 
 _UNGROUPED = "ungrouped"  # `using` was given `group=None`.
 _WIRING = frozenset({"after", "headers", "allow_failures", "wait_for_room"})
 _MAX_SHAPES = 256
+_MAX_KEPT = 4096  # Of the options that an enqueuer has derived.
 
 
 class Enqueuer(Generic[P, R]):
@@ -71,6 +80,9 @@ class Enqueuer(Generic[P, R]):
         if self.limits and (fixed := self.limits.fixed):
             self._options = self._options._replace(needs=fixed[0], costs=fixed[1])
         self._is_derived = bool(self._derivers or (self.limits and not self.limits.fixed))
+        is_group_only = [*self._derivers] == ["group"] and (not self.limits or self.limits.fixed)
+        self._group_of = self._derivers["group"] if is_group_only else None
+        self._kept: dict[Any, Options] = {}  # So that equal options are one object.
 
     def _with_added(self, tags: Tags) -> Tags:
         return validation.tags(dict(tags) | self._added_tags) if self._added_tags else tags
@@ -99,10 +111,17 @@ class Enqueuer(Generic[P, R]):
         task, options, wiring = self._task, self._options, self._wiring
         if ((len(args), *kwargs) if kwargs else len(args)) not in task.shapes:
             task.check_shape(args, kwargs)
-        parts = (*args, *kwargs.values()) if kwargs else args
-        payload = pack_plain([task.name, [*args], kwargs], parts)
-        if payload is None:
-            payload, wiring = self._encode(args, kwargs)
+        try:
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) not in SCALARS:
+                    payload, wiring = self._encode(args, kwargs, SCALARS)
+                    break
+            else:
+                payload = pack((task.name, args, kwargs))
+        except DOES_NOT_FIT as error:
+            if is_interrupt(error):
+                raise
+            payload, wiring = self._encode(args, kwargs, ALWAYS_FIT)
         if len(payload) > MAX_BODY:
             raise TooLarge(
                 f"the arguments of {task.name} are {len(payload):,} bytes, over the limit of 16 MiB"
@@ -118,19 +137,25 @@ class Enqueuer(Generic[P, R]):
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         return await self._task.app.submit_one(ASYNCIO, self.prepare(*args, **kwargs))
 
-    def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Wiring | None]:
-        task, inputs, keywords = self._task, Inputs(), tuple(kwargs)
-
-        def lower(key: int | str, value: Any) -> Any:
-            place = key, len(args), keywords
-            try:
-                return task.codec.lower(value, inputs.number, place)
-            except Unencodable as error:
-                name = task.parameter_names(*place)[-1]
-                raise InvalidArguments(f"argument {name!r} of {task.name}: {error}") from None
-
-        lowered = [lower(n, value) for n, value in enumerate(args)]
-        payload = pack([task.name, lowered, {k: lower(k, v) for k, v in kwargs.items()}])
+    def _encode(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], trusted: frozenset[type]
+    ) -> tuple[bytes, Wiring | None]:
+        task, inputs = self._task, Inputs()
+        lowering = Lowering(task.codec, trusted, inputs.number)
+        count, keywords = len(args), tuple(kwargs) if kwargs else ()
+        lowered: list[Any] = []
+        named = {}
+        try:
+            for value in args:
+                lowering.place = len(lowered), count, keywords
+                lowered.append(value if type(value) in trusted else lowering.lower(value, 0))
+            for key in keywords:
+                lowering.place, value = (key, count, keywords), kwargs[key]
+                named[key] = value if type(value) in trusted else lowering.lower(value, 0)
+        except Unencodable as error:
+            name = task.parameter_names(*lowering.place)[-1]
+            raise InvalidArguments(f"argument {name!r} of {task.name}: {error}") from None
+        payload = pack((task.name, lowered, named))
         if not inputs.numbers:
             return payload, self._wiring
         after, headers, tolerant, wait = self._wiring or Wiring()
@@ -140,25 +165,46 @@ class Enqueuer(Generic[P, R]):
         return payload, Wiring(parents, headers, tolerant, wait)
 
     def _derive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
-        task = self._task
-        derived: dict[str, Any] = {}
+        if self._group_of:
+            group = self._group_of(args, kwargs)
+            if type(group) is not str and type(group) is not int:
+                group = self._checked("group", group)
+            return self._kept.get(group) or self._keep(
+                group, {"group": self._checked("group", group)}
+            )
+        derived = {}
         for option, derive in self._derivers.items():
             try:
                 value = derive(args, kwargs)
-                if option == "cost":
-                    value = validation.whole(option, from_numpy(value), 1)
-                elif option == "tags":
-                    value = self._with_added(() if value is None else validation.tags(value))
-                elif value is not None:
-                    text = key_text(value, task.codec.encode, simplify=option == "unique")
-                    value = validation.text(option, text)
-            except Unencodable as error:
-                raise InvalidArguments(f"{option}= of {task.name}: {error}") from None
-            derived[option] = value
+            except Unencodable as error:  # For `unique=True`.
+                raise InvalidArguments(f"{option}= of {self._task.name}: {error}") from None
+            derived[option] = self._checked(option, value)
         if self.limits and not self.limits.fixed:
             derived["needs"], derived["costs"] = write_needs(self.limits.needs(args, kwargs))
-        options = self._options._replace(**derived)
-        return self._scoped(options) if "unique" in derived else options
+        if "unique" in derived:
+            return self._scoped(self._options._replace(**derived))
+        key = tuple(derived.values())
+        return self._kept.get(key) or self._keep(key, derived)
+
+    def _keep(self, key: Any, derived: dict[str, Any]) -> Options:
+        if len(self._kept) >= _MAX_KEPT:
+            self._kept.clear()
+        options = self._kept[key] = self._options._replace(**derived)
+        return options
+
+    def _checked(self, option: str, value: Any) -> Any:
+        """What a function gave for an option, as its field in `Options`."""
+        try:
+            if option == "cost":
+                return validation.whole(option, from_numpy(value), 1)
+            if option == "tags":
+                return self._with_added(() if value is None else validation.tags(value))
+            if value is None:
+                return None
+            text = key_text(value, self._task.codec.encode, simplify=option == "unique")
+            return validation.text(option, text)
+        except Unencodable as error:
+            raise InvalidArguments(f"{option}= of {self._task.name}: {error}") from None
 
 
 def _wiring(given: dict[str, Any]) -> Wiring | None:

@@ -266,6 +266,27 @@ def test_any_nesting_of_them_arrives_unchanged(value):
     assert anatomy(arrival(echo_of(App("memory://"), Point), value)) == anatomy(value)
 
 
+@pytest.mark.parametrize("year", [1, 999, 2030])
+@pytest.mark.parametrize("microsecond", [0, 1, 120_000])
+def test_a_datetime_is_stored_as_its_isoformat(app, year, microsecond):
+    naive = datetime(year, 1, 2, microsecond=microsecond)
+    stored = msgpack.ExtType(9, msgpack.packb([naive.isoformat(), 0, [0, None]]))
+    assert app.codec.encode(naive.replace(tzinfo=UTC)) == msgpack.packb(stored)
+
+
+def test_sizes_and_numbers_take_their_shortest_form(app):
+    numbers = [sign * 2**bits + n for sign in (1, -1) for bits in range(63) for n in (-1, 0)]
+    sizes = (15, 16, 31, 32, 255, 256, 65_535, 65_536)
+    value = [numbers, 1.5, *(unit * size for unit in ("x", b"x", [0]) for size in sizes)]
+    assert app.codec.encode(value) == msgpack.packb(value)
+
+
+@pytest.mark.parametrize("value", [1, [1]])
+def test_a_keyword_may_be_a_subclass_of_str(app, value):
+    call = app.task(lambda **named: None).prepare(**{Slug("a"): value})
+    assert anatomy(call.kwargs) == anatomy({"a": value})
+
+
 def test_plain_arguments_are_plain_msgpack(app):
     value = {"a": [1, 2.5, None, b"x"]}
     task = echo_of(app, dict)

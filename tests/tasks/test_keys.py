@@ -123,3 +123,29 @@ def test_a_function_takes_all_the_arguments_in_order_or_some_by_name(app):
     assert group(lambda user, words="", n=0: words * n) == "aa"
     assert group(lambda copies, user, /: user - copies) == "9"
     assert group(lambda user, shards=8: user % shards) == "3"
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda a, b, c: f"{a}{b}{c}",
+        lambda c, b, a: f"{a}{b}{c}",
+        lambda a, /, b, *, c: f"{a}{b}{c}",
+        lambda x, y, c: f"{x}{y}{c}",
+        lambda *args, c: f"{args[0]}{args[1]}{c}",
+    ],
+)
+def test_a_function_gets_each_calls_own_arguments_however_they_are_passed(app, group):
+    task = app.task(group=group)(lambda a, b="B", *, c="C": None)
+    for a, b, c in ("123", "456"):
+        calls = [task.prepare(a), task.prepare(a, b), task.prepare(a, c=c)]
+        calls += [task.prepare(c=c, b=b, a=a), task.prepare(a=a, b=b, c=c)]
+        expected = [f"{a}BC", f"{a}{b}C", f"{a}B{c}", a + b + c, a + b + c]
+        assert [call.options.group for call in calls] == expected
+
+
+def test_calls_in_one_group_share_their_options_and_equal_values_may_be_other_groups(app):
+    task = app.task(group=lambda tenant: tenant)(lambda tenant: None)
+    options = [task.prepare(tenant).options for tenant in (1, True, 1.0, None, 1)]
+    assert [each.group for each in options] == ["1", "True", "1.0", None, "1"]
+    assert options[0] is options[-1]

@@ -22,7 +22,7 @@ from fractions import Fraction
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from uuid import UUID
+from uuid import UUID, SafeUUID
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -48,6 +48,8 @@ def _split_zone(value: datetime | time) -> Any:
     zone = value.tzinfo
     if zone is None:
         return None
+    if zone is UTC:
+        return [0, None]
     if isinstance(zone, ZoneInfo) and zone.key:
         return zone.key
     try:
@@ -62,18 +64,43 @@ def _split_zone(value: datetime | time) -> Any:
 def _join_zone(parts: Any) -> tzinfo | None:
     if not isinstance(parts, list):
         return None if parts is None else ZoneInfo(parts)
+    if parts == [0, None]:
+        return UTC
     offset, name = timedelta(microseconds=parts[0]), parts[1]
     return timezone(offset, name) if name else timezone(offset) if offset else UTC
 
 
-def _split_clock(value: datetime | time) -> list[Any]:
+def _split_time(value: time) -> list[Any]:
     return [value.replace(tzinfo=None).isoformat(), value.fold, _split_zone(value)]
 
 
-def _join_clock(kind: type[datetime | time]) -> Callable[[Any], Any]:
-    return lambda parts: kind.fromisoformat(parts[0]).replace(
-        fold=parts[1], tzinfo=_join_zone(parts[2])
-    )
+def _join_time(parts: Any) -> time:
+    return time.fromisoformat(parts[0]).replace(fold=parts[1], tzinfo=_join_zone(parts[2]))
+
+
+# These two avoid `replace` and `isoformat`, which take several times as long for the same result.
+def _split_datetime(value: datetime) -> list[Any]:
+    naive = datetime.combine(value, value.time())
+    return [msgspec.to_builtins(naive), value.fold, _split_zone(value)]
+
+
+def _join_datetime(parts: Any) -> datetime:
+    naive = datetime.fromisoformat(parts[0])
+    value = datetime.combine(naive, naive.time(), _join_zone(parts[2]))
+    return value if parts[1] == 0 else value.replace(fold=parts[1])
+
+
+_set_attribute = object.__setattr__
+_UNKNOWN_SAFETY = SafeUUID.unknown
+
+
+def _join_uuid(raw: Any) -> UUID:
+    if type(raw) is not bytes or len(raw) != 16:
+        return UUID(bytes=raw)  # Which says what is wrong.
+    value = object.__new__(UUID)
+    _set_attribute(value, "int", int.from_bytes(raw))
+    _set_attribute(value, "is_safe", _UNKNOWN_SAFETY)
+    return value
 
 
 # `int` and `str` are for those that msgpack cannot hold: past 64 bits, or with lone surrogates.
@@ -89,10 +116,10 @@ FORMS: dict[type, Form] = {
     ),
     bytearray: Form(6, bytes, bytearray),
     Decimal: Form(7, str, Decimal),
-    UUID: Form(8, lambda uuid: uuid.bytes, lambda raw: UUID(bytes=raw)),
-    datetime: Form(9, _split_clock, _join_clock(datetime)),
+    UUID: Form(8, lambda uuid: uuid.int.to_bytes(16), _join_uuid),
+    datetime: Form(9, _split_datetime, _join_datetime),
     date: Form(10, date.isoformat, date.fromisoformat),
-    time: Form(11, _split_clock, _join_clock(time)),
+    time: Form(11, _split_time, _join_time),
     timedelta: Form(12, lambda t: [t.days, t.seconds, t.microseconds], lambda p: timedelta(*p)),
     type(Path()): Form(13, str, Path),
     PurePosixPath: Form(14, str, PurePosixPath),
@@ -156,6 +183,7 @@ class Conversion(NamedTuple):
     split: Callable[[Any], Any]
     join: Callable[[Any], Any]
     prefers_json: bool = False  # A pydantic model that holds one travels as its JSON, if it can.
+    is_model: bool = False
 
 
 def as_base(value: Any, bases: dict[type, Callable[[Any], Any]] = _BASES) -> Any:
@@ -199,7 +227,7 @@ def conversion_of(cls: Any) -> Conversion | None:
     if issubclass(cls, enum.Enum):
         return Conversion(lambda member: member.value, functools.partial(_join_enum, cls))
     if is_pydantic(cls):
-        return Conversion(_split_model, functools.partial(_join_model, cls))
+        return Conversion(_split_model, functools.partial(_join_model, cls), is_model=True)
     if dataclasses.is_dataclass(cls):
         return _record(
             cls, {field.name: _dataclass_default(field) for field in dataclasses.fields(cls)}
@@ -211,7 +239,7 @@ def conversion_of(cls: Any) -> Conversion | None:
     if issubclass(cls, tuple(_BASES)):
         return Conversion(_split_subclass, cls)
     if hasattr(cls, "__attrs_attrs__"):
-        split, join, _ = _record(cls, {f.name: _attrs_default(f) for f in cls.__attrs_attrs__})
+        split, join, *_ = _record(cls, {f.name: _attrs_default(f) for f in cls.__attrs_attrs__})
         # A copy goes through attrs' own hooks, which set up the cache of a hash.
         return Conversion(split, lambda attributes: copy.copy(join(attributes)))
     if issubclass(cls, msgspec.Struct):
@@ -259,30 +287,44 @@ def _attrs_default(field: Any) -> _Default:
 
 def _record(cls: Any, fields: dict[str, _Default]) -> Conversion:
     """For a dataclass or an attrs class."""
+    extends_builtin = issubclass(cls, (*_BASES, tuple, set, frozenset, float, bytes, BaseException))
+    names = frozenset(fields)
+    usual = {name for name in fields if not name.startswith("__")}
+    assign: Any = setattr if cls.__setattr__ is _set_attribute else _set_attribute
 
     def split(value: Any) -> dict[str, Any]:
-        if isinstance(value, (*_BASES, tuple, set, frozenset, float, bytes, BaseException)):
+        if extends_builtin:
             raise Unencodable(f"a {cls.__name__} has fields, but also extends a built-in type")
+        attributes = {}
         try:
-            attributes = {name: getattr(value, name) for name in fields}
+            for name in fields:
+                attributes[name] = getattr(value, name)
         except AttributeError as error:
             raise Unencodable(f"a {cls.__name__} has a field that is not set: {error}") from None
-        for name, extra in getattr(value, "__dict__", attributes).items():
-            if not (name in attributes or hasattr(cls, name) or name == "__orig_class__"):
-                attributes[name] = extra
+        if not names.issuperset(own := getattr(value, "__dict__", attributes)):
+            for name, extra in own.items():
+                if not (name in attributes or hasattr(cls, name) or name == "__orig_class__"):
+                    attributes[name] = extra
         return attributes
 
     def join(attributes: dict[str, Any]) -> Any:
         value = object.__new__(cls)
+        found = 0
         for name, attribute in attributes.items():
-            if not name.startswith("__"):
-                with contextlib.suppress(AttributeError):  # A slot that was removed since.
-                    object.__setattr__(value, name, attribute)
-        for name, default in fields.items():
-            if name not in attributes:  # It was added after the job was enqueued.
-                if default is None:
-                    raise _stored_without(cls, name)
-                object.__setattr__(value, name, default(value))
+            if name in usual:
+                found += 1
+            elif name.startswith("__"):
+                continue
+            try:  # noqa: SIM105  # `suppress` would take longer than all the rest.
+                assign(value, name, attribute)
+            except AttributeError:  # A slot that was removed since.
+                pass
+        if found < len(fields):
+            for name, default in fields.items():
+                if name not in attributes:  # It was added after the job was enqueued.
+                    if default is None:
+                        raise _stored_without(cls, name)
+                    assign(value, name, default(value))
         return value
 
     return Conversion(split, join)
