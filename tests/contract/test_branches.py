@@ -601,7 +601,8 @@ def test_a_wait_that_could_not_be_set_up_ends_the_attempt_though_it_is_caught(
     world, start, style, error, failures
 ):
     def fail_once(queue, command, sent):
-        if getattr(command, "name", "") == "sleep:nap" and current().attempt == 1:
+        names = [record.name for record in getattr(command, "records", ())]
+        if "sleep:nap" in names and current().attempt == 1:
             raise error("cut off")
 
     def blocking(job):
