@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from mayu import App
 from mayu.admin import inspect
@@ -41,9 +40,10 @@ class Blocking(BlockingClient):
 
     def call(self, payload: str) -> int:
         handle = task.send(payload)
-        while True:  # In a longer wait it looks only every 20 ms.
-            with suppress(TimeoutError):
-                return handle.result(timeout=0.0001)
+        # `result` looks only every 20 ms.
+        while app.client.get_result(handle.id, 0) is None:
+            pass
+        return handle.result(RESULT_TIMEOUT)
 
     def kept(self) -> int:
         return self._last.result(RESULT_TIMEOUT)["size"]
