@@ -1,5 +1,6 @@
 """Wide flows, long flows and steps. The `fan-in` workload has Celery's chord beside ours."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,7 @@ from tools.servers import Server
 
 WIDTHS = (10_000, 100_000)
 LINKS = 1000
-STEPS = 5000
+STEPS = 500
 
 app = echomq.App()
 last_part_at = 0.0
@@ -107,9 +108,15 @@ def chain(server: Server) -> Iterator[Figure]:
             yield Figure(label, milliseconds, "ms a link")
 
 
+def _step_rate() -> float:
+    stepping.enqueue(STEPS)
+    return STEPS / drain(app, 1)
+
+
 @scenario
 def one_job_steps(server: Server) -> Iterator[Figure]:
     """Each step waits for the one before. The `steps` workload has many jobs at once."""
     with using(app, server.url):
-        stepping.enqueue(STEPS)
-        yield Figure("steps of one job", STEPS / drain(app, 1), "steps/s")
+        yield Figure(
+            "steps of one job", statistics.median(_step_rate() for _ in range(3)), "steps/s"
+        )
