@@ -139,9 +139,9 @@ def _may_be_in_name(character: str) -> bool:
 
 def tags(value: object) -> Tags:
     """As they are stored. One whose value is None is left out."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise InvalidInput(f"tags must be a mapping of names to values, not {shown(value)}")
-    checked = sorted(_tag(*pair) for pair in value.items() if pair[1] is not None)
+    checked = sorted([_tag(name, each) for name, each in value.items() if each is not None])
     if len(checked) > MAX_TAGS:
         raise TooLarge(f"{len(checked):,} tags are over the limit of {MAX_TAGS} for a job")
     return tuple(checked)
@@ -154,7 +154,7 @@ def _tag(name: object, value: object) -> tuple[str, str]:
     value = value.value if isinstance(value, Enum) else value
     if isinstance(value, bool):
         value = str(value).lower()
-    elif isinstance(value, Integral | UUID):
+    elif type(value) is not str and isinstance(value, (int, UUID, Integral)):
         value = str(value)
     elif not isinstance(value, str):
         kinds = "a string, a whole number, a bool, a UUID or an enum of those"

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, time
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from inspect import BoundArguments, Parameter
 from types import FunctionType
 from typing import Any
+from uuid import UUID
 
 from echomq.errors import InvalidArguments, InvalidInput
 from echomq.tasks.codec import Classless, Shown, renamed
@@ -30,9 +31,12 @@ Deriver = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _EXACT = Context(MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _AS_THEY_ARE = frozenset({str, int, bool, bytes, type(None)})
+_ARRIVE_AS_SENT = frozenset({int, float, Decimal, UUID, datetime})
 _EQUAL_KINDS: dict[type, type] = {frozenset: set, defaultdict: dict, Counter: dict}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_SHAPES = 256
+_CLASSLESS = Classless()
+_HASH = hashlib.blake2b(digest_size=16)  # A copy costs less than a new one.
 
 
 def deriver(option: str, given: Any, parameters: Parameters) -> Deriver:
@@ -147,8 +151,13 @@ def _with_defaults(bound: BoundArguments) -> dict[str, Any]:
 
 def key_of_arguments(parameters: Parameters, encode: Encode) -> Deriver:
     """The key for `unique=True`."""
+    own = parameters.signature.parameters
+    is_simple = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in own.values())
+    positional = [*own] if is_simple and not parameters.guess else []
 
     def derive(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        if len(args) == len(positional) and positional and not kwargs:
+            return fingerprint(dict(zip(positional, args, strict=True)), encode)
         bound = parameters.readings(args, kwargs)[0]  # If it is wrong, no other call has it.
         given = {*bound.arguments}
         arguments = _with_defaults(bound)
@@ -167,35 +176,60 @@ def key_of_arguments(parameters: Parameters, encode: Encode) -> Deriver:
 def fingerprint(value: Any, encode: Encode) -> str:
     """The same for equal values in every process. Keys in the store depend on each byte of it."""
 
-    def digest(kind: str, parts: Iterable[bytes]) -> bytes:
-        return hashlib.blake2b(b"".join([kind.encode(), b":", *parts]), digest_size=16).digest()
+    def pairs(items: dict[Any, Any]) -> list[bytes]:
+        return [
+            _digest("tuple", (_of_name(k) if _is_name(k) else canonical(k), canonical(v)))
+            for k, v in items.items()
+        ]
 
     def canonical(item: Any) -> bytes:
         if type(item) in _AS_THEY_ARE:
-            return digest(type(item).__name__, [encode(item)])
+            return _digest(type(item).__name__, (encode(item),))
+        if type(item) is dict:
+            return _digest("dict", sorted(pairs(item)))
+        if type(item) is list:
+            return _digest("list", map(canonical, item))
         item = _simplest(item)
         kind = _EQUAL_KINDS.get(type(item), type(item)).__name__
+        if type(item) in _ARRIVE_AS_SENT:
+            return _digest(kind, (encode(item),))
         if isinstance(item, dict):
-            pairs = map(canonical, item.items())
-            return digest(kind, pairs if isinstance(item, OrderedDict) else sorted(pairs))
+            found = pairs(item)
+            return _digest(kind, found if isinstance(item, OrderedDict) else sorted(found))
         if isinstance(item, set | frozenset):
-            return digest(kind, sorted(map(canonical, item)))
+            return _digest(kind, sorted(map(canonical, item)))
         if isinstance(item, list | tuple):
-            return digest(kind, map(canonical, item))
+            return _digest(kind, map(canonical, item))
         if isinstance(item, Shown):
-            return digest(item.name, map(canonical, item.parts))
+            return _digest(item.name, map(canonical, item.parts))
         if (fields := _compared_fields(item)) is not None:
             with contextlib.suppress(Unencodable):  # It may be registered with its own encoding.
-                return digest(kind, [canonical(fields)])
+                return _digest(kind, [canonical(fields)])
         packed = encode(item)
-        arrives = Classless().decode(packed)
+        arrives = _CLASSLESS.decode(packed)
         if not isinstance(arrives, Shown):
-            return digest(kind, [packed]) if type(arrives) is type(item) else canonical(arrives)
+            return _digest(kind, [packed]) if type(arrives) is type(item) else canonical(arrives)
         if isinstance(item, enum.Enum) or _has_one_form(arrives.parts[0]):
-            return digest(kind, [renamed(packed, names_of(type(item)).short)])
+            return _digest(kind, [renamed(packed, names_of(type(item)).short)])
         return canonical(arrives)
 
     return canonical(value).hex()
+
+
+def _digest(kind: str, parts: Iterable[bytes]) -> bytes:
+    digest = _HASH.copy()
+    digest.update(kind.encode() + b":" + b"".join(parts))
+    return digest.digest()
+
+
+def _is_name(key: Any) -> bool:
+    return type(key) is str and len(key) <= 32
+
+
+@lru_cache(maxsize=4096)
+def _of_name(name: str) -> bytes:
+    """The names of parameters and fields come again in every call."""
+    return _digest("str", [_CLASSLESS.encode(name)])
 
 
 def _has_one_form(value: Any) -> bool:
@@ -242,7 +276,7 @@ def key_text(value: Any, encode: Encode, *, simplify: bool) -> str:
 
     A group's name is read by people, so only a unique key is asked to `simplify` 1.0 to 1.
     """
-    if isinstance(value, str) or type(value) is int:
+    if isinstance(value, str) or type(value) is int or type(value) is UUID:
         return str(value)
 
     def text(item: Any, show: Callable[[Any], str] = repr) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from echomq.queue.needs import Need, write_needs
 from echomq.tasks.codec.values import Unencodable, from_numpy
 from echomq.tasks.keys import Encode, deriver, key_text
 from echomq.tasks.signatures import Parameters
+
+_write_needs = functools.lru_cache(maxsize=4096)(write_needs)
 
 
 class Limits:
@@ -34,6 +37,10 @@ class Limits:
         """Whether a job with these needs has each of the limiters, with whatever key."""
         shape = needs.partition("\n")[0]
         return shape == self._shape or all(each.name in shape.split() for each in self.limiters)
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
+        """A job's `needs` and `costs`."""
+        return _write_needs(tuple(self.needs(args, kwargs)))
 
     def needs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Need]:
         return [self._need(each, args, kwargs) for each in self.limiters]

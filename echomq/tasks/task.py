@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast, get_args
 
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
@@ -14,7 +15,6 @@ from echomq.model.job import Tags
 from echomq.queue import validation
 from echomq.queue.backpressure import timeout_of
 from echomq.queue.limiters import Limiter, checked_limiters
-from echomq.queue.needs import write_needs
 from echomq.queue.validation import MAX_BODY, JobOptions
 from echomq.styles import ASYNCIO, BLOCKING, block
 from echomq.tasks import defaults, envelope
@@ -43,13 +43,16 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 C = TypeVar("C")
+T = TypeVar("T")
 
 _DERIVABLE = ("group", "cost", "unique", "tags")
 _ADDED_TAGS = "added tags"  # Those from `using`, which go on top of the task's own.
 _UNGROUPED = "ungrouped"  # `using` was given `group=None`.
 _WIRING = frozenset({"after", "headers", "allow_failures", "wait_for_room"})
 _MAX_SHAPES = 256
-_MAX_KEPT = 4096  # Of the options that an enqueuer has derived.
+_MAX_KEPT = 1024  # Of a task's derived options, and of its enqueuers.
+_IMMUTABLE = SCALARS | {timedelta}
+_PLACES = {name: place for place, name in enumerate(Options._fields)}
 
 
 class Enqueuer(Generic[P, R]):
@@ -76,23 +79,35 @@ class Enqueuer(Generic[P, R]):
             self._given = {**self._given, "unique": task.name}
         self._options = self._scoped(validation.job_options(cast(JobOptions, given)))
         if self._added_tags:
-            self._options = self._options._replace(tags=self._with_added(self._options.tags))
+            self._options = _replaced(self._options, {"tags": self._with_added(self._options.tags)})
         if self.limits and (fixed := self.limits.fixed):
             self._options = self._options._replace(needs=fixed[0], costs=fixed[1])
         self._is_derived = bool(self._derivers or (self.limits and not self.limits.fixed))
         is_group_only = [*self._derivers] == ["group"] and (not self.limits or self.limits.fixed)
         self._group_of = self._derivers["group"] if is_group_only else None
-        self._kept: dict[Any, Options] = {}  # So that equal options are one object.
+        self._mark = object()  # Sets its derived options apart from those of the task's others.
 
     def _with_added(self, tags: Tags) -> Tags:
         return validation.tags(dict(tags) | self._added_tags) if self._added_tags else tags
 
     def _scoped(self, options: Options) -> Options:
         key = options.unique
-        return options if key is None else options._replace(unique=f"{self._task.name} {key}")
+        if key is None:
+            return options
+        return _replaced(options, {"unique": f"{self._task.name} {key}"})
 
     def using(self, **options: Unpack[CallOptions]) -> Enqueuer[P, R]:
         """The same task, with other options for the jobs that it makes."""
+        task = self._task
+        if self is not task or task.is_remote or "id" in options or "unique" in options:
+            return self._with(options)
+        types = tuple(map(type, options.values()))  # True is equal to 1, but is no priority.
+        if not _IMMUTABLE.issuperset(types):
+            return self._with(options)
+        key = (*options.items(), types)
+        return task.enqueuers.get(key) or _keep(task.enqueuers, key, self._with(options))
+
+    def _with(self, options: CallOptions) -> Enqueuer[P, R]:
         check_names(options, CallOptions, "a call")
         given: dict[str, Any] = {**self._given, **options}
         if "group" in options:
@@ -165,12 +180,14 @@ class Enqueuer(Generic[P, R]):
         return payload, Wiring(parents, headers, tolerant, wait)
 
     def _derive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Options:
+        kept = self._task.derived_options
         if self._group_of:
             group = self._group_of(args, kwargs)
             if type(group) is not str and type(group) is not int:
                 group = self._checked("group", group)
-            return self._kept.get(group) or self._keep(
-                group, {"group": self._checked("group", group)}
+            key: tuple[Any, ...] = self._mark, group
+            return kept.get(key) or _keep(
+                kept, key, _replaced(self._options, {"group": self._checked("group", group)})
             )
         derived = {}
         for option, derive in self._derivers.items():
@@ -180,17 +197,11 @@ class Enqueuer(Generic[P, R]):
                 raise InvalidArguments(f"{option}= of {self._task.name}: {error}") from None
             derived[option] = self._checked(option, value)
         if self.limits and not self.limits.fixed:
-            derived["needs"], derived["costs"] = write_needs(self.limits.needs(args, kwargs))
+            derived["needs"], derived["costs"] = self.limits.written(args, kwargs)
         if "unique" in derived:
-            return self._scoped(self._options._replace(**derived))
-        key = tuple(derived.values())
-        return self._kept.get(key) or self._keep(key, derived)
-
-    def _keep(self, key: Any, derived: dict[str, Any]) -> Options:
-        if len(self._kept) >= _MAX_KEPT:
-            self._kept.clear()
-        options = self._kept[key] = self._options._replace(**derived)
-        return options
+            return self._scoped(_replaced(self._options, derived))
+        key = self._mark, *derived.values()
+        return kept.get(key) or _keep(kept, key, _replaced(self._options, derived))
 
     def _checked(self, option: str, value: Any) -> Any:
         """What a function gave for an option, as its field in `Options`."""
@@ -205,6 +216,21 @@ class Enqueuer(Generic[P, R]):
             return validation.text(option, text)
         except Unencodable as error:
             raise InvalidArguments(f"{option}= of {self._task.name}: {error}") from None
+
+
+def _replaced(options: Options, changes: dict[str, Any]) -> Options:
+    """What `_replace` gives, in a third of the time."""
+    values = [*options]
+    for name, value in changes.items():
+        values[_PLACES[name]] = value
+    return tuple.__new__(Options, values)
+
+
+def _keep(kept: dict[Any, T], key: Any, value: T) -> T:
+    if len(kept) >= _MAX_KEPT:
+        kept.clear()
+    kept[key] = value
+    return value
 
 
 def _wiring(given: dict[str, Any]) -> Wiring | None:
@@ -259,6 +285,9 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
         self.policy = Policy.take_from(given, function)
         self.signature = self.parameters.signature  # Of what a caller may pass.
         self.shapes: set[Any] = set()  # Of calls that are known to fit the signature.
+        # These are kept so that equal options are one object, which a batch converts once.
+        self.derived_options: dict[Any, Options] = {}
+        self.enqueuers: dict[Any, Enqueuer[P, R]] = {}  # By what `using` was given.
         self.codec = Codec(lambda: self.hints.values(), app.registered, self._hints_at)
         self._class = class_of_method(function, self.parameters.guess or self.signature)
         self._hints: dict[str, Any] | None = None

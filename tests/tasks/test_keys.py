@@ -17,7 +17,7 @@ import numpy
 import pydantic
 import pytest
 
-from echomq import App, InvalidArguments
+from echomq import App, InvalidArguments, InvalidInput
 
 Size = enum.Enum("Size", "SMALL", module="shop")
 Box = dataclasses.make_dataclass("Box", ["size"])
@@ -149,3 +149,19 @@ def test_calls_in_one_group_share_their_options_and_equal_values_may_be_other_gr
     options = [task.prepare(tenant).options for tenant in (1, True, 1.0, None, 1)]
     assert [each.group for each in options] == ["1", "True", "1.0", None, "1"]
     assert options[0] is options[-1]
+
+
+def test_each_use_of_a_task_keeps_its_own_options(app):
+    task = app.task(group=lambda tenant: tenant)(lambda tenant: None)
+    options = [task.using(priority=n).prepare("a").options for n in (1, 2, 1)]
+    assert [(each.group, each.priority) for each in options] == [("a", 1), ("a", 2), ("a", 1)]
+    assert options[0] is options[-1]
+    with pytest.raises(InvalidInput, match="priority must be a whole number"):
+        task.using(priority=True)
+
+
+def test_ever_new_groups_and_delays_take_bounded_memory(app):
+    task = app.task(group=lambda tenant: tenant)(lambda tenant: None)
+    for n in range(3000):
+        assert task.using(delay=n).prepare(n).options.group == str(n)
+    assert len(task.derived_options) + len(task.enqueuers) <= 2048

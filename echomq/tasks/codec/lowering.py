@@ -77,7 +77,12 @@ class Lowering(Struct, gc=False):
                         return self._dict(value, depth + 1)
                 return value
             if kind is list:
-                return self._list(value, depth + 1)
+                if len(value) >= _LONG and trusted.issuperset(map(type, value)):
+                    return value
+                for item in value:
+                    if type(item) not in trusted:
+                        return self._list(value, depth + 1)
+                return value
             if kind in _FLAT_FORMS and trusted is SCALARS and depth < MAX_DEPTH - 1:
                 code, split = _FLAT_FORMS[kind]
                 return Ext(code, pack(split(value)))
@@ -86,10 +91,7 @@ class Lowering(Struct, gc=False):
         return self._other(value, depth)
 
     def _list(self, items: list[Any], depth: int) -> list[Any]:
-        trusted = self.trusted
-        if len(items) >= _LONG and trusted.issuperset(map(type, items)):
-            return items
-        lowered = []
+        trusted, lowered = self.trusted, []
         for item in items:  # A comprehension costs a call before Python 3.12.
             lowered.append(item if type(item) in trusted else self.lower(item, depth))
         return lowered

@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import functools
 import ipaddress
+import operator
 import re
 import sys
 from collections import defaultdict, deque
@@ -225,7 +226,7 @@ def conversion_of(cls: Any) -> Conversion | None:
     if isinstance(cls, Unresolved):
         return None
     if issubclass(cls, enum.Enum):
-        return Conversion(lambda member: member.value, functools.partial(_join_enum, cls))
+        return _enum(cls)
     if is_pydantic(cls):
         return Conversion(_split_model, functools.partial(_join_model, cls), is_model=True)
     if dataclasses.is_dataclass(cls):
@@ -251,11 +252,22 @@ def conversion_of(cls: Any) -> Conversion | None:
     return Conversion(_split_subclass, cls, True) if issubclass(cls, tuple(_OTHER_BASES)) else None
 
 
-def _join_enum(cls: type[enum.Enum], value: Any) -> Any:
-    try:
-        return cls(value)
-    except ValueError as error:
-        raise Unknown(str(error)) from None
+def _enum(cls: type[enum.Enum]) -> Conversion:
+    found: dict[str | int, enum.Enum] = {}  # Calling the class takes several times as long.
+
+    def join(value: Any) -> Any:
+        is_simple = type(value) is str or type(value) is int
+        if is_simple and value in found:
+            return found[value]
+        try:
+            member = cls(value)
+        except ValueError as error:
+            raise Unknown(str(error)) from None
+        if is_simple and member.value == value and member.name in cls.__members__:
+            found[value] = member
+        return member
+
+    return Conversion(operator.attrgetter("value"), join)
 
 
 def _split_subclass(value: Any) -> Any:
@@ -389,10 +401,12 @@ def _join_model(cls: Any, parts: Any) -> Any:
     if isinstance(parts, str):
         return validated(cls.model_validate_json, parts)
     fields, given, extra, private = parts
-    for name, field in cls.model_fields.items():
-        if name not in fields and field.is_required():
-            raise _stored_without(cls, name)
-    fields = {name: value for name, value in fields.items() if name in cls.model_fields}
+    declared = cls.model_fields
+    if fields.keys() != declared.keys():
+        for name, field in declared.items():
+            if name not in fields and field.is_required():
+                raise _stored_without(cls, name)
+        fields = {name: value for name, value in fields.items() if name in declared}
     model = cls.model_construct(_fields_set=fields.keys() & given, **fields)
     vars(model).update(fields)  # `model_post_init` has run again, and may have changed them.
     if extra and model.model_extra is not None:
