@@ -39,6 +39,11 @@ class Options(NamedTuple):
         """Whether nothing but `keep` is set."""
         return self[1:] == _DEFAULTS_BUT_KEEP
 
+    @property
+    def is_light(self) -> bool:
+        """Whether nothing but `keep`, `priority`, `group` and `cost` is set."""
+        return self[4:] == _DEFAULTS[4:]
+
     def changed(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
         values = zip(self._fields, self, _DEFAULTS, strict=True)

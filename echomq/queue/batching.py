@@ -5,8 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, groupby
-from operator import itemgetter
+from itertools import accumulate
 from typing import TypeVar
 
 from echomq.errors import NotWritten, PartialEnqueue, QueueFull, StoreError, StoreFull
@@ -22,7 +21,7 @@ from echomq.styles import Style
 T = TypeVar("T")
 Answer = tuple[str, Admission]
 
-PLAIN_BATCH = 1000  # For jobs with no options but `keep`.
+PLAIN_BATCH = 1000  # For jobs with light options, of no more kinds than a batch has jobs.
 _ENQUEUED = Admission.ENQUEUED  # Looking it up in the enum is slow.
 
 
@@ -52,12 +51,20 @@ def next_enqueue(
     """The command for the jobs from `start` on, and how many of them it holds."""
     kinds = options[start : start + limit]
     is_uniform = kinds.count(kinds[0]) == len(kinds)
-    most = PLAIN_BATCH if is_uniform and kinds[0].is_plain else BATCH
+    distinct = kinds[:1] if is_uniform else dict(zip(map(id, kinds), kinds, strict=True)).values()
+    is_light = len(distinct) <= BATCH and all(kind.is_light for kind in distinct)
+    most = PLAIN_BATCH if is_light else BATCH
     window = within_bytes(payloads[start : start + min(most, limit)])
     if is_uniform:
         return Enqueue([(kinds[0], window)]), len(window)
-    runs = groupby(zip(kinds, window, strict=False), itemgetter(0))
-    return Enqueue([(kind, [payload for _, payload in run]) for kind, run in runs]), len(window)
+    runs: list[tuple[Options, list[bytes]]] = []
+    last = None
+    for kind, payload in zip(kinds, window, strict=False):
+        if kind == last:
+            runs[-1][1].append(payload)
+        else:
+            runs.append((last := kind, [payload]))
+    return Enqueue(runs), len(window)
 
 
 def partial_enqueue(

@@ -86,6 +86,25 @@ function admit(options, payload, wanted, check)
   return job.id
 end
 
+-- For jobs that only have to be stored and listed: how their rows begin. Else false.
+function row_prefix(options)
+  for name in pairs(options) do
+    if name ~= 'keep' and name ~= 'group' and name ~= 'priority' and name ~= 'cost' then
+      return false
+    end
+  end
+  return pack_row(create('', options, ''))
+end
+
+-- What `admit` does for such a job, with no table made for it.
+function admit_alike(options, prefix, payload)
+  local id = mint()
+  rows[id], unsaved[#unsaved + 1] = prefix .. payload, id
+  list_pending(id, options.group, 0 - (options.priority or 0), now)
+  wake = true
+  return id
+end
+
 -- A Snowflake id has 63 bits and a Lua number 53, so it is divided in two halves once, and
 -- later ids count up its last digit.
 BASE62 = '0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz'

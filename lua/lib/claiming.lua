@@ -131,14 +131,15 @@ function build_rotation(batch, turns, ungrouped)
     groups[n] = string.sub(member, 8)
     rotation[n] = {group = groups[n], rank = turns[n * 2] + 0, turn = struct.unpack('>I7', member)}
   end
-  local share = math.max(math.ceil(batch.room / math.max(#rotation, 1)), batch.quantum)
-  local most = math.min(#groups, batch.room)
+  local room = batch.room - batch.count
+  local share = math.max(math.ceil(room / math.max(#rotation, 1)), batch.quantum)
+  local most = math.min(#groups, room)
   local records = most > 0 and call('HMGET', K.groups, unpack(groups, 1, most))
   for n, packed in ipairs(records or groups) do
-    if expected >= batch.room then break end
+    if expected >= room then break end
     local limiter = limiters[groups[n]] or cache_limiter(groups[n], packed)
     local concurrency, _, ordered, weight = rules_of(limiter.r)
-    local due = weight and math.max(share, math.min(weight * batch.quantum, batch.room)) or share
+    local due = weight and math.max(share, math.min(weight * batch.quantum, room)) or share
     local count = math.min(due, unthrottled(limiter.r), concurrency or due)
     expected = expected + count
     if not ordered then
@@ -146,7 +147,7 @@ function build_rotation(batch, turns, ungrouped)
       for m = 1, count do ids[#ids + 1] = string.sub(limiter.buffer[m], -14) end
     end
   end
-  for n = 1, math.min(#ungrouped, batch.room * 2), 2 do ids[#ids + 1] = ungrouped[n] end
+  for n = 1, math.min(#ungrouped, share * 2), 2 do ids[#ids + 1] = ungrouped[n] end
   load_rows(ids)
   local rank = tonumber(ungrouped[2])
   if rank then join_rotation(rotation, {rank = rank, turn = Q.ungrouped_turn}) end
@@ -158,13 +159,10 @@ function take_quantum(batch, limiter, rank)
   local ids, wanted = {}, math.min(batch.quantum, unthrottled(limiter.r))
   if #limiter.buffer - limiter.cursor + 1 < wanted then fill_buffer(limiter, wanted + 1) end
   local buffer, before = limiter.buffer, limiter.cursor - 1
-  for n = 1, wanted do
-    local member_rank, id = unpack_member(buffer[before + n])
-    if member_rank ~= rank then break end
-    ids[n] = id
-  end
+  while wanted > 0 and unpack_member(buffer[before + wanted]) ~= rank do wanted = wanted - 1 end
+  for n = 1, wanted do ids[n] = string.sub(buffer[before + n], -14) end
   local count = start_many(batch, ids, 1, #ids)
-  for n = 1, count do leave_group(limiter, rank, ids[n], buffer[before + n]) end
+  leave_buffered(limiter, rank, ids, count)
   limiter.r.active = plus(limiter.r.active, count)
   return count
 end
@@ -263,8 +261,10 @@ function serve(batch, limiter, rank, ungrouped, cursor)
 end
 
 -- No more groups are visited than were read, so one that went to the back passes no unread one.
-function take_in_turns(batch, turns, visits)  -- Lazy
-  local ungrouped = read('ZRANGE', K.pending, '0', digits(visits), 'WITHSCORES')
+-- True if it made all its visits.
+function visit_in_turn(batch, turns, visits)  -- Lazy
+  local last = math.min(visits * batch.quantum, batch.room + visits)
+  local ungrouped = read('ZRANGE', K.pending, '0', digits(last), 'WITHSCORES')
   local rotation, cursor = build_rotation(batch, turns, ungrouped), 1
   for _ = 1, visits do
     local entry = rotation[rotation.next]
@@ -285,18 +285,33 @@ function take_in_turns(batch, turns, visits)  -- Lazy
     end
     if entry.rank then join_rotation(rotation, entry) end
   end
+  return true
+end
+
+-- Groups are read a page at a time, as with a quantum each, a few may fill the batch.
+function take_in_turns(batch, groups)  -- Lazy
+  local visits = math.min(batch.want + batch.prefetch + SPARE_VISITS, BATCH)
+  local page = visits
+  if batch.prefetch > 0 and math.min(visits, groups) >= MANY_GROUPS then
+    batch.quantum, page = QUANTUM, math.ceil(batch.room / QUANTUM)
+  end
+  while visits > 0 and batch.count < batch.room do
+    page = math.min(page, visits)
+    index_limiters()
+    local turns = read('ZRANGE', K.turns, '0', digits(page - 1), 'WITHSCORES')
+    if #turns / 2 < page then page = visits end
+    if not visit_in_turn(batch, turns, page) then break end
+    visits, page = visits - page, page * 4
+  end
+  review_touched()
 end
 
 function take_unthrottled(batch)
   local own = Q.own
   if batch.count >= batch.room or own.paused or opens_at(own, own.rate) > now then return end
-  local visits = math.min(batch.want + batch.prefetch + SPARE_VISITS, BATCH)
-  local turns = absent[K.turns] and {}
-    or read('ZRANGE', K.turns, '0', digits(visits - 1), 'WITHSCORES')
-  if #turns == 0 and not (own.rate or batch.room_at) then return take_ungrouped(batch) end
-  if batch.prefetch > 0 and #turns / 2 >= MANY_GROUPS then batch.quantum = QUANTUM end
-  take_in_turns(batch, turns, visits)
-  review_touched()
+  local groups = absent[K.turns] and 0 or read('ZCARD', K.turns)
+  if groups == 0 and not (own.rate or batch.room_at) then return take_ungrouped(batch) end
+  take_in_turns(batch, groups)
 end
 
 function claim(want, prefetch, lease, lag, timed, answer)

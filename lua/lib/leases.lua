@@ -4,13 +4,32 @@
 
 function holds_nothing(x, token)
   for name, value in pairs(x) do
-    if name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority' and name ~= 'tags'
-      and name ~= 'weight' and name ~= 'needs' and name ~= 'costs' and name ~= 'start_by'
-      and not (name == 'runs' and has_run(value, token)) then
+    if name ~= 'group' and name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority'
+      and name ~= 'tags' and name ~= 'weight' and name ~= 'needs' and name ~= 'costs'
+      and name ~= 'cost' and name ~= 'start_by' and not (name == 'runs' and has_run(value, token))
+    then
       return false
     end
   end
   return true
+end
+
+-- Whether a job that holds its lease may complete as a plain one. If so, it has left its group.
+function leaves_group(id, x, is_plain)  -- Lazy
+  local limiter = limiter_of(x.group)
+  touch(limiter)  -- Whichever way it completes, as this orders the groups' turns.
+  if not is_plain or limiter.r.holder == id then return false end
+  limiter.r.active = plus(limiter.r.active, -1)
+  return true
+end
+
+-- The packed extras of a plain job's outcome, which have its run.
+function with_run(x, packed, attempts, started, worker)
+  if x and x.runs then return packed end
+  local only_run = cmsgpack.pack({['runs'] = {attempts, started, worker}})
+  if not x then return only_run end
+  -- The first byte of a small map counts its fields.
+  return string.char(string.byte(packed) + 1) .. string.sub(packed, 2) .. string.sub(only_run, 2)
 end
 
 -- A plain job needs no decoding: nothing waits on it, and it holds nothing but its lease.
@@ -18,15 +37,24 @@ end
 function complete_plain(ids, tokens, results, worker)
   local found, unpack_head = call('HMGET', K.rows, unpack(ids)), struct.unpack
   local others, done, count, deleted, kept_rows, lapses = {}, {}, 0, {}, {}, {}
-  local last_keep, lapse, last_attempts, last_start, run, only_run
+  -- Most jobs are like the one before, so what was worked out for that one is used again.
+  local last_x, last_attempts, last_start, last_keep, last_size
+  local is_simple, extras, new_head, lapse
   for n = 1, #ids do
-    local id, row, result, x, extras = ids[n], found[n], results[n] or '', nil, ''
+    local id, row, result, x, packed = ids[n], found[n], results[n], nil, nil
     local state, attempts, started, keep, extras_size
     if row then state, attempts, started, keep, extras_size = unpack_head(HEAD, row) end
-    if row and extras_size > 0 then x, extras = peek_extras(row, extras_size) end
-    -- A result that is a number names a large body.
-    if not holds_lease(state, attempts, tokens[n]) or type(result) == 'number'
-      or (x and not holds_nothing(x, attempts)) then
+    local is_plain = holds_lease(state, attempts, tokens[n])
+    if is_plain then
+      if extras_size > 0 then x, packed = peek_extras(row, extras_size) end
+      if x ~= last_x or attempts ~= last_attempts or started ~= last_start then
+        last_x, last_attempts, last_start, extras = x, attempts, started, nil
+        is_simple = not x or holds_nothing(x, attempts)
+      end
+      is_plain = is_simple and not (result and type(result) == 'number')  -- That names a body.
+      if x and x.group then is_plain = leaves_group(id, x, is_plain) end
+    end
+    if not is_plain then
       others[#others + 1], rows[id] = n, row
     else
       count = count + 1
@@ -37,25 +65,22 @@ function complete_plain(ids, tokens, results, worker)
         if x and x.tags then drop_tags(id, x.tags) end
       else
         local at, payload = #lapses, string.sub(row, HEAD_SIZE + extras_size + 1)
-        if started ~= last_start or attempts ~= last_attempts then  -- A claim's jobs share one.
-          last_start, last_attempts = started, attempts
-          only_run = cmsgpack.pack({['runs'] = {attempts, started, worker}})
-          run = string.sub(only_run, 2)
-        end
-        if not x then
-          extras = only_run
-        elseif not x.runs then  -- The first byte of a small map counts its fields.
-          extras = string.char(string.byte(extras) + 1) .. string.sub(extras, 2) .. run
-        end
-        local new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, #extras, #result)
+        result = result or ''
         if keep ~= last_keep then
-          last_keep, lapse = keep, digits(now + keep * SECOND)
+          last_keep, lapse, last_size = keep, digits(now + keep * SECOND), nil
           local keeps, word = Q.keeps or '', string.format('%11d', keep)
           Q.keeps = with_keep(keeps, word)
         end
+        if not extras then
+          extras, last_size = with_run(x, packed, attempts, started, worker), nil
+        end
+        if #result ~= last_size then
+          last_size = #result
+          new_head = struct.pack(HEAD, COMPLETED, attempts, now, keep, #extras, last_size)
+        end
         kept_rows[at + 1], lapses[at + 1] = id, lapse
         kept_rows[at + 2], lapses[at + 2] = new_head .. extras .. result .. payload, id
-        Q.kept = Q.kept + ROW_WEIGHT + #payload + #result
+        Q.kept = Q.kept + ROW_WEIGHT + #payload + last_size
           + (x and (x.payload_size or 0) + (x.weight or 0) or 0)
       end
     end

@@ -55,17 +55,20 @@ function leave(job)
   end
 end
 
+function list_pending(id, group, rank, at)
+  if group then
+    join_group(limiter_of(group), rank, id, at)
+  else
+    defer('ZADD', K.pending, digits(rank), id)
+  end
+end
+
 function enter(job, state, at, score)
-  local group = job.x.group
   job.state, job.at = state, at
   if state ~= PENDING then
     defer('ZADD', INDEX[state], digits(score or at), job.id)
   elseif not (job.x.needs and join_subqueue(job.id, job.x, rank_of(job), at)) then
-    if group then
-      join_group(limiter_of(group), rank_of(job), job.id, at)
-    else
-      defer('ZADD', K.pending, digits(rank_of(job)), job.id)
-    end
+    list_pending(job.id, job.x.group, rank_of(job), at)
   end
   save(job)
   wake = true

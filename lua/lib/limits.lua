@@ -130,6 +130,12 @@ function join_group(limiter, rank, id, at)
   touch(limiter)
 end
 
+function count_left(limiter, count)
+  local r = limiter.r
+  r.pending, r.top, r.rest, limiter.has_lost = plus(r.pending, -count), nil, nil, true
+  touch(limiter)
+end
+
 function leave_group(limiter, rank, id, known_member)
   local r, member = limiter.r, known_member or limiter.key .. pack_rank(rank) .. id
   defer('ZREM', K.grouped, member)
@@ -140,8 +146,19 @@ function leave_group(limiter, rank, id, known_member)
     limiter.buffer = false
   end
   if r.holder == id then r.holder_rank = nil end
-  r.pending, r.top, r.rest, limiter.has_lost = plus(r.pending, -1), nil, nil, true
-  touch(limiter)
+  count_left(limiter, 1)
+end
+
+-- For the next jobs in its buffer, which have one rank. A range is removed with one search.
+function leave_buffered(limiter, rank, ids, count)
+  local r, buffer, first = limiter.r, limiter.buffer, limiter.cursor
+  if count < 4 or rank ~= 0 or r.holder then
+    for n = 1, count do leave_group(limiter, rank, ids[n], buffer[first + n - 1]) end
+    return
+  end
+  read('ZREMRANGEBYLEX', K.grouped, '[' .. buffer[first], '[' .. buffer[first + count - 1])
+  limiter.cursor = first + count
+  count_left(limiter, count)
 end
 
 -- For jobs that join or leave its subqueues.

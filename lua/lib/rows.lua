@@ -103,14 +103,15 @@ function save(job)
   end
 end
 
+function pack_row(job)
+  local extras = next(job.x) and cmsgpack.pack(job.x) or ''
+  return struct.pack(HEAD, job.state, job.attempts, job.at, job.keep, #extras, #job.result)
+    .. extras .. job.result .. job.payload
+end
+
 function current_row(id)
   local job = decoded[id]
-  if job and job.changed then
-    local extras = next(job.x) and cmsgpack.pack(job.x) or ''
-    rows[id] = struct.pack(HEAD, job.state, job.attempts, job.at, job.keep, #extras, #job.result)
-      .. extras .. job.result .. job.payload
-    job.changed = false
-  end
+  if job and job.changed then rows[id], job.changed = pack_row(job), false end
   return rows[id]
 end
 

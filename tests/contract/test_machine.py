@@ -119,3 +119,26 @@ def test_the_server_agrees_with_the_model_past_the_bounds_on_records_and_bytes(p
     pair.both("a", model.Exchange([(job.id, job.attempts, b"") for job in jobs]))
     pair.pass_time(SECOND)
     assert pair.both("a", model.Exchange()).trim_due
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_server_agrees_with_the_model_on_long_and_short_groups_in_one_list(pair, seed):
+    """Options that repeat are sent once, and a claim reads more groups as the first run out."""
+    draw = random.Random(seed)
+    kinds = [model.Options(draw.choice([0, 9]), group=f"g{n}") for n in range(150)]
+    kinds += [model.Options(), model.Options(group="g0", priority=1, cost=2)]
+    weights = [draw.choice([1, 1, 1, 40]) for _ in kinds]
+    runs = [
+        (kind, [b"x" * draw.choice([1] * 30 + [600])])
+        for kind in draw.choices(kinds, weights, k=900)
+    ]
+    pair.both("a", model.Enqueue(runs))
+    pair.both("a", model.Limit(model.Scope.GROUP, {"ordered": True}, "g2"))
+    jobs, claimed = [], 0
+    while jobs or not claimed:
+        done = [(job.id, job.attempts, b"r" * draw.choice([0, 1, 1, 600])) for job in jobs]
+        exchange = model.Exchange(done, (), True, 0, 20, draw.choice([9, 60, 236]), 99 * SECOND)
+        jobs = pair.both("a", exchange).jobs
+        claimed += len(jobs)
+    pair.states_agree()
+    assert claimed == 900

@@ -115,9 +115,12 @@ def _options(options: model.Options) -> dict[str, Any]:
 
 
 def _enqueue(command: model.Enqueue, bodies: Bodies) -> Any:
-    for _, payloads in command.runs:
+    runs: list[Any] = []
+    firsts: dict[tuple[int, int], int] = {}  # Equal options are mostly one object.
+    for n, (options, payloads) in enumerate(command.runs, 1):
         bodies += payloads
-    runs = [(_options(options), len(payloads)) for options, payloads in command.runs]
+        first = firsts.setdefault((id(options), len(payloads)), n)
+        runs.append(first if first < n else (_options(options), len(payloads)))
     return runs, command.when_full
 
 
