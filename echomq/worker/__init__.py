@@ -8,7 +8,7 @@ the `executors` runs it through `execution`, `retries` says what becomes of it i
 |------------------|----------------------|-----------------------------------------------------|
 | the event loop's | 1                    | Hooks, signal handlers, and async jobs              |
 | runtime          | 1                    | Start-up, the memory limit, probes' files, shutdown |
-| fetcher          | 1 for each server    | Its queues' claim state, under `Fetcher.lock`       |
+| fetcher          | 1 or 2 for a server  | Its queues' claim state, under `Fetcher.lock`       |
 | waiter           | as idle queues need  | A blocking wait. It then claims, under that lock    |
 | leases           | 1 for each server    | Renewing leases, and hearing of cancellations       |
 | permits          | 1 for a queue in use | Renewing its limiters' permits, and waking waiters  |

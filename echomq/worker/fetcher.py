@@ -2,6 +2,9 @@
 
 Each exchange settles what has ended and claims what `prefetch` allows. An idle queue is not
 polled in a loop: a waiter thread blocks on its wake-up marker, and then claims on the spot.
+
+For a backlog of short jobs, a second thread takes turns too. The server then works on one exchange
+while the worker runs the jobs of the other.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from echomq.backends.base import Request, Waiter
@@ -19,10 +22,10 @@ from echomq.model import Answer, Completion, Exchange, Exchanged, Nack, Verdict
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
 from echomq.queue.queue import report_missing
-from echomq.styles import BLOCKING, block
+from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.worker import logs
 from echomq.worker.dispatcher import Dispatcher
-from echomq.worker.lifecycle import Lifecycle
+from echomq.worker.lifecycle import CANNOT_START, Lifecycle
 from echomq.worker.logs import logger
 from echomq.worker.permits import Permits
 from echomq.worker.prefetch import SLOW, Prefetch, Reservation
@@ -44,6 +47,7 @@ _HEAD_START = 0.0002  # For a job to begin, with no rival for the GIL.
 _UNCOVERED = 0.05  # How often an idle queue is polled until a wait is free for it.
 _LEAVE_WITHIN = 1.0  # For the outcomes that are left at the exit.
 _TINY_JOB = 0.0005  # One that ends this soon is waited for.
+_NOTHING = contextlib.nullcontext()
 
 
 class Shared(NamedTuple):
@@ -74,21 +78,28 @@ class Fetcher:
         self._may_block = self._is_alone and len(queues) == 1
         self._waiters = Waiters(queues, shared.lifecycle, self._wait, self._on_marker)
 
-        self.lock = threading.Lock()  # For the next two, and the queues' fields of their fetcher.
+        self.lock = threading.Lock()  # For the next four, and the queues' fields of their fetcher.
+        self._in_flight: list[tuple[ServedQueue, ThreadEvent]] = []  # With the lock released.
+        self._has_second = False
         self._sleeps_until = 0.0
         self._is_blocking = False
 
     @property
     def is_busy(self) -> bool:
-        return self._is_blocking or self.lock.locked() or any(q.unanswered for q in self._queues)
+        is_sending = self._is_blocking or self.lock.locked() or self._in_flight
+        return bool(is_sending) or any(queue.unanswered for queue in self._queues)
 
-    def serve(self) -> None:
+    def serve(self, is_second: bool = False) -> None:
         while not self._shared.lifecycle.over.is_set():
             with self.lock:
+                if is_second and not self._prefetch.is_at_most:
+                    self._has_second = False
+                    return self._event.set()
                 back_at = self._sleeps_until = self._turn()
             self._shared.after_turn()
             if (wait := back_at - time.monotonic()) > 0:
                 self._event.block(wait)
+        return self._event.set()  # For the other thread.
 
     def stop_waiting(self) -> None:
         self._waiters.close()
@@ -124,27 +135,38 @@ class Fetcher:
                 return 0
             next_up.event.set()
         for queue in self._queues:
-            if queue.is_up:
+            if queue.is_up and not self._is_in_flight(queue):
                 back_at = min(back_at, 0 if queue.ended or queue.is_due else queue.poll_at)
                 if queue.more and not self._is_alone:  # A slow server's fetcher would not wake it.
                     back_at = min(back_at, now + SLOW)
         return back_at
 
+    def _is_in_flight(self, queue: ServedQueue) -> bool:
+        return any(each is queue for each, _ in self._in_flight)
+
     def _exchange(self, queue: ServedQueue, must: bool) -> None:
-        began = time.monotonic()
-        if not (share := self._prefetch.reserve(queue, began, must)):
+        began, permits = time.monotonic(), self._shared.permits[queue]
+        is_usual = queue.more and not (queue.unanswered or permits.is_used)
+        may_overlap = is_usual and self._prefetch.is_at_most
+        is_second = bool(self._in_flight) and self._is_in_flight(queue)
+        if is_second and not may_overlap:
             return
-        queue.is_due, reply, permits = False, None, self._shared.permits[queue]
+        if not (share := self._prefetch.reserve(queue, began, must and not is_second)):
+            return
+        queue.is_due, reply = False, None
         if is_resend := bool(queue.unanswered):
             sent = queue.unanswered.popleft()
             # These count only if it had not been run.
             sent = sent._replace(command=sent.command._replace(want=share[0], prefetch=share[1]))
         else:
-            sent = self._prepare(queue, share, permits.next_answer(), *_take_outcomes(queue))
+            answer = None if is_second else permits.next_answer()
+            sent = self._prepare(queue, share, answer, *_take_outcomes(queue))
         command, request, runs = sent
         request.began, request.deadline = began, began + self._backend.timeout
+        is_overlapped = may_overlap and any(share[:2])
         try:
-            reply = block(self._backend.send_request(BLOCKING, queue.name, command, request))
+            with self._overlapping(queue) if is_overlapped else _NOTHING:
+                reply = block(self._backend.send_request(BLOCKING, queue.name, command, request))
         except StoreError as error:
             self._note_outage(queue, sent, error)
         now = time.monotonic()
@@ -152,6 +174,7 @@ class Fetcher:
             # With no room, a marker that it sets is for other workers: it must not wait on that.
             is_full = not share.want and (queue.more or 0 < reply.wake <= reply.now + SECOND)
             more = reply.more or (is_full and bool(reply.wake)) or is_resend
+            more = more or is_second or self._is_in_flight(queue)  # Either reply may be the older.
             self._take(queue, reply, more, bool(runs), began, command.answer)
             if runs:
                 queue.timings.add(runs, command.tasks)
@@ -162,10 +185,30 @@ class Fetcher:
                 queue.empty_at = began
             queue.is_due |= is_resend  # That reply may be an old one.
             _log_refusals(reply.refused, command, is_resend)
-        self._prefetch.settle(queue, reply, now, bool(command.answer and command.answer.permits))
-        if permits.is_used or (reply and reply.wanted):
+        had_permits = bool(command.answer and command.answer.permits)
+        self._prefetch.settle(queue, share, reply, now, had_permits)
+        if not is_second and (permits.is_used or (reply and reply.wanted)):
             permits.end_claim(command.answer)
             self._ask(queue, reply)
+
+    @contextlib.contextmanager
+    def _overlapping(self, queue: ServedQueue) -> Iterator[None]:
+        """Let the other thread take turns meanwhile. Replies are taken in the order of sending."""
+        if not self._has_second:
+            with contextlib.suppress(*CANNOT_START):
+                self._shared.lifecycle.start_thread("fetcher", self.serve, True)
+                self._has_second = True
+        ahead, own = self._in_flight[-1:], (queue, ThreadEvent())
+        self._in_flight.append(own)
+        self.lock.release()
+        try:
+            yield
+        finally:
+            for _, answered in ahead:
+                answered.block(SLOW)
+            self.lock.acquire()
+            self._in_flight.remove(own)
+            own[1].set()
 
     def _ask(self, queue: ServedQueue, reply: Exchanged | None) -> None:
         """Tell the limiters what has ended, and take permits for the jobs that are next."""
@@ -296,7 +339,7 @@ class Fetcher:
                 poll_at, more = queue.poll_at, reply.more or (is_outdated and queue.more)
                 self._take(queue, reply, more, False, began + timeout)
                 queue.poll_at = min(queue.poll_at, poll_at) if is_outdated else queue.poll_at
-            self._prefetch.settle(None, reply, 0)
+            self._prefetch.settle(None, Reservation(sent.command.want, 0, began), reply, 0)
             if reply and reply.wanted:
                 self._ask(queue, reply)
                 self._exchange(queue, True)

@@ -65,8 +65,17 @@ class Prefetch:
                 )
             if not (must or want or prefetch):
                 return None
-            reservation = self._reserved[queue] = Reservation(want, prefetch, now)
-            return reservation
+            prefetch = min(prefetch, BATCH - want)
+            first = self._reserved.get(queue, Reservation(0, 0, now))
+            self._reserved[queue] = Reservation(
+                first.want + want, first.prefetch + prefetch, first.at
+            )
+            return Reservation(want, prefetch, now)
+
+    @property
+    def is_at_most(self) -> bool:
+        """Whether jobs are so short, and so many, that two exchanges at once would pay."""
+        return self._prefetch == _MOST and self._slots.concurrency > 1
 
     def reserve_all(self, now: float) -> Reservation | None:
         """For a blocking fetch: every slot, however long it takes, if the worker is idle."""
@@ -81,13 +90,16 @@ class Prefetch:
     def settle(
         self,
         queue: ServedQueue | None,
+        share: Reservation,
         reply: Exchanged | None,
         now: float,
         had_permits: bool = False,
     ) -> None:
         """End a queue's reservation, or a blocking fetch's. With no reply, its exchange failed."""
         with self._lock:
-            want, prefetch, at = self._reserved.pop(queue)
+            (want, prefetch, at), both = share, self._reserved.pop(queue)
+            if both[:2] != share[:2]:
+                self._reserved[queue] = Reservation(both.want - want, both.prefetch - prefetch, now)
             count = len(reply.jobs) if reply else 0
             self.quota -= count
             if queue is None:

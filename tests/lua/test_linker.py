@@ -189,7 +189,7 @@ def linker():
 @pytest.mark.parametrize(
     ("right", "fault"),
     [
-        ("local last_keep, ", "local _ = {} + 1"),  # In a fast path.
+        ("local last_x, ", "local _ = {} + 1"),  # In a fast path.
         ("local function end_lease(", "error('planted')"),  # In a lazy function.
         ("local refused = settle(", "call('HGET', K.meta)"),  # A command, in the script's own file.
     ],
