@@ -78,7 +78,7 @@ def shown(value: object) -> str:
 
 def seconds(name: str, value: object, *, positive: bool = False) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    if isinstance(number, bool) or not isinstance(number, (int, float)):
         raise InvalidInput(f"{name} must be seconds or a timedelta, not {shown(value)}")
     if not 0 <= number <= _MAX_SECONDS or (positive and not number):
         least = "more than 0" if positive else "0 or more"
@@ -178,6 +178,8 @@ def body(name: str, value: object, limit: int = MAX_BODY) -> bytes:
 
 def clipped(value: str, limit: int) -> str:
     """Valid text of at most `limit` bytes, cut in the middle, where a traceback says least."""
+    if len(value) <= limit and value.isascii():
+        return value
     if len(value) > 2 * limit:
         value = value[:limit] + value[-limit:]
     encoded = value.encode(errors="backslashreplace")

@@ -71,4 +71,6 @@ def retry_filter(given: Any) -> Callable[[BaseException], bool]:
     kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise InvalidInput("retry_on takes exception classes, or a function of the exception")
-    return lambda error: any(isinstance(part, kinds) for part in (error, *leaves(error)))
+    return lambda error: (
+        isinstance(error, kinds) or any(isinstance(part, kinds) for part in leaves(error))
+    )

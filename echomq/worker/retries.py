@@ -24,6 +24,7 @@ from echomq.worker.backpressure import place_of
 from echomq.worker.job_logs import stand_in_for
 from echomq.worker.logs import logger
 from echomq.worker.run import Run
+from echomq.worker.tracebacks import describe
 
 _TOO_MANY = re.compile(r"\(\) (got an unexpected keyword argument|takes .* positional argument)")
 SUSPECT = 2  # After this many lost leases, a job runs where it can kill nothing but itself.
@@ -31,6 +32,7 @@ UNKNOWN_GRACE = 24 * 3600 * SECOND
 # The waits must outgrow the time that it takes to put off a whole backlog, or it starves the rest.
 _FOR_ROOM = Backoff(base=0.5, cap=300, factor=1.5, jitter=0.5)
 _LEFT = "a worker that has it as a remote task left it for its own service"
+_DECISIONS = Fail, Retry, Snooze  # With these, the handler has decided.
 _LONGEST_CHAIN = 8  # Causes can form a cycle.
 
 
@@ -42,38 +44,21 @@ class Unpermitted(Exception):
     """The job has no permit to start. Any arguments are the needs and costs that it should have."""
 
 
-def _summary(error: BaseException) -> str:
-    """A group is described by what it holds: its own text only counts them."""
-    is_group = isinstance(error, BaseExceptionGroup)
-    text = "; ".join(dict.fromkeys(map(_summary, leaves(error)))) if is_group else str(error)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def _describe(error: BaseException) -> tuple[str, str]:
-    name, frames = type(error).__name__, error.__traceback__
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith("echomq."):
-        frames = frames.tb_next
-    try:
-        report = traceback.TracebackException(type(error), error, frames, compact=True)
-        summary, lines = _summary(error), [*report.format()]
-    except BaseException:  # Formatting runs the exception's own code.
-        summary, lines = name, [*traceback.format_tb(frames), name]
-    return (
-        validation.clipped(summary, validation.MAX_ERROR),
-        validation.clipped("".join(lines), validation.MAX_TRACEBACK),
-    )
-
-
-def _retry_delay(run: Run, error: BaseException) -> int | None:
-    policy, failures, parts = run.task.policy, run.job.failures + 1, leaves(error)
-    if failures > policy.retries or any(isinstance(part, Fail) for part in parts):
+def _retry_delay(run: Run, error: BaseException, parts: list[BaseException]) -> int | None:
+    policy, failures = run.task.policy, run.job.failures + 1
+    if failures > policy.retries:
         return None
-    retries = [part for part in parts if isinstance(part, Retry)]
+    retries = []
+    for part in parts:
+        if isinstance(part, Fail):
+            return None
+        if isinstance(part, Retry):
+            retries.append(part)
     try:
         if not retries and not policy.retry_on(error):
             return None
-        given = max((retry.delay for retry in retries if retry.delay is not None), default=None)
-        return validation.micros("backoff", policy.backoff(failures) if given is None else given)
+        delays = [retry.delay for retry in retries if retry.delay is not None] if retries else []
+        return validation.micros("backoff", max(delays) if delays else policy.backoff(failures))
     except BaseException:
         logger.exception("the retry policy of %s failed; using the default", run.task.name)
         return validation.micros("backoff", Backoff()(failures))
@@ -81,8 +66,8 @@ def _retry_delay(run: Run, error: BaseException) -> int | None:
 
 def _is_misfit(run: Run, error: BaseException) -> bool:
     """Whether the function behind a decorator, which hides its signature, refused the call."""
-    inner = run.task.parameters.guess
-    if type(error) is not TypeError or not inner or not _TOO_MANY.search(str(error)):
+    inner = type(error) is TypeError and run.task.parameters.guess
+    if not inner or not _TOO_MANY.search(str(error)):
         return False
     try:
         _, args, kwargs, _ = envelope.read(run.job.payload, Classless())
@@ -97,7 +82,7 @@ def _what_was_full(error: BaseException) -> str | None:
     if isinstance(error, Suspend):
         return "" if error.kind is NackKind.FULL else None
     for _ in range(_LONGEST_CHAIN):
-        if isinstance(error, Fail | Retry | Snooze):  # The handler has decided.
+        if isinstance(error, _DECISIONS):
             break
         if isinstance(error, QueueFull):
             return place_of(error)
@@ -107,11 +92,12 @@ def _what_was_full(error: BaseException) -> str | None:
     return None
 
 
-def classify(run: Run, error: BaseException) -> Nack:
+def classify(run: Run, error: BaseException, *, with_text: bool = True) -> Nack:
     if isinstance(error, Unpermitted):
         return run.nack_as(NackKind.RELEASE, 0, Ending.DEFERRED)._replace(needs=error.args)
     error = run.error = run.suspension or error
-    if None not in (full := [*map(_what_was_full, leaves(error))]):
+    parts = leaves(error)
+    if None not in (full := [*map(_what_was_full, parts)]):
         wait = round(_FOR_ROOM(run.job.full + 1) * SECOND)
         return run.nack_as(NackKind.FULL, wait, full[0] or "")
     if isinstance(error, Suspend):
@@ -121,15 +107,17 @@ def classify(run: Run, error: BaseException) -> Nack:
         )
     if isinstance(error, Misfit) or _is_misfit(run, error):
         return _put_off(run, f"cannot take its arguments ({error})")
-    parts = leaves(error)
-    snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
-    if len(snoozes) == len(parts):
-        return run.nack_as(NackKind.RELEASE, max(snoozes), Ending.SNOOZED)
-    failure = error.split(Snooze)[1] if isinstance(error, BaseExceptionGroup) else None
-    delay = _retry_delay(run, failure or error)
-    return run.nack_as(
-        NackKind.DIE if delay is None else NackKind.RETRY, delay or 0, *_describe(error)
-    )
+    if isinstance(error, Snooze):
+        return run.nack_as(NackKind.RELEASE, error.delay, Ending.SNOOZED)
+    failure = error
+    if isinstance(error, BaseExceptionGroup):
+        snoozes = [part.delay for part in parts if isinstance(part, Snooze)]
+        if len(snoozes) == len(parts):
+            return run.nack_as(NackKind.RELEASE, max(snoozes), Ending.SNOOZED)
+        failure = error.split(Snooze)[1] or error
+    delay = _retry_delay(run, failure, parts)
+    text, frames = describe(error) if with_text else ("", "")
+    return run.nack_as(NackKind.DIE if delay is None else NackKind.RETRY, delay or 0, text, frames)
 
 
 def classify_stopped(run: Run, stop: Stop) -> Nack:
@@ -146,10 +134,12 @@ def predict_outcome(
     run: Run, error: BaseException | None
 ) -> tuple[NackKind | None, BaseException | None]:
     """For middleware: where the job is bound, or None if it completes; and its error, if any."""
+    if error is None and not (run.stop or run.suspension):
+        return None, None
     run = copy.copy(run)  # Classifying leaves marks.
     nack = classify_stopped(run, run.stop) if run.stop else None
     if nack is None and (error := run.suspension or error) is not None:
-        nack = classify(run, error)
+        nack = classify(run, error, with_text=False)
     kind = nack.kind if nack else None
     return kind, run.error if kind in (NackKind.RETRY, NackKind.DIE) else None
 
@@ -198,9 +188,11 @@ def _log_failure(run: Run, nack: Nack, fields: dict[str, Any], level: int, *mess
 
 
 def log_nack(run: Run, name: str, nack: Nack) -> None:
+    if nack.kind is NackKind.RETRY and not logger.isEnabledFor(logging.WARNING):
+        return
     fields = {"job": {"id": run.id, "task": name, "queue": run.queue.name, "attempt": run.attempt}}
     delay = nack.delay / SECOND
-    if nack.kind is NackKind.RETRY and logger.isEnabledFor(logging.WARNING):
+    if nack.kind is NackKind.RETRY:
         text = "%s %s failed on attempt %d; retrying in %.3g s"
         _log_failure(run, nack, fields, logging.WARNING, text, name, run.id, run.attempt, delay)
     elif nack.kind is NackKind.DIE and logger.isEnabledFor(logging.ERROR):

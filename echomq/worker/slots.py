@@ -134,7 +134,7 @@ class Slots:
             if self._observer:
                 self._observer(outcome)
         finally:
-            outcome.error = None  # Its traceback holds the handler's locals.
+            outcome.error = run.error = None  # Its traceback holds the handler's locals.
             source.ended.append(outcome)
             source.event.set()
         return outcome

@@ -9,20 +9,40 @@ KEY_SIZE = 16
 CHECK_EVERY = 10e6
 
 function fault_field(id, number)
-  return id .. 'f' .. number % MAX_FAULTS
+  return id .. 'f' .. digits(number % MAX_FAULTS)
 end
 
 function shared_field(key)  -- Inline
   return '#' .. key
 end
 
+-- For each key that this command has dealt with: true if its text is known to be stored, and false
+-- if a job has given it up since. So a batch of jobs that failed alike looks at their text once.
+known_texts = false
+
+function drop_if_unused(key)
+  if not read('ZRANGEBYLEX', K.sharers, '[' .. key, '(' .. key .. '~', 'LIMIT', '0', '1')[1] then
+    call('HDEL', K.data, shared_field(key))
+  end
+end
+
+function drop_unused_texts()
+  for key, is_used in pairs(known_texts) do
+    if not is_used then drop_if_unused(key) end
+  end
+end
+
 function use_text(job, key, text)
   local x, weight = job.x, 0
-  x.text_keys = x.text_keys or {}
+  x.text_keys, known_texts = x.text_keys or {}, known_texts or {}
   if not x.text_keys[key] then
-    weight = TEXT_WEIGHT + call('HSETNX', K.data, shared_field(key), text) * #text
+    weight = TEXT_WEIGHT
+    if not known_texts[key] then
+      if known_texts[key] == false then drop_if_unused(key) end  -- Then this job bears its weight.
+      weight = weight + call('HSETNX', K.data, shared_field(key), text) * #text
+      known_texts[key], Q.checked = true, Q.checked or now
+    end
     defer('ZADD', K.sharers, '0', key .. job.id)
-    Q.checked = Q.checked or now
   end
   x.text_keys[key] = x.faults or 0
   return weight
@@ -30,8 +50,14 @@ end
 
 function unshare(key, id)
   defer('ZREM', K.sharers, key .. id)
-  if not read('ZRANGEBYLEX', K.sharers, '[' .. key, '(' .. key .. '~', 'LIMIT', '0', '1')[1] then
-    call('HDEL', K.data, shared_field(key))
+  known_texts, before_saving = known_texts or {}, drop_unused_texts
+  known_texts[key] = false
+end
+
+function delete_faults(id, x)  -- Lazy
+  for n = 0, math.min(x.faults, MAX_FAULTS) - 1 do defer('HDEL', K.data, fault_field(id, n)) end
+  if x.text_keys then
+    for key in pairs(x.text_keys) do unshare(key, id) end
   end
 end
 

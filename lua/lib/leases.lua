@@ -122,6 +122,7 @@ function block(job, is_join, delay, record, tolerant, wake_on, also_awaiting)
   if delay > 0 then set_timer('w' .. job.id, now + delay) end
 end
 
+-- The fields after `traceback` may be left out, unless the job is to block.
 function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on, also_awaiting,
                     needs, waited)
   local x, how = job.x, ending_of(kind, delay, text)
@@ -135,7 +136,7 @@ function apply_nack(job, worker, kind, delay, text, traceback, tolerant, wake_on
     Q.suspended = plus(Q.suspended, 1)
   end
   if x.cancelling then return finish(job, CANCELLED) end
-  if needs[1] then set_needs(x, needs[1], needs[2]) end
+  if needs and needs[1] then set_needs(x, needs[1], needs[2]) end
   if x.start_by and x.start_by[1] == job.attempts and (waited or how == 'deferred') then
     x.expires = x.start_by[2]  -- Its handler has not been called.
     start_expiry(job)

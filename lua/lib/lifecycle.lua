@@ -212,10 +212,7 @@ function delete(job)
       defer('HDEL', K.data, id .. 'n' .. n - 1)
     end
   end
-  if x.faults then
-    for n = 0, math.min(x.faults, MAX_FAULTS) - 1 do defer('HDEL', K.data, id .. 'f' .. n) end
-    if x.text_keys then release_shared(job, x.faults) end
-  end
+  if x.faults then delete_faults(id, x) end
   if x.payload_size then drop_payload(id, x) end
   if x.result_size then defer('HDEL', K.data, id .. 'r') end
   if x.stream or x.log then delete_pages(job) end

@@ -108,9 +108,10 @@ function kept_cap()
   return Q.cap or is_shared and math.min(Q.share, request[2]) or request[2]
 end
 
-after_saving = false
+before_saving, after_saving = false, false
 
 function save_all()
+  if before_saving then before_saving() end
   if limiter_list[1] then
     review_touched()
     save_limiters()

@@ -35,12 +35,10 @@ end
 
 -- Nothing for a claim that is given back.
 function ending_of(kind, delay, text)
-  if kind == 'full' and text ~= '' then return 'queue-full' end
+  if kind == 'retry' or kind == 'die' then return 'failed' end
+  if kind == 'full' then return text ~= '' and 'queue-full' or 'full' end
   if kind ~= 'release' then
-    return ({
-      retry = 'failed', die = 'failed', defer = 'deferred', full = 'full', await = 'waited',
-      join = 'gathered',
-    })[kind]
+    return kind == 'defer' and 'deferred' or kind == 'await' and 'waited' or 'gathered'
   end
   local is_named = text == 'slept' or text == 'snoozed' or text == 'interrupted'
   return (is_named or text == 'deferred') and text or delay > 0 and 'snoozed'

@@ -102,3 +102,17 @@ def test_only_the_first_outcome_with_a_traceback_weighs_it(queue, bus):
         queue.complete(id, queue.claim().attempts)
         weights.append(bus.backend.run("jobs", model.Stats()).kept - sum(weights))
     assert weights[1] < 1200 < len(traceback) - 50 < weights[0] - weights[1] < len(traceback)
+
+
+def test_a_traceback_passes_from_job_to_job_within_one_command(queue, bus, stored):
+    failure = FAILURES["ordinary"]
+    fail_with(queue, [failure], keep=0)
+    last_to_have_it, *others = queue.claim(), started(queue), started(queue)
+    nacks = [model.Nack(job.id, 1, model.NackKind.DIE, 0, *failure) for job in others]
+    done = last_to_have_it.id, last_to_have_it.attempts, b""
+    bus.backend.run("jobs", model.Exchange([done], nacks))
+    assert [texts(queue, job.id) for job in others] == [[failure]] * 2
+    first, second = (queue.get(job.id).weight for job in others)
+    assert first - second > len(failure[1]) - 50
+    queue.purge("dead")
+    assert stored() == set()

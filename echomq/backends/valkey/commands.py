@@ -135,6 +135,10 @@ def _exchange(command: model.Exchange, bodies: Bodies) -> Any:
     return (ids, tokens, sent, *command[1:])
 
 
+_NACK_DEFAULTS = tuple(model.Nack._field_defaults[name] for name in model.Nack._fields[6:])
+_BLOCKING = model.NackKind.AWAIT, model.NackKind.JOIN
+
+
 def _nacks(nacks: Sequence[model.Nack], bodies: Bodies) -> list[Any]:
     """A long text that several tracebacks share is sent once."""
     fields, sent = [], {}
@@ -145,7 +149,8 @@ def _nacks(nacks: Sequence[model.Nack], bodies: Bodies) -> list[Any]:
             if key not in sent:
                 sent[key] = _body(text.encode(), bodies)
             split += key, sent[key]
-        fields.append((*nack[:5], split, *nack[6:]) if texts else nack)
+        last = () if nack[6:] == _NACK_DEFAULTS and nack.kind not in _BLOCKING else nack[6:]
+        fields.append((*nack[:5], split if texts else rest, *last))
     return fields
 
 
