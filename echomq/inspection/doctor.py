@@ -337,7 +337,11 @@ class _Server:
         if self._target.credentials:
             user = "the credential provider's user"
         if self._permission("PING") < 0:
-            return Level.WARN, f"it cannot say what {user} may do", "compare with docs/servers.md"
+            return (
+                Level.WARN,
+                f"it cannot say what {user} may do",
+                "compare with docs/guides/servers.md",
+            )
         if denied := self._denied(NEEDED):
             advice = f"grant those, and the keys ~{self._target.prefix}:*"
             return Level.FAIL, f"{user} may not use {denied}", advice

@@ -1,4 +1,4 @@
-"""What an outbox's table stores, and the ids of its jobs. docs/storage.md has the format."""
+"""What an outbox stores, and the ids of its jobs. docs/reference/storage.md has the format."""
 
 from __future__ import annotations
 

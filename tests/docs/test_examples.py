@@ -19,9 +19,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]+) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!\w+:)([^)#]*)(?:#([^)]+))?\)")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def assemble(page, folder):
@@ -43,7 +47,7 @@ def assemble(page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=name_of
 )
 def test_the_examples_run(page, url, tmp_path):
     script, workers = assemble(page, tmp_path)
@@ -59,7 +63,7 @@ def test_the_examples_run(page, url, tmp_path):
     assert run.returncode == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_lead_somewhere(page):
     for target, anchor in LINK.findall(BLOCK.sub("", page.read_text())):
         file = page.parent / target if target else page

@@ -1,4 +1,4 @@
-"""Producers that are not EchoMQ's client, doing what docs/protocol.md says."""
+"""Producers that are not EchoMQ's client, doing what docs/reference/protocol.md says."""
 
 import functools
 import itertools
@@ -70,7 +70,7 @@ def node(url, tmp_path):
 def test_the_manuals_shell_session_enqueues_one_job_that_a_worker_runs(
     app, server, prefix, tmp_path
 ):
-    manual = (ROOT / "docs" / "protocol.md").read_text()
+    manual = (ROOT / "docs/reference/protocol.md").read_text()
     [session] = re.findall(r"## With valkey-cli\n.*?```sh\n(.*?)```", manual, re.DOTALL)
     setup = f"""
         echomq() {{ "$PYTHON" -m echomq "$@"; }}

@@ -169,7 +169,7 @@ def test_the_sample_has_every_kind_of_key_and_of_value(fresh):
 
 
 def test_the_docs_name_every_key_and_extension_code():
-    page = (ROOT / "docs/storage.md").read_text()
+    page = (ROOT / "docs/reference/storage.md").read_text()
     assert set(re.findall(r"^\| `(\w+)` \| (?:hash|sorted set|list|set) \|", page, re.M)) == KEYS
     for kind, form in FORMS.items():
         name = "Path" if kind is type(Path()) else kind.__name__

@@ -12,7 +12,7 @@ from tools.servers import Server
 from tools.topologies import Cluster, ReplicaSet
 
 ROOT = Path(__file__).parents[2]
-[LINE] = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/servers.md").read_text(), re.MULTILINE)
+[LINE] = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/guides/servers.md").read_text(), re.MULTILINE)
 GRANTED = {word[1:] for word in LINE.split() if word.startswith("+")}
 LUA = "".join(file.read_text() for file in (ROOT / "lua").rglob("*.lua"))
 IN_SCRIPTS = {name.lower() for name in re.findall(r"\b(?:p?call|read|defer)\('([A-Z]+)'", LUA)}
