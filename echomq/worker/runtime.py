@@ -21,7 +21,8 @@ from echomq.tasks.context import Stop
 from echomq.worker import remote_schedules
 from echomq.worker.dispatcher import Dispatcher
 from echomq.worker.executors.coroutines import Coroutines
-from echomq.worker.executors.processes import Isolation, Launcher, Processes
+from echomq.worker.executors.launcher import Launcher
+from echomq.worker.executors.processes import Isolation, Processes
 from echomq.worker.executors.threads import Threads
 from echomq.worker.fetcher import Fetcher, Shared
 from echomq.worker.heartbeat import Heartbeat, claim_health, longest_running, silence

@@ -1,8 +1,8 @@
 """Slots: at most so many handlers run at once, in the order that their jobs were claimed.
 
-A run is in one place at a time: `ready`, an executor's inbox, `running`, or its queue's `ended`.
-Taking it from a deque or a set is atomic, so whoever does owns it. That is how starting and
-releasing exclude each other, and how a run gets one outcome, with no lock on the hot path.
+A run is in one place at a time: `ready`, an executor's inbox or series, `running`, or its queue's
+`ended`. Taking it from a deque or a set is atomic, so whoever does owns it. That is how starting
+and releasing exclude each other, and how a run gets one outcome, with no lock on the hot path.
 """
 
 from __future__ import annotations
@@ -78,8 +78,8 @@ class Slots:
         elif self.ready or self._resuming:  # It was filled just as the slot was freed.
             self.dispatch()
 
-    def finish(self, run: Run) -> None:
-        """For its executor, once a run's handler has ended."""
+    def finish(self, run: Run, following: Run | None = None) -> None:
+        """For its executor, once a run's handler has ended. `following` has started in its slot."""
         try:
             self.running.remove(run)
         except KeyError:  # It was given up on, and its outcome is another's to record.
@@ -97,6 +97,8 @@ class Slots:
                     self.end(member, classify_stopped(member, stop) if stop else member.nack)
             else:
                 run.source.ended.append(run)
+        if following:
+            return self.running.add(following)
         if (executor := self._pass_slot()) is not run.executor:  # Its own is awake.
             self._wake(executor)
         run.source.event.set()
@@ -143,6 +145,15 @@ class Slots:
         """With no retry spent."""
         for member in run.members or (run,):
             self.end(member, member.nack_as(NackKind.RELEASE))
+
+    def put_back(self, runs: Sequence[Run], is_stopping: bool = False) -> None:
+        """For runs that an executor took from `ready` and has not started. They are next again."""
+        if is_stopping:
+            for run in runs:
+                self.give_back(run)
+        elif runs:
+            self.ready.extendleft(reversed(runs))
+            self.dispatch()
 
     def release(self, runs: deque[Run], claimed_before: float = math.inf) -> int:
         """Give back those of `ready`, or of an inbox, that were claimed before a time."""

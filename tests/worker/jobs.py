@@ -15,14 +15,14 @@ from pathlib import Path
 
 from echomq import App, QueueFull, Snooze, current
 from echomq.worker import timeouts
-from echomq.worker.executors import processes
+from echomq.worker.executors import launcher, processes
 
 app = App(timeout=3)
 hoard = []
 
 if os.environ.get("IMPATIENT"):
     timeouts.ALL_STUCK_FOR = 0.3
-    processes.START_LIMIT = 1.5
+    launcher.START_LIMIT = 1.5
 if os.environ.get("IDLE_FOR"):
     processes.Isolation.idle_for = float(os.environ["IDLE_FOR"])
 

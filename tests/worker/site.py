@@ -30,9 +30,9 @@ class Site(contextlib.ExitStack):
         self.queue = jobs.app.queue()
         return self
 
-    def start(self, *args, url=None, **env):
+    def start(self, *args, url=None, app=APP, **env):
         env["JOURNAL"] = str(self._journal)
-        return self.enter_context(WorkerProcess(APP, *args, url=url or self.url, cwd=ROOT, env=env))
+        return self.enter_context(WorkerProcess(app, *args, url=url or self.url, cwd=ROOT, env=env))
 
     def events(self, what, handle=None):
         """What the handlers and hooks have noted so far, for one job or for all."""

@@ -30,6 +30,7 @@ from echomq.worker.backpressure import JobWait
 from echomq.worker.environment import Environment
 from echomq.worker.execution import perform, run_hooks
 from echomq.worker.executors.proxy import ProxyBackend
+from echomq.worker.executors.series import move_on
 from echomq.worker.job_logs import watch_records
 from echomq.worker.lifecycle import when_parent_dies
 from echomq.worker.logs import logger
@@ -38,6 +39,7 @@ from echomq.worker.run import Executor, Run, ServedQueue
 
 def serve(
     pipe: Connection[Any, Any],
+    side: Connection[Any, Any],
     proxy: tuple[socket.socket, str, bool],
     source: App | Callable[[], App],
     queues: list[str],
@@ -46,12 +48,14 @@ def serve(
 ) -> None:
     # In a group of its own, it is spared the worker's signals and can be killed with its children.
     os.setpgid(0, 0)
-    when_parent_dies(lambda: os.killpg(0, signal.SIGKILL))
-    os.set_inheritable(pipe.fileno(), False)
-    keep_from_children(pipe, pipe.fileno())
+    when_parent_dies(_die)
+    for end in (pipe, side):
+        os.set_inheritable(end.fileno(), False)
+        keep_from_children(end, end.fileno())
     logs.unbuffer_output(whole_lines=False)
     # A service manager signals every process, but the worker decides when this one ends.
     with signals.handling(lambda *_: None, *signals.STOP_SIGNALS), asyncio.Runner() as runner:
+        executor = _InChild(pipe, side.fileno(), runner)
         try:
             with environment.loading_app():
                 app = source if isinstance(source, App) else source()
@@ -63,17 +67,20 @@ def serve(
                 runner.run(run_hooks(hooks.for_queues(app.startup_hooks, queues)))
         except Exception as error:
             logger.exception("a process for jobs could not start")
-            return pipe.send(("broken", f"{type(error).__name__}: {error}"))
+            return executor.tell("broken", f"{type(error).__name__}: {error}")
         signals.reinstall()
         headroom.only_jobs_write()
-        executor = _InChild(pipe, runner)
         executor.tell("ready")
-        while request := pipe.recv():
-            if request[0] not in app.tasks:
-                return executor.tell("broken", f"importing the app does not declare {request[0]}")
-            executor.run(app, *request)
+        while request := executor.receive():
+            if not executor.run(app, *request):
+                return None
         runner.run(run_hooks(hooks.for_queues(reversed(app.shutdown_hooks), queues)))
         executor.tell("closed")
+
+
+def _die() -> None:
+    """For when the worker has gone. Whatever the job started goes too."""
+    os.killpg(0, signal.SIGKILL)
 
 
 def load(homes: list[tuple[str, str]]) -> App:
@@ -88,25 +95,57 @@ class _InChild(Executor):
 
     job_wait = JobWait
 
-    def __init__(self, pipe: Connection[Any, Any], runner: asyncio.Runner) -> None:
-        self._pipe, self._runner = pipe, runner
+    def __init__(self, pipe: Connection[Any, Any], side: int, runner: asyncio.Runner) -> None:
+        self._pipe, self._side, self._runner = pipe, side, runner
+        self._sources: dict[str, ServedQueue] = {}
         self._sending = threading.RLock()  # A job's own threads may wait for results, emit or log.
+        self._has_told = False  # Since the last request. Under `_sending`.
 
     def tell(self, *message: object) -> None:
         with self._sending:
-            self._pipe.send_bytes(pickle.dumps(message))
+            self._has_told = True
+            try:
+                self._pipe.send_bytes(pickle.dumps(message))
+            except ConnectionError:
+                _die()
 
-    def run(self, app: App, name: str, queue: str, jobs: list[Job]) -> None:
-        task, source = app.tasks[name], ServedQueue(app.queue(queue), ThreadEvent())
-        members = [Run(job, task, source, self, time.monotonic()) for job in jobs]
-        run = Run.of_batch(members, 0) if task.batch else members[0]
-        if inspect.iscoroutinefunction(task.function):
-            self._runner.run(perform(run, ASYNCIO), context=contextvars.Context())
-        else:
-            contextvars.Context().run(block, perform(run, BLOCKING))
-        run.ended = True
-        logs.flush_output()
-        self.tell("done", *((member.result, member.nack) for member in members))
+    def receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError) as error:
+            # The end of the pipe in mid-message is a bare `OSError`.
+            if type(error) in (EOFError, ConnectionResetError, OSError):
+                _die()
+            raise
+
+    def run(self, app: App, queue: str, names: list[str], jobs: list[Job]) -> bool:
+        """A job, a series with a name for each job, or a batch. False if a task is not declared."""
+        if not (source := self._sources.get(queue)):
+            source = self._sources[queue] = ServedQueue(app.queue(queue), ThreadEvent())
+        self._has_told, task, is_async = False, None, False
+        for number, name in enumerate(names, 1):
+            if task is None or task.name != name:
+                if (task := app.tasks.get(name)) is None:
+                    self.tell("broken", f"importing the app does not declare {name}")
+                    return False
+                is_async = inspect.iscoroutinefunction(task.function)
+            began = time.monotonic()
+            if task.batch:
+                run = Run.of_batch([Run(job, task, source, self, began) for job in jobs], 0)
+            else:
+                run = Run(jobs[number - 1], task, source, self, began)
+            if is_async:
+                self._runner.run(perform(run, ASYNCIO), context=contextvars.Context())
+            else:
+                contextvars.Context().run(block, perform(run, BLOCKING))
+            with self._sending:
+                run.ended, is_last = True, self._has_told or number == len(names)
+            logs.flush_output()
+            took = time.monotonic() - began
+            if is_last or not move_on(self._side, (took, run.result, run.nack)):
+                break
+        self.tell("done", took, *((each.result, each.nack) for each in run.members or (run,)))
+        return True
 
     def wake(self) -> None:
         """It has no inbox."""
@@ -122,7 +161,7 @@ class _InChild(Executor):
             if run.ended:  # The answer would never come.
                 return False
             self.tell("lend", keys)
-            return bool(self._pipe.recv())
+            return bool(self.receive())
 
     async def reclaim_slot(self, run: Run, style: Style) -> None:
         self.tell("reclaim")
@@ -141,5 +180,5 @@ class _InChild(Executor):
         with self._sending:
             run.lease()
             self.tell("flush", run.is_closing)
-            if error := self._pipe.recv():
+            if error := self.receive():
                 raise error

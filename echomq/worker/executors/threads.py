@@ -60,8 +60,9 @@ class Threads(LocalExecutor):
             self.wake()
         return bool(self._refused_at and self.slots.release(self.inbox, now - START_WITHIN))
 
-    def execute(self, run: Run) -> None:
-        contextvars.Context().run(block, perform(run, BLOCKING))
+    def execute(self, run: Run) -> Run | None:
+        """Gives the run that has its slot at the end, if that may be another."""
+        return contextvars.Context().run(block, perform(run, BLOCKING))
 
     def on_idle(self) -> None:
         """Threads have nothing to let go of."""
@@ -92,8 +93,7 @@ class Threads(LocalExecutor):
                 start(run)
                 if inbox and not self._is_waking:
                     self.wake()
-                execute(run)
-                finish(run)
+                finish(execute(run) or run)
                 del run  # A parked thread must not keep a payload alive.
             if len(self._parked) > slots.concurrency:
                 return
