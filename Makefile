@@ -19,7 +19,7 @@ CHECK_PYTHON = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	"Install a newer one and name it: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }; }
 
 .PHONY: help demo test test-browser test-hosts test-python314 test-django test-lowest \
-	test-beside-others lua-coverage chaos chaos-long differential lint bench valkey
+	test-beside-others lua-coverage chaos chaos-long differential lint docs bench valkey
 
 help:
 	@echo 'make demo [URL=...] [DIR=...]      count the words in a folder, in memory or on a server'
@@ -36,6 +36,7 @@ help:
 	@echo 'make chaos-long [ARGS=...]         the same with a million jobs'
 	@echo 'make differential [ARGS=...]       compare the model with the Lua on fresh seeds'
 	@echo 'make lint                          ruff, mypy, the import contracts and luacheck'
+	@echo 'make docs                          build the manual as a site, in build/docs'
 	@echo 'make test-upgrade                  test upgrades from 0.1.0, which it takes from git'
 	@echo 'make bench [ARGS=...]              run the benchmarks; BENCH_PYTHON=3.14 runs every peer'
 	@echo 'make valkey [PORT=6379]            run a local Valkey until Ctrl-C'
@@ -109,6 +110,12 @@ lint: .venv/dev-installed
 		echo 'luacheck is missing: `apt install lua-check` or `brew install luacheck`.' >&2; exit 1; }
 	luacheck --quiet lua
 
+# From nothing each time, as Sphinx does not repeat the warnings of a page that has not changed.
+docs: .venv/docs-installed
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning docs build/docs
+	@echo 'Open build/docs/index.html'
+
 .PHONY: test-upgrade
 test-upgrade: .venv/dev-installed
 	ECHOMQ_TEST_SERVER=$(SERVER) $(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/upgrade $(ARGS)
@@ -135,6 +142,11 @@ valkey:
 
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@ .venv/core-installed
+
+# The API reference imports every integration.
+.venv/docs-installed: pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) --editable '.[all,docs]'
 	@touch $@ .venv/core-installed
 
 .venv/hosts-installed: .venv/dev-installed
