@@ -28,6 +28,7 @@ LENGTH = 14
 _OUTBOX_SEQUENCE = 1 << (_SEQUENCE_BITS - 1)
 OUTBOX_NUMBERS = _OUTBOX_SEQUENCE << _NODE_BITS
 
+_MILLISECOND = timedelta(milliseconds=1)
 _EPOCH = datetime.fromtimestamp(EPOCH_MS // 1000, UTC)
 _LAST_MS = EPOCH_MS + (MAX_SNOWFLAKE >> _TIME_SHIFT)
 
@@ -111,7 +112,7 @@ def parse(id: str, namespace: str | None = None) -> ParsedId:
     return ParsedId(
         namespace=id[:3],
         snowflake=snowflake,
-        time=_EPOCH + timedelta(milliseconds=snowflake >> _TIME_SHIFT),
+        time=_time(snowflake),
         node=_node(snowflake),
         sequence=snowflake & MAX_SEQUENCE,
     )
@@ -119,7 +120,7 @@ def parse(id: str, namespace: str | None = None) -> ParsedId:
 
 def time_of(id: str) -> datetime:
     """Tell when an id was minted, in UTC."""
-    return parse(id).time
+    return _time(snowflake_of(id))
 
 
 def node_of(id: str) -> int:
@@ -194,6 +195,10 @@ def mint(namespace: str = "JOB") -> str:
     if minter is None:
         minter = minters.setdefault(namespace, Minter(namespace, os.getpid() & MAX_NODE))
     return minter.mint()
+
+
+def _time(snowflake: int) -> datetime:
+    return _EPOCH + _MILLISECOND * (snowflake >> _TIME_SHIFT)
 
 
 def _node(snowflake: int) -> int:

@@ -18,7 +18,15 @@ from django.utils.module_loading import module_has_submodule
 from echomq import ids, model
 from echomq.django import checks, results
 from echomq.django.database import manage_connections
-from echomq.django.framework import BaseTaskBackend, InvalidTask, base, exceptions, signals, tasks
+from echomq.django.framework import (
+    BaseTaskBackend,
+    InvalidTask,
+    base,
+    exceptions,
+    is_only_logged,
+    signals,
+    tasks,
+)
 from echomq.django.running import handler_for
 from echomq.django.testcase import OnCommit
 from echomq.django.transactions import HeldHandle, Outbox, OutboxApp, with_connections
@@ -161,7 +169,10 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         result, call = self._prepare(task, args, kwargs)
         if not (self._waits and await sync_to_async(self._join_transaction)(result, call)):
             _mark_enqueued(result, (await App.submit_one(self.app, ASYNCIO, call)).id)
-            await signals.task_enqueued.asend(type(self), task_result=result)
+            if is_only_logged(signals.task_enqueued):
+                signals.task_enqueued.send(type(self), task_result=result)
+            else:
+                await signals.task_enqueued.asend(type(self), task_result=result)
         return result
 
     @property

@@ -41,20 +41,27 @@ def manage_connections(app: App) -> None:
 
 
 @contextlib.contextmanager
-def _around_job(_: Context) -> Iterator[None]:
-    thread, is_blocking = _JobThread(), not running_loop()
-    # The scope lasts as long as the job's context. Leaving it would refuse tasks that outlive it.
-    scope = contextvars.Context()
-    scope.run(block, ThreadSensitiveContext(executor=thread).__aenter__())  # type: ignore[no-untyped-call]
+def _around_job(run: Context) -> Iterator[None]:
+    is_blocking = not running_loop()
+    thread, scope = (is_blocking and vars(_thread).pop("unused", None)) or _new_scope()
     set_variables(scope)
     if is_blocking:
         _prepare_connections()
     try:
         yield
     finally:
+        if is_blocking and not (run.root or thread.was_used):  # The job had no async code.
+            _thread.unused = thread, scope
         thread.close()
         for connection in _own_connections() if is_blocking else ():
             connection.close_if_unusable_or_obsolete()
+
+
+def _new_scope() -> tuple[_JobThread, contextvars.Context]:
+    """It lasts as long as the job's context. Leaving it would refuse tasks that outlive the job."""
+    thread, scope = _JobThread(), contextvars.Context()
+    scope.run(block, ThreadSensitiveContext(executor=thread).__aenter__())  # type: ignore[no-untyped-call]
+    return thread, scope
 
 
 class _JobThread(Executor):
@@ -64,8 +71,10 @@ class _JobThread(Executor):
     """
 
     _pool: ThreadPoolExecutor | None = None
+    was_used = False
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self.was_used = True
         self._pool = self._pool or ThreadPoolExecutor(1, "echomq-orm", _prepare_connections)
         return self._pool.submit(function, *args, **kwargs)
 

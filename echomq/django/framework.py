@@ -1,5 +1,6 @@
 """Django's task framework: built in from Django 6, and the `django-tasks` package before that."""
 
+import weakref
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -23,3 +24,15 @@ InvalidTask: Any = exceptions.InvalidTask if _BUILT_IN else exceptions.InvalidTa
 normalize_json: Any = import_module(
     "django.utils.json" if _BUILT_IN else "django_tasks.utils"
 ).normalize_json
+
+
+def is_only_logged(signal: Any) -> bool:
+    """Whether its only receivers are the framework's own, which write a line to a log.
+
+    Those may run on an event loop. `asend` would give them a thread, which costs more than a job.
+    """
+    receivers = (each[1] for each in signal.receivers)
+    return all(
+        type(each) is weakref.ref and getattr(each(), "__module__", "") == signals.__name__
+        for each in receivers
+    )

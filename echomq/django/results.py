@@ -19,22 +19,27 @@ from django.utils import timezone
 
 from echomq import errors, ids, model
 from echomq.django.framework import base
+from echomq.forks import ProcessLocal
 from echomq.model import Fault, Job, State
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Queue
 from echomq.styles import Style
 from echomq.tasks import envelope
+from echomq.tasks.codec.lowering import pack
 from echomq.tasks.context import Context
 
 RUN_AFTER = "run_after"  # A header.
 
 Status = base.TaskResultStatus
+_READY, _RUNNING = Status.READY, Status.RUNNING  # Looking them up in the enum is slow.
 _STATUSES = {
     State.ACTIVE: Status.RUNNING,
     State.COMPLETED: Status.SUCCESSFUL,
     State.DEAD: Status.FAILED,
     State.CANCELLED: Status.FAILED,
 }
+# Asking for the host's name lets go of the GIL, which costs a switch of threads.
+_worker_id = ProcessLocal(lambda: f"{socket.gethostname()}:{os.getpid()}")
 
 
 def local(time: datetime) -> datetime:
@@ -48,20 +53,23 @@ def set_fields(result: Any, **fields: Any) -> None:
         object.__setattr__(result, name, value)
 
 
-def new_result(task: Any, args: Any, kwargs: Any, id: str = "") -> Any:
+def new_result(
+    task: Any, args: Any, kwargs: Any, id: str = "", started_at: datetime | None = None
+) -> Any:
+    """With `started_at`, it is in its first attempt, in this process."""
     return base.TaskResult(
         task=task,
         id=id,
-        status=Status.READY,
+        status=_RUNNING if started_at else _READY,
         enqueued_at=local(ids.time_of(id)) if id else None,
-        started_at=None,
-        last_attempted_at=None,
+        started_at=started_at,
+        last_attempted_at=started_at,
         finished_at=None,
         args=args,
         kwargs=kwargs,
         backend=task.backend,
         errors=[],
-        worker_ids=[],
+        worker_ids=[_worker_id.get()] if started_at else [],
     )
 
 
@@ -116,20 +124,26 @@ def _class_of(fault: Fault, records: Mapping[str, bytes]) -> str:
     return "echomq.JobTimeout" if fault.error.startswith("JobTimeout:") else "echomq.EchoMQError"
 
 
-async def record_start(style: Style, run: Context) -> dict[str, bytes]:
-    worker = f"{socket.gethostname()}:{os.getpid()}"
-    return await _record(style, run, f"attempt:{run.job.faults + 1}", [worker, run.job.at])
+async def start_attempt(style: Style, run: Context, task: Any, args: Any, kwargs: Any) -> Any:
+    """Save who began it and when, and give the result as it now stands."""
+    job, queue = run.job, run.queue
+    task = as_enqueued(task, queue.name, job)
+    name, start = f"attempt:{job.faults + 1}", pack([_worker_id.get(), job.at])
+    result = new_result(task, args, kwargs, job.id, local(moment(job.at)))
+    if job.records or job.faults:
+        records, faults = await read_history(style, queue, job)
+        update(result, job, {name: start} | records, faults)
+    await _record(style, run, name, start)
+    return result
 
 
 async def record_error(style: Style, run: Context, class_path: str) -> None:
-    await _record(style, run, f"error:{run.job.attempts}", class_path)
+    await _record(style, run, f"error:{run.job.attempts}", pack(class_path))
 
 
-async def _record(style: Style, run: Context, name: str, value: Any) -> dict[str, bytes]:
-    packed = msgpack.packb(value)
+async def _record(style: Style, run: Context, name: str, packed: bytes) -> None:
     if run.job.keep:
         # A job must not fail because this could not be saved.
         with contextlib.suppress(errors.StoreError):
             record = model.Record(run.id, run.job.attempts, name, packed)
             await run.queue.record_coalescer.submit(style, record, run, may_stall=False)
-    return {name: packed}

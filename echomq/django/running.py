@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import traceback
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any, cast
 
 from django.utils import timezone
 
 from echomq.django import results
-from echomq.django.framework import base, normalize_json, signals
+from echomq.django.framework import base, is_only_logged, normalize_json, signals
 from echomq.model import NackKind
 from echomq.styles import ASYNCIO, BLOCKING, Style, block
 from echomq.tasks.context import current
@@ -20,6 +20,8 @@ from echomq.tasks.signatures import declare_parameters, is_async, parameters_of
 from echomq.worker.forking import exit_child
 from echomq.worker.retries import predict_outcome
 from echomq.worker.run import Run
+
+_FAILED, _SUCCESSFUL = results.Status.FAILED, results.Status.SUCCESSFUL
 
 
 def handler_for(task: Any, sender: type) -> Callable[..., Any]:
@@ -40,11 +42,8 @@ def handler_for(task: Any, sender: type) -> Callable[..., Any]:
 
 
 async def _run(style: Style, task: Any, sender: type, args: Any, kwargs: Any) -> Any:
-    run = cast(Run, current())
-    task = results.as_enqueued(task, run.queue.name, run.job)
-    result = results.new_result(task, args, kwargs, run.id)
-    records, faults = await results.read_history(style, run.queue, run.job)
-    results.update(result, run.job, await results.record_start(style, run) | records, faults)
+    run: Any = current()
+    result = await results.start_attempt(style, run, task, args, kwargs)
     await _send_signal(style, signals.task_started, sender, result)
     context = [base.TaskContext(task_result=result)] if task.takes_context else []
     call = functools.partial(task.func, *context, *result.args, **result.kwargs)
@@ -54,7 +53,7 @@ async def _run(style: Style, task: Any, sender: type, args: Any, kwargs: Any) ->
 async def _call(style: Style, run: Run, sender: type, result: Any, call: Callable[[], Any]) -> Any:
     try:
         value = call()
-        if style.blocking and inspect.iscoroutine(value):
+        if style.blocking and type(value) is CoroutineType:
             # A plain decorator on an async def. The worker runs the coroutine that is returned.
             return _call(ASYNCIO, run, sender, result, lambda: value)
         value = value if style.blocking else await value
@@ -90,15 +89,15 @@ async def _finish(
         await results.record_error(style, run, path)
         text = "".join(traceback.format_exception(error))
         result.errors.append(base.TaskError(exception_class_path=path, traceback=text))
-    if kind in (None, NackKind.DIE):
-        status = results.Status.FAILED if kind else results.Status.SUCCESSFUL
+    if kind is None or kind is NackKind.DIE:
+        status = _FAILED if kind else _SUCCESSFUL
         results.set_fields(result, status=status, finished_at=timezone.now())
         await _send_signal(style, signals.task_finished, sender, result)
 
 
 async def _send_signal(style: Style, signal: Any, sender: type, result: Any) -> None:
     """Django logs a receiver's error, which then changes nothing for the job."""
-    if style.blocking:
+    if style.blocking or (result.status is not _FAILED and is_only_logged(signal)):
         signal.send_robust(sender, task_result=result)
     else:
         await signal.asend_robust(sender, task_result=result)

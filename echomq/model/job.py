@@ -30,6 +30,7 @@ __all__ = [
     "Wake",
 ]
 
+_UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SECOND = 1_000_000
 FOREVER = 9_000_000_000_000_000  # Exact as a double, which is what Lua and scores use.
 STREAM_KEEP = 60  # Seconds for which a job with chunks is kept at least, for readers to catch up.
@@ -318,4 +319,4 @@ class LinkEvent(StrEnum):
 
 
 def moment(microseconds: int) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=microseconds)
+    return _UNIX_EPOCH + timedelta(0, 0, microseconds)

@@ -75,6 +75,8 @@ def task_name(payload: bytes) -> str | None:
 
 def headers_of(payload: bytes) -> dict[str, Any]:
     """Without building the arguments."""
+    if payload[:1] == b"\x93":  # An array of three has none, and an unpacker is slow to make.
+        return {}
     if is_json(payload):
         return _filled(json.loads(payload)).headers
     unpacker, length = _unpacker(payload)
