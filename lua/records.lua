@@ -4,7 +4,7 @@
 
 return reading(function(id, offset)
   local job, names, size = load_job(id), {}, 0
-  for n, name in ipairs(job and record_names(job, offset, BATCH) or {}) do
+  for n, name in ipairs(job and record_names(job.id, job.x, offset, BATCH) or {}) do
     if size >= BYTES then break end
     local value = call('HGET', K.data, id .. 'v' .. name)
     attach(name, value)

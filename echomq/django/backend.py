@@ -94,9 +94,11 @@ class Registry:
             "priority": int(task.priority),
         }
         try:
-            return self.app.task(handler_for(task, self._sender), **options)
+            native: Task[Any, Any, Any] = self.app.task(handler_for(task, self._sender), **options)
         except InvalidInput as error:
             raise InvalidTask(f"{task.module_path}: {error}") from None
+        native.start_record = results.record_at_claim
+        return native
 
     def discover(self) -> None:
         """Load the installed apps' `tasks` modules, and those that the settings add."""

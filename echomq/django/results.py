@@ -20,13 +20,13 @@ from django.utils import timezone
 from echomq import errors, ids, model
 from echomq.django.framework import base
 from echomq.forks import ProcessLocal
-from echomq.model import Fault, Job, State
+from echomq.model import Ending, Fault, Job, Record, State
 from echomq.model.job import FINISHED, moment
 from echomq.queue import Queue
 from echomq.styles import Style
 from echomq.tasks import envelope
 from echomq.tasks.codec.lowering import pack
-from echomq.tasks.context import Context
+from echomq.worker.run import Run
 
 RUN_AFTER = "run_after"  # A header.
 
@@ -96,7 +96,9 @@ def update(result: Any, job: Job, records: Mapping[str, bytes], faults: Sequence
         msgpack.unpackb(records[name]) if (name := f"attempt:{n}") in records else ("", 0)
         for n in range(1, job.faults + 2)
     ]
-    if not attempts[-1][0] and job.state not in (State.ACTIVE, State.COMPLETED):
+    worker, at = attempts[-1]
+    was_given_back = type(at) is float and not _has_run(job)
+    if (was_given_back or not worker) and job.state not in (State.ACTIVE, State.COMPLETED):
         attempts.pop()  # The next one has not begun.
     starts = [local(moment(at)) for _, at in attempts if at]
     failures = [
@@ -124,26 +126,42 @@ def _class_of(fault: Fault, records: Mapping[str, bytes]) -> str:
     return "echomq.JobTimeout" if fault.error.startswith("JobTimeout:") else "echomq.EchoMQError"
 
 
-async def start_attempt(style: Style, run: Context, task: Any, args: Any, kwargs: Any) -> Any:
+def _has_run(job: Job) -> bool:
+    """Whether it was called under an earlier lease. If not, its one record may be a claim's."""
+    if job.faults or job.records > 1:
+        return True
+    return bool(job.ends) and any(end.how is not Ending.DEFERRED for end in job.ends)
+
+
+def record_at_claim(job: Job) -> Record | None:
+    """The start of a first run. Its time is a float, to show that the job may yet be given back."""
+    if not job.keep or _has_run(job):
+        return None
+    start = pack([_worker_id.get(), float(job.at)])
+    return Record(job.id, job.attempts, "attempt:1", start, job.records > 0)
+
+
+async def start_attempt(style: Style, run: Run, task: Any, args: Any, kwargs: Any) -> Any:
     """Save who began it and when, and give the result as it now stands."""
     job, queue = run.job, run.queue
     task = as_enqueued(task, queue.name, job)
-    name, start = f"attempt:{job.faults + 1}", pack([_worker_id.get(), job.at])
     result = new_result(task, args, kwargs, job.id, local(moment(job.at)))
-    if job.records or job.faults:
-        records, faults = await read_history(style, queue, job)
-        update(result, job, {name: start} | records, faults)
-    await _record(style, run, name, start)
+    if not run.has_start_record:
+        name, start = f"attempt:{job.faults + 1}", pack([_worker_id.get(), job.at])
+        if has_run := _has_run(job):
+            records, faults = await read_history(style, queue, job)
+            update(result, job, {name: start} | records, faults)
+        await _save(style, run, Record(job.id, job.attempts, name, start, not has_run))
     return result
 
 
-async def record_error(style: Style, run: Context, class_path: str) -> None:
-    await _record(style, run, f"error:{run.job.attempts}", pack(class_path))
+async def record_error(style: Style, run: Run, class_path: str) -> None:
+    token = run.job.attempts
+    await _save(style, run, Record(run.id, token, f"error:{token}", pack(class_path)))
 
 
-async def _record(style: Style, run: Context, name: str, packed: bytes) -> None:
+async def _save(style: Style, run: Run, record: Record) -> None:
     if run.job.keep:
         # A job must not fail because this could not be saved.
         with contextlib.suppress(errors.StoreError):
-            record = model.Record(run.id, run.job.attempts, name, packed)
             await run.queue.record_coalescer.submit(style, record, run, may_stall=False)

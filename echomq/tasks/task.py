@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 from echomq.errors import InvalidArguments, InvalidInput, TooLarge
 from echomq.interrupts import is_interrupt
-from echomq.model import Options
+from echomq.model import Job, Options, Record
 from echomq.model.job import Tags
 from echomq.queue import validation
 from echomq.queue.backpressure import timeout_of
@@ -262,6 +262,8 @@ class Task(Enqueuer[P, R], Generic[P, R, C]):
 
     batch: tuple[int, float] | None = None  # The most jobs at once, and the longest wait for them.
     is_remote = False
+    # Gives a record to save before a job starts. A worker saves those of one claim together.
+    start_record: Callable[[Job], Record | None] | None = None
     limits: Limits | None = None
 
     def __init__(self, app: App, function: Callable[..., Any], options: TaskOptions) -> None:

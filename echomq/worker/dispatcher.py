@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
-from echomq.model import Job
+from echomq.backends.base import Request
+from echomq.errors import StoreError
+from echomq.model import Job, SaveRecords, Verdict
+from echomq.styles import BLOCKING, block
 from echomq.tasks.app import App
 from echomq.tasks.envelope import task_name
 from echomq.worker.lifecycle import Lifecycle
@@ -15,6 +20,7 @@ from echomq.worker.retries import SUSPECT, classify_unknown
 from echomq.worker.run import AnyTask, Executor, Grants, Run, ServedQueue
 from echomq.worker.slots import Slots
 
+_SAVE_WITHIN = 1.0  # For how long start records may hold up a fetcher.
 _NO_ROUTE: tuple[Any, Any, Any] = ((), None, None)
 
 
@@ -32,11 +38,12 @@ class Dispatcher:
     def admit(
         self, queue: ServedQueue, jobs: list[Job], now: float, costly: bool, grants: Grants
     ) -> None:
-        hold, ready = queue.held.add, []
+        hold, ready, has_records = queue.held.add, [], False
         prefix, task, executor = _NO_ROUTE
         for job in jobs:
             if not job.payload.startswith(prefix):
                 prefix, task, executor = self._route(job.payload, queue)
+                has_records = has_records or bool(task and task.start_record)
             run = Run(job, task, queue, executor, now)
             hold(run)
             if costly:
@@ -55,10 +62,33 @@ class Dispatcher:
                 ready += self._add_to_batch(run, task.batch[0], now)
             else:
                 ready.append(run)
+        if has_records:
+            self._save_start_records(queue, ready)
         self._slots.ready += ready
         if self._lifecycle.is_stopping:
             self.release()
         self._slots.dispatch()
+
+    def _save_start_records(self, queue: ServedQueue, runs: list[Run]) -> None:
+        """Else each would wait for its own, and switching threads costs more than a short job.
+
+        A run that is left without one, such as in a child process, saves it when it starts.
+        """
+        records = {
+            run: record
+            for run in runs
+            if run.task.start_record
+            and run.task.policy.executor != "process"
+            and (record := run.task.start_record(run.job))
+        }
+        if not records:
+            return
+        command, now = SaveRecords([*records.values()]), time.monotonic()
+        request = Request(now, now + _SAVE_WITHIN, fail_fast=True)
+        with contextlib.suppress(StoreError):
+            sending = queue.queue.backend.send_request(BLOCKING, queue.name, command, request)
+            for run, verdict in zip(records, block(sending), strict=True):
+                run.has_start_record = verdict is Verdict.OK
 
     def _route(self, payload: bytes, queue: ServedQueue) -> tuple[Any, Any, Any]:
         """How the payloads of the same task begin, that task, and its executor."""

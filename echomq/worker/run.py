@@ -174,6 +174,7 @@ class Run(Context):
     error: BaseException | None = None
     interrupt: Callable[[], object] | None = None  # How the executor can stop it.
     buffers: dict[tuple[str, Channel], Buffer] | None = None  # By job, once it emits or logs.
+    has_start_record = False  # Its task's `start_record` was saved when it was claimed.
     is_closing = False  # Its handler has ended, and it only waits for its buffers.
     passed_caps: Collection[str] = ()  # The full queues that it would deadlock by waiting for.
     unstuck: threading.Event | None = None  # Set when a handler that was given up on ends.

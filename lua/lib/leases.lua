@@ -6,8 +6,8 @@ function holds_nothing(x, token)
   for name, value in pairs(x) do
     if name ~= 'group' and name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority'
       and name ~= 'tags' and name ~= 'weight' and name ~= 'needs' and name ~= 'costs'
-      and name ~= 'cost' and name ~= 'start_by' and not (name == 'runs' and has_run(value, token))
-    then
+      and name ~= 'cost' and name ~= 'start_by' and name ~= 'progress' and name ~= 'records'
+      and not (name == 'runs' and has_run(value, token)) then
       return false
     end
   end
@@ -63,6 +63,7 @@ function complete_plain(ids, tokens, results, worker)
         deleted[#deleted + 1] = id
         if x and x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
         if x and x.tags then drop_tags(id, x.tags) end
+        if x and x.records then drop_records(id, x) end
       else
         local at, payload = #lapses, string.sub(row, HEAD_SIZE + extras_size + 1)
         result = result or ''

@@ -206,12 +206,7 @@ function delete(job)
   if x.leaked then Q.floor = math.max(Q.floor, job.attempts) end
   decoded[id], rows[id], unsaved[#unsaved + 1] = nil, false, id
   if x.tags then drop_tags(id, x.tags) end
-  if x.records then
-    for n, name in ipairs(record_names(job, 0, MAX_RECORDS)) do
-      defer('HDEL', K.data, id .. 'v' .. name)
-      defer('HDEL', K.data, id .. 'n' .. n - 1)
-    end
-  end
+  if x.records then drop_records(id, x) end
   if x.faults then delete_faults(id, x) end
   if x.payload_size then drop_payload(id, x) end
   if x.result_size then defer('HDEL', K.data, id .. 'r') end
@@ -248,12 +243,18 @@ function remove(job, silently)
   delete(job)
 end
 
-function record_names(job, offset, limit)
-  local names = {}
-  for n = offset, math.min(job.x.records or 0, offset + limit) - 1 do
-    names[#names + 1] = job.id .. 'n' .. n
+-- Gives the fields that hold them too.
+function record_names(id, x, offset, limit)
+  local name_fields = {}
+  for n = offset, math.min(x.records or 0, offset + limit) - 1 do
+    name_fields[#name_fields + 1] = id .. 'n' .. digits(n)
   end
-  return #names > 0 and read('HMGET', K.data, unpack(names)) or names
+  return name_fields[1] and read('HMGET', K.data, unpack(name_fields)) or {}, name_fields
+end
+
+function drop_records(id, x)  -- Lazy
+  local names, name_fields = record_names(id, x, 0, MAX_RECORDS)
+  for n = 1, #names do defer('HDEL', K.data, name_fields[n], id .. 'v' .. names[n]) end
 end
 
 -- The fields of the records that this command adds. Their writes wait, to go in one call.

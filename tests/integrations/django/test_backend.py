@@ -2,7 +2,9 @@ import asyncio
 import os
 import sys
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
+import msgpack
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import TextChoices
@@ -12,10 +14,12 @@ from django.utils.safestring import mark_safe
 from redis.credentials import UsernamePasswordCredentialProvider
 
 import echomq
-from echomq import inspection
+from echomq import inspection, model
 from echomq.django import get_app
 from echomq.django.backend import load
-from echomq.django.framework import InvalidTask, exceptions, signals, tasks
+from echomq.django.framework import InvalidTask, exceptions, is_only_logged, signals, tasks
+from echomq.django.results import record_at_claim
+from echomq.styles import running_loop
 from echomq.testing import FakeClock
 
 
@@ -28,6 +32,62 @@ def test_a_result_follows_its_task_from_ready_to_successful(shop, drain):
     assert result.return_value == [[1, ["a", None]], {"size": {"cm": 2.5}}]
     assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
     assert [worker.rpartition(":")[2] for worker in result.worker_ids] == [str(os.getpid())]
+
+
+@pytest.fixture
+def saves(shop, monkeypatch):
+    """The commands that save records. The first fails if `saves.error` is set."""
+    backend, saves = get_app().queue().backend, SimpleNamespace(commands=[], error=None)
+    send_request = backend.send_request
+
+    def noted(style, queue, command, request):
+        if type(command) is model.SaveRecords:
+            saves.commands.append(command)
+            if saves.error and len(saves.commands) == 1:
+                raise saves.error
+        return send_request(style, queue, command, request)
+
+    monkeypatch.setattr(backend, "send_request", noted)
+    return saves
+
+
+@pytest.mark.parametrize("error", [None, echomq.Unavailable("cut off"), echomq.StoreFull("full")])
+def test_the_starts_of_one_claim_are_saved_together_or_else_by_each_task(shop, drain, saves, error):
+    saves.error, results = error, [shop.look_at_self.enqueue() for _ in range(8)]
+    drain(*results, concurrency=8)
+    assert len(saves.commands[0].records) == 8
+    assert error or len(saves.commands) == 1
+    assert all(result.started_at and all(result.worker_ids) for result in results)
+
+
+@pytest.mark.parametrize("error", [None, echomq.Unavailable("cut off")])
+def test_a_claim_that_is_given_back_is_not_an_attempt(shop, drain, saves, error):
+    queue, result = get_app().queue(), shop.echo.enqueue()
+    job = queue.claim()
+    start = record_at_claim(job)
+    start = start._replace(value=msgpack.packb(["elsewhere", msgpack.unpackb(start.value)[1]]))
+    assert queue.backend.run(queue.name, model.SaveRecords([start])) == ["ok"]
+    queue.release(job.id, job.attempts)
+    result.refresh()
+    assert (result.status, result.attempts, result.started_at) == ("READY", 0, None)
+    saves.error = error
+    drain(result)
+    assert [worker.rpartition(":")[2] for worker in result.worker_ids] == [str(os.getpid())]
+
+
+def test_only_a_project_s_own_receivers_of_an_async_task_get_a_thread(shop, drain):
+    on_a_loop = []
+
+    def receive(**_):
+        on_a_loop.append(bool(running_loop()))
+
+    assert is_only_logged(signals.task_started)
+    signals.task_started.connect(receive)
+    try:
+        drain(shop.greet.enqueue("you"))
+    finally:
+        signals.task_started.disconnect(receive)
+    assert on_a_loop == [False]
 
 
 def test_each_task_is_counted_and_timed_under_its_own_name(shop, drain):

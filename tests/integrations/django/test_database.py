@@ -5,6 +5,7 @@ from django.db import connection, transaction
 
 from echomq import App, InvalidInput, NotWritten, QueueFull, Worker
 from echomq.django import enqueue_on_commit, get_app, manage_connections
+from echomq.tasks.context import Context
 from echomq.testing import Kit
 from tools.waiting import wait_until
 
@@ -29,7 +30,7 @@ def test_a_connection_that_aged_between_jobs_is_closed_before_the_next(shop):
     shop.use_database()
     connection.close_at = 0
     [around_run] = get_app().run_wrappers  # Which thread a job gets is not for a test to choose.
-    with around_run(None):
+    with around_run(Context()):
         assert connection.connection is None
 
 
