@@ -59,6 +59,9 @@ local function exchange()
   save_all()
   -- A worker that got all it wanted may be too busy for the next deadline: tell another.
   wake = more or (batch.count >= want and soonest > 0 and soonest <= now + SECOND)
+  local is_asking = batch.wanted and batch.wanted[1] and batch.count == 0
+  -- Others would only ask for the same.
+  if is_asking and call('EXISTS', K.pending, K.turns) == 0 then wake = false end
   local claimed = table.concat(batch.ids, ' ')
   local memo = cmsgpack.pack(status, claimed, batch.tokens, lease)
   return reply_with(status, claimed, batch.rows, batch.bodies, batch.waits), memo

@@ -1,6 +1,5 @@
 #!lua flags=allow-oom
--- Correct a cost. Fields: a limiter's id; the change; at most how long ago it started;
---   a stamp from before that was measured, or 0.
+-- Correct a cost. Fields: a limiter's id; the change; when it was granted.
 -- Reply: the stamp, and the waiters to wake.
 -- Uses: shared_limits, store
 
@@ -16,15 +15,14 @@ local function refund(log, amount, since)
   return amount
 end
 
-return writing_limiters(function(id, change, ago, sent_at)
+return writing_limiters(function(id, change, granted_at)
   open_limiters()
-  if sent_at > 0 then ago = ago + math.max(now - sent_at, 0) end
   local limiter, left = load_shared(id), 0
   local r = limiter.r
   spend_shared(limiter, change, 0)
   for n, log in ipairs(r.logs) do
-    if change < 0 and ago < log.window then
-      left = refund(log, -change, now - ago)
+    if change < 0 and now < granted_at + log.window then
+      left = refund(log, -change, granted_at)
       limiter.sums[n] = total_spent(log)
     end
   end

@@ -1,11 +1,11 @@
 #!lua flags=allow-oom
 -- Report what a holder has of named limiters, and ask for more.
 -- Fields: the holder; the number; the lease; its queue; holdings; asks; declarations; the grace;
---   the lag.
+--   the lag; whether it paces.
 -- Reply: the model's `Taken`, with flat lists.
 -- Uses: request, shared_limits, store, tuning
 
-local holder_id, number, lease, queue, holdings, asks, declarations, grace, lag = fields()
+local holder_id, number, lease, queue, holdings, asks, declarations, grace, lag, paces = fields()
 local refused, refusals, too_costly, had = {}, {}, {}, {}
 local most_waiters = queue == '' and MAX_WAITERS / 2 or MAX_WAITERS
 
@@ -92,6 +92,13 @@ local function grant(need, jobs)
   local limiter, key = need.limiter, need.limiter.id .. '\n' .. need.blocker
   local cost, holder, position = total_cost(need, 1, jobs), holding_of(limiter)
   had[key] = {need.had[1] + jobs, need.had[2] + cost}
+  local r, left = limiter.r, part_left(limiter)
+  if left < FOREVER then
+    local rate = limiter.rates[1]
+    local is_last = rate and limiter.sums[1] + limiter.reserved + cost >= rate[1]
+    r.part_ends = r.part_ends or now + math.floor(rate[2] / PARTS_PER_WINDOW / (is_last and 2 or 1))
+    r.part_left = nonzero(math.max(left - cost, 0))
+  end
   if queue ~= '' then
     hold(limiter, holder, position, holder.places + jobs, holder.reserved + cost)
   else
@@ -138,7 +145,8 @@ local function forecast(parts, by_key)
       for _, holder in ipairs(r.holders) do again = math.min(again, end_of(holder)) end
     end
     local is_full = limiter.places >= (limiter.concurrency or FOREVER)
-    if deadline and need.is_blocked and not (is_full or r.paused) then
+    local is_soon = need.by_places > 0 and part_of(limiter) < FOREVER  -- Paced turns are.
+    if deadline and need.is_blocked and not (is_full or r.paused or is_soon) then
       -- What is set aside for them is free if they do not come for it.
       again = math.min(again, math.max(deadline, opens_alone_at(limiter, need.cost)))
     end
@@ -177,6 +185,23 @@ local function refuse(needs, first, last)
   close(parts[1].blocker, told - now)
 end
 
+-- Its name is stopped, for every key. A queue is listed there, to be woken.
+local function refuse_all(need, shape)
+  local base = need.limiter.base
+  local told = math.min(base.r.held or FOREVER, now + ASK_AGAIN)
+  close(shape, told - now)
+  local jobs = need.is_keyed and 0 or 1  -- A key takes nothing from its name's budget.
+  local me = {
+    queue = queue, blocker = shape, rank = need.rank, cost = jobs == 1 and need.costs[1] or 1,
+    places = jobs, demand = jobs * need.costs[1], since = 0, told = told,
+    deadline = told + PATIENCE,
+  }
+  local waiters, old, position = base.r.waiters, waiter_in(base, me)
+  me.ticket = old and old.ticket or limiter_clock.stamp
+  if position then table.remove(waiters, position) end
+  if queue ~= '' and #waiters < MAX_WAITERS then waiters[#waiters + 1] = me end
+end
+
 -- After a refusal, a blocker's later asks get nothing.
 local function answer(position, ids, costs, wanted, rank, shape, with_keys)
   local needs = {}
@@ -201,7 +226,7 @@ local function answer(position, ids, costs, wanted, rank, shape, with_keys)
   for _, need in ipairs(needs) do
     local base = need.limiter.base.r
     if base.paused or base.held or not base.is_defined then
-      close(shape, math.min((base.held or FOREVER) - now, ASK_AGAIN))
+      refuse_all(need, shape)
       return 0
     end
   end
@@ -226,6 +251,7 @@ end
 
 return writing_limiters(function()
   local granted, unknown, replaced, has_places, window = {}, {}, {}, false, FOREVER
+  is_pacing = paces
   open_limiters(grace)
   for _, each in ipairs(declarations) do
     if declare_limiter(each[1], each[2], each[3]) then replaced[#replaced + 1] = each[1] end
@@ -247,6 +273,6 @@ return writing_limiters(function()
   for _, id in ipairs(call('ZRANGEBYSCORE', K.timers, '-inf', digits(now), 'LIMIT', '0', most)) do
     load_shared(id)
   end
-  local wakes = save_shared()
-  return {granted, refusals, too_costly, unknown, replaced, has_places, window % FOREVER, wakes}
+  window = window % FOREVER
+  return {granted, refusals, too_costly, unknown, replaced, has_places, window, save_shared(), now}
 end)

@@ -88,6 +88,8 @@ class Exchange(NamedTuple):
         wake = min((time for time in (*times, tick) if time and q.now < time < FOREVER), default=0)
         # A worker that got all it wanted may be too busy for the next deadline: tell another.
         q.wake = more or (len(jobs) >= self.want and 0 < wake <= q.now + SECOND)
+        if wanted and not (jobs or q.pending or q.turns):  # Others would only ask for the same.
+            q.wake = False
         return Exchanged(
             now=q.now,
             refused={n: verdict for n, verdict in enumerate(verdicts) if verdict is not Verdict.OK},

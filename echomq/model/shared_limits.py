@@ -8,6 +8,9 @@ window until its holder reports the start. Only then does it begin to age.
 
 A queue that is refused is listed as a waiter. Room is set aside for waiters in the order of their
 tickets, an equal share for each, and whoever frees room is told which of them to wake.
+
+While any wait, a short rate is paced: given out in parts, so that each queue's turn comes round
+more than once in a window.
 """
 
 from __future__ import annotations
@@ -19,7 +22,16 @@ from typing import Any, NamedTuple
 from echomq.model import limits
 from echomq.model.job import FOREVER
 from echomq.model.state import Draft, Holder, LimiterState, Log, Rate, SharedLimiter, Waiter
-from echomq.model.tuning import BATCH, OUTAGE, PATIENCE, SHORT_OUTAGE
+from echomq.model.tuning import (
+    BATCH,
+    LONGEST_PACED,
+    OUTAGE,
+    PACED_PARTS,
+    PARTS_PER_WINDOW,
+    PATIENCE,
+    SHORT_OUTAGE,
+    SHORTEST_PACED,
+)
 
 __all__ = ["LIMITERS", "ChangeLimiter", "LimiterUse", "ReadLimiters", "Rules", "Spend", "Wakes"]
 
@@ -38,6 +50,9 @@ class Usage:
     def __init__(self, id: str, stored: SharedLimiter, base: Usage | None, now: int) -> None:
         self.id, self.base, self.now = id, base or self, now
         self.own = stored._replace(held=stored.held if stored.held > now else 0)
+        if stored.part_ends <= now:
+            self.own = self.own._replace(part_ends=0, part_left=0)
+        self.may_pace = False
         self.holders = {holder.id: holder for holder in stored.holders}
         self.waiters = [waiter for waiter in stored.waiters if waiter.deadline > now]
         self.logs = {window: LimiterState(spent=spent) for window, spent in stored.logs}
@@ -65,6 +80,31 @@ class Usage:
     def is_stopped(self) -> bool:
         return self.own.paused or bool(self.own.held)
 
+    @property
+    def part(self) -> int:
+        """How much cost one part has, if it is paced."""
+        amount, window = self.rates[0] if self.rates else (0, 0)
+        is_paced = self.may_pace and SHORTEST_PACED <= window <= LONGEST_PACED
+        return -(-amount // PACED_PARTS) if is_paced else FOREVER
+
+    @property
+    def part_left(self) -> int:
+        return self.own.part_left if self.own.part_ends else self.part
+
+    def part_left_for(self, me: Waiter) -> int:
+        """One that needs two limiters might never find a part open in both."""
+        return self.part_left if self.now < me.ticket + LONGEST_PACED else FOREVER
+
+    def use_part(self, cost: int) -> None:
+        """One that fills the window is shorter, or a late one would hold up the next opening."""
+        if (left := self.part_left) == FOREVER:
+            return
+        if not (ends := self.own.part_ends):
+            amount, window = rate = self.rates[0]
+            is_last = self.used(rate) + cost >= amount
+            ends = self.now + window // PARTS_PER_WINDOW // (2 if is_last else 1)
+        self.own = self.own._replace(part_ends=ends, part_left=max(left - cost, 0))
+
     def used(self, rate: Rate) -> int:
         return self.reserved + sum(cost for _, cost in self.logs[rate[1]].spent)
 
@@ -85,6 +125,7 @@ class Usage:
         """An equal share; and how much is set aside for the waiters ahead, and for those behind."""
         rivals = [*self.rivals(me)]
         share, aside = max(capacity // (len(rivals) + 1), 1), [0, 0]
+        share = min(share, self.part) if is_rate else share
         for other, is_ahead, is_urgent in rivals:
             first, demand = (other.cost, other.demand) if is_rate else (1, other.places)
             aside[is_ahead] += demand if is_urgent else min(demand, max(share, first))
@@ -101,8 +142,10 @@ class Usage:
         The cost is 0 if it is too little for the first job.
         """
         places = cost = FOREVER
-        if self.is_stopped:
+        if self.is_stopped or not self.base.own.is_defined:
             return 0, 0
+        if (left := self.part_left_for(me)) < FOREVER:  # Its last job may overdraw it.
+            cost = left and left + me.cost - 1
         if self.concurrency:
             places = self.allowance(me, self.concurrency, self.places, False, had[0])
         for rate in self.rates:
@@ -111,7 +154,7 @@ class Usage:
 
     def opens_at(self, me: Waiter) -> int:
         """When its hold and its rates should let a job start. Reserved cost counts as from now."""
-        time = self.own.held
+        time = max(self.own.held, 0 if self.part_left_for(me) else self.own.part_ends)
         for amount, window in self.rates:
             wanted = me.cost + self.set_aside(me, amount, True)[1]
             if self.used((amount, window)) + wanted > amount:
@@ -137,8 +180,8 @@ class Usage:
 class Store:
     """The limiters that one command has loaded. Its clock never goes back."""
 
-    def __init__(self, q: Draft, grace: int | None = None) -> None:
-        self.q, clock = q, q.limiter_clock
+    def __init__(self, q: Draft, grace: int | None = None, paces: bool = False) -> None:
+        self.q, self.paces, clock = q, paces, q.limiter_clock
         self.now = now = max(q.now + clock.stepped, clock.latest)
         clock = clock._replace(latest=now, stepped=now - q.now, stamp=max(clock.stamp + 1, now))
         if grace is not None:
@@ -160,6 +203,7 @@ class Store:
             name = id.partition(" ")[0]
             base = None if name == id else self.load(name)
             limiter = self.loaded[id] = Usage(id, self.q.shared.get(id, UNUSED), base, self.now)
+            limiter.may_pace = self.paces and not base and bool(limiter.waiters)
             for holder in [*limiter.holders.values()]:
                 if self.end_of(holder) <= self.clock.heard:  # It may have started its jobs.
                     limiter.spend(limiter.holders.pop(holder.id).reserved)
@@ -170,7 +214,7 @@ class Store:
         for id, limiter in self.loaded.items():
             woken += self._wake(limiter)
             record = limiter.record()
-            ends = [record.held, *(waiter.deadline for waiter in record.waiters)]
+            ends = [record.held, record.part_ends, *(waiter.deadline for waiter in record.waiters)]
             ends += [self.end_of(holder) for holder in record.holders]
             ends += [spent[-1][0] + window for window, spent in record.logs]
             timers, is_unused = q.limiter_timers, record == UNUSED
@@ -209,21 +253,20 @@ class ChangeLimiter(NamedTuple):
 
 
 class Spend(NamedTuple):
-    """Correct the cost of something that started at most `ago`. A refund is negative."""
+    """Correct the cost of something that has started. A refund is negative."""
 
     id: str
     change: int
-    ago: int
-    sent_at: int = 0  # A stamp from before `ago` was measured, as the command may be held up.
+    granted_at: int  # The `now` of its `Taken`.
 
     def apply(self, q: Draft) -> Wakes:
         store = Store(q)
         limiter = store.load(self.id)
         limiter.spend(max(self.change, 0))
-        left, ago = 0, self.ago + max(store.now - (self.sent_at or store.now), 0)
+        left = 0
         for window, log in limiter.logs.items():
-            if self.change < 0 and ago < window:
-                spent, left = _refund(log.spent, -self.change, store.now - ago)
+            if self.change < 0 and store.now < self.granted_at + window:
+                spent, left = _refund(log.spent, -self.change, self.granted_at)
                 limiter.logs[window] = log._replace(spent=spent)
         # Its start may not have been reported yet.
         limiter.own = limiter.own._replace(credit=min(limiter.own.credit + left, limiter.reserved))

@@ -133,6 +133,8 @@ class SharedLimiter(NamedTuple):
     declared_rates: tuple[Rate, ...] | None = None
     logs: tuple[tuple[int, Log], ...] = ()  # By window.
     credit: int = 0  # Refunded cost, to take off the next start that is reported.
+    part_ends: int = 0  # While it is paced: until then,
+    part_left: int = 0  # only so much more cost is granted.
     holders: tuple[Holder, ...] = ()
     waiters: tuple[Waiter, ...] = ()
 

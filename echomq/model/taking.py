@@ -64,6 +64,7 @@ class Taken(NamedTuple):
     has_places: bool  # Some limiter that was asked has a concurrency.
     window: int  # The shortest of their windows, or 0.
     wakes: Wakes
+    now: int  # By the limiters' clock.
 
 
 class Take(NamedTuple):
@@ -78,9 +79,10 @@ class Take(NamedTuple):
     declarations: Sequence[Declaration] = ()
     grace: int = 0  # How long holders have to renew in, if the store has been silent.
     lag: int = 0  # By when code outside a job will have started.
+    paces: bool = False  # Whether it may have a rate given out in parts.
 
     def apply(self, q: Draft) -> Taken:
-        store = Store(q, self.grace)
+        store = Store(q, self.grace, self.paces)
         changed = [each.name for each in self.declarations if _declare(store, each)]
         for id, places, reserved, started in self.holdings:
             limiter = store.load(id)
@@ -105,6 +107,7 @@ class Take(NamedTuple):
             has_places=any(each.concurrency for each in asked),
             window=min((window for each in asked for _, window in each.rates), default=0),
             wakes=store.save(),
+            now=store.now,
         )
 
     def _holding(self, limiter: Usage) -> Holder:
@@ -119,6 +122,7 @@ class Take(NamedTuple):
 
     def grant(self, store: Store, limiter: Usage, jobs: int, cost: int) -> None:
         old = self._holding(limiter)
+        limiter.use_part(cost)
         if self.queue:
             return self._hold(store, limiter, old.places + jobs, old.reserved + cost)
         limiter.spend(cost, self.lag)
@@ -157,9 +161,9 @@ class _Asking:
         if ask.shape in self.refused or ask.needs in self.refused:
             self._add_demand(ask, needs)
             return 0
-        for base in (limiter.base for limiter, _ in needs):
-            if base.is_stopped or not base.own.is_defined:
-                self.refused[ask.shape] = min((base.own.held or FOREVER) - store.now, ASK_AGAIN)
+        for limiter, costs in needs:
+            if limiter.base.is_stopped or not limiter.base.own.is_defined:
+                self._refuse_all(ask, limiter, costs[0])
                 return 0
         wanted = ask.jobs  # Only up to a job that can never start.
         for limiter, costs in needs:
@@ -196,6 +200,18 @@ class _Asking:
             )
             for limiter, costs in needs
         ]
+
+    def _refuse_all(self, ask: Ask, limiter: Usage, cost: int) -> None:
+        """Its name is stopped, for every key. A queue is listed there, to be woken."""
+        base, now = limiter.base, self.store.now
+        told = min(base.own.held or FOREVER, now + ASK_AGAIN)
+        self.refused[ask.shape] = told - now
+        jobs = int(limiter is base)  # A key takes nothing from its name's budget.
+        me = self._as_waiter(ask, [(base, [])], base, cost if jobs else 1)
+        me = me._replace(places=jobs, demand=jobs * cost, told=told, deadline=told + PATIENCE)
+        others = [each for each in base.waiters if each.blocker_at != me.blocker_at]
+        if me.queue and len(others) < MAX_WAITERS:
+            base.waiters = [*others, me]
 
     def _refuse(self, ask: Ask, needs: Needs) -> None:
         """A job that waits for its own key asks nothing of the limiters that others share.
@@ -244,7 +260,8 @@ class _Asking:
                 is_known, is_unsure = False, is_unsure or bool(deadlines) or not by_key
                 again = min(again, *map(self.store.end_of, limiter.holders.values()), FOREVER)
             is_full = limiter.places >= (limiter.concurrency or FOREVER)
-            if deadlines and not (is_full or own.paused or (by_places and by_rates)):
+            is_soon = by_places and (by_rates or limiter.part < FOREVER)  # Paced turns are.
+            if deadlines and not (is_full or own.paused or is_soon):
                 # What is set aside for them is free if they do not come for it.
                 again = min(again, max(min(deadlines), limiter.opens_alone_at(me.cost)))
             is_unsure = is_unsure or len(limiter.waiters) >= most

@@ -26,6 +26,12 @@ WOKEN_AT_ONCE = 16  # How many subqueues one wake-up moves,
 WAKE_AGAIN = 10_000  # and how soon the next does.
 MAX_WAITERS = 32  # For one named limiter. Code outside a job gets half of these.
 PATIENCE = 250_000  # How long room is set aside for a waiter that is due to ask.
+# While queues wait for a short rate, it is given out in parts. There is time for more parts than
+# it has, so that a late one loses nothing.
+PACED_PARTS = 5
+PARTS_PER_WINDOW = 7
+LONGEST_PACED = 2 * SECOND
+SHORTEST_PACED = SECOND // 2
 # A waiter is woken when there is room. In case that is lost, it asks again after so long:
 ASK_AGAIN = SECOND  # for a place or a pause;
 ASK_AGAIN_FOR_RATE = 10 * SECOND

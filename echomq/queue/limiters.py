@@ -184,20 +184,14 @@ class Limiter(Pausable):
 class Charge:
     """What was taken from one limiter for something that has started."""
 
-    def __init__(self, backend: Backend, need: Need, started: float) -> None:
-        self._backend, self._id, self._cost, self._started = backend, need.id, need.cost, started
+    def __init__(self, backend: Backend, need: Need, granted_at: int) -> None:
+        self._backend, self._id, self._cost, self._at = backend, need.id, need.cost, granted_at
 
     async def correct(self, style: Style, cost: int) -> None:
         change = validation.whole("the cost", cost, 0) - self._cost
         if change:
             self._cost = cost  # First: if the reply is lost, a second call must not refund twice.
-            stamp = 0
-            if change < 0:  # Or a refund that is held up would come off the cost of later starts.
-                wakes = await self._backend.send(style, LIMITERS, model.Spend(self._id, 0, 0))
-                await wake(style, self._backend, wakes)
-                stamp = wakes.stamp
-            ago = round((time.monotonic() - self._started) * SECOND)
-            command = model.Spend(self._id, change, ago, stamp)
+            command = model.Spend(self._id, change, self._at)
             wakes = await self._backend.send(style, LIMITERS, command)
             await wake(style, self._backend, wakes)
 
@@ -223,20 +217,19 @@ class Permit:
         if self._charge:
             raise InvalidInput("a permit is for one `with` block; call acquire again")
         try:
-            taken, asked_at = await self._wait_for_room(style)
+            taken = await self._wait_for_room(style)
         except BaseException as error:
             if not isinstance(error, Unavailable):  # It may have a place, or room set aside.
                 with contextlib.suppress(StoreError):
                     await self._release(style)
             raise
-        self._charge = Charge(self._limiter.backend, self._need, asked_at)
+        self._charge = Charge(self._limiter.backend, self._need, taken.now)
         if taken.has_places:
             self._released, self._pid = threading.Event(), os.getpid()
             _start_thread(self._renew)
         return self
 
-    async def _wait_for_room(self, style: Style) -> tuple[Taken, float]:
-        """Gives the grant, and when it was asked for."""
+    async def _wait_for_room(self, style: Style) -> Taken:
         need, began, pause = self._need, time.monotonic(), _FIRST_POLL
         ask = Ask([need.id], [[need.cost]], 1, 0, self._id, self._id)
         late = LATE
@@ -246,10 +239,10 @@ class Permit:
             if taken.granted[0]:
                 took = time.monotonic() - asked_at
                 if took <= late or not taken.window:
-                    return taken, asked_at
+                    return taken
                 late = 2 * took  # A store that is always slow delays every start alike.
                 await self._send(style, 0)
-                await Charge(self._limiter.backend, need, asked_at).correct(style, 0)
+                await Charge(self._limiter.backend, need, taken.now).correct(style, 0)
                 continue
             if taken.too_costly:
                 raise InvalidInput(too_costly(need.cost, *taken.too_costly[0][1:]))

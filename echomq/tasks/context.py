@@ -36,7 +36,7 @@ class Stop(StrEnum):
 
 class Context(Durable):
     stop: Stop | None
-    claimed: float  # By `time.monotonic`.
+    granted_at = 0  # When its limiters let it start, by their clock.
 
     @property
     def id(self) -> str:
@@ -135,7 +135,7 @@ class Context(Durable):
         needs = {need.name: need for need in read_needs(self.job.needs, self.job.costs)}
         if name not in needs:
             raise Fail(f"{self.task.name} does not have the limiter {name!r} in its limits")
-        charge = Charge(self.queue.backend, needs[name], self.claimed)
+        charge = Charge(self.queue.backend, needs[name], self.granted_at)
         await vars(self).setdefault("charges", {}).setdefault(name, charge).correct(style, cost)
 
     spend, aspend = twins(_spend)

@@ -259,7 +259,9 @@ class Fetcher:
         more = more or bool(reply.wanted)
         queue.fetched_at, queue.more, queue.reap_due = now, more, reply.reap_due
         wait = 0.1 if reply.reap_due else self._poll_interval(queue, now)
-        queue.poll_at = now + (min((reply.wake - reply.now) / SECOND, wait) if reply.wake else wait)
+        if reply.wake:
+            wait = min(shared.permits[queue].delayed((reply.wake - reply.now) / SECOND, now), wait)
+        queue.poll_at = now + wait
         report_missing(queue.name, reply)
         if reply.schedule_due:
             self._scheduler.add(queue)

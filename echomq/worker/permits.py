@@ -52,6 +52,9 @@ NOTHING = Answer()
 _ANSWER_WITHIN = 1.0  # A fetcher waits no longer for the limiters, as other jobs may need none.
 _RENEW_EVERY = 1.0  # Often enough for the store to tell an outage from a quiet spell.
 _RETRY_AFTER = 0.2
+# Every idle worker learns of a refusal's timer, and one is enough to ask. So one that asked in vain
+# lets the others go first, by so long and at most a tenth of the wait, for so many seconds.
+_GIVE_WAY, _GIVE_WAY_FOR = 0.03, 30.0
 _OUTAGE_GRACE = 12 * SECOND  # Other holders may be waiting out a timeout.
 _MOST_HOLDINGS = 4 * BATCH  # In one command.
 _NO_GRANTS: Grants = {}
@@ -76,6 +79,7 @@ class Permits:
         self._stored: dict[str, tuple[int, int] | None] = {}  # By limiter. None is not known.
         self._starts: Counter[str] = Counter()  # Cost that has started and is not reported.
         self._has_declared = False
+        self._gives_way_until = 0.0
         self._renewed_at = self._down_since = self._round_trip = 0.0
         self._lag = limiters.LAG / SECOND
 
@@ -93,6 +97,10 @@ class Permits:
     @property
     def has_news(self) -> bool:
         return self._answer is not NOTHING
+
+    def delayed(self, wait: float, now: float) -> float:
+        """How long this worker waits for a timer of the queue that is due in `wait`."""
+        return wait + min(_GIVE_WAY, wait / 10) if now < self._gives_way_until else wait
 
     def start(self) -> None:
         self.is_used = True
@@ -248,7 +256,9 @@ class Permits:
         grace = limiters.grace_on(self._backend)
         grace = _OUTAGE_GRACE if grace and self._down_since else grace
         holder = self._id, self._number, self._lease, self._queue.name
-        taken = self._run(LIMITERS, Take(*holder, holdings, asks, declared, grace), within)
+        paces = self._backend.has_real_clock  # A test that moves the clock wants a whole window.
+        command = Take(*holder, holdings, asks, declared, grace, paces=paces)
+        taken = self._run(LIMITERS, command, within)
         for id, places, reserved, _ in holdings:
             self._starts.pop(id, None)
             self._stored[id] = places, reserved
@@ -278,6 +288,7 @@ class Permits:
         if not wanted:
             return []
         self._lag = min(limiters.LAG, (taken.window or math.inf) / WINDOW_PER_LAG) / SECOND
+        self._gives_way_until = 0.0 if any(taken.granted) else asked_at + _GIVE_WAY_FOR
         too_costly = {position: (id, most) for position, id, most in taken.too_costly}
         permits, grants, until = [], dict[str, Grant](), asked_at + self._lease / SECOND
         for position, (permit, ask, jobs) in enumerate(
@@ -286,7 +297,7 @@ class Permits:
             if not (jobs or position in too_costly):
                 continue
             if not (grant := grants.get(ask.needs)):
-                grant = grants[ask.needs] = Grant(ask.ids, until, taken.has_places)
+                grant = grants[ask.needs] = Grant(ask.ids, taken.now, until, taken.has_places)
             if jobs:
                 permits.append(permit := permit.first(jobs))
                 grant.unclaimed += permit.each_cost()

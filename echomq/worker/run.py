@@ -140,8 +140,9 @@ class Executor(ABC):
 class Grant:
     """Permits for some jobs with the same needs, and the runs that have them."""
 
-    def __init__(self, ids: Sequence[str], until: float, has_places: bool) -> None:
+    def __init__(self, ids: Sequence[str], at: int, until: float, has_places: bool) -> None:
         self.ids, self.has_places = ids, has_places
+        self.at = at  # By the limiters' clock.
         self.until = until  # When the limiters may count it as lost, unless it is renewed.
         self.errors: dict[str, str] = {}  # By costs: why such a job can never start.
         self.unclaimed: list[str] = []  # The costs of each.
@@ -158,7 +159,7 @@ class Grant:
             self.claimed.append(run)
         elif costs not in self.errors:
             return False
-        run.grant = self
+        run.grant, run.granted_at = self, self.at
         return True
 
 

@@ -7,6 +7,7 @@
 
 loaded_limiters = {}  -- By id, and as a list.
 limiter_clock = false
+is_pacing = false  -- The caller may have a rate given out in parts.
 
 function open_limiters(grace)
   local packed = call('HGET', K.meta, 'clock')
@@ -71,6 +72,7 @@ function load_shared(id)
   limiter.base = base or limiter
   loaded_limiters[id], loaded_limiters[#loaded_limiters + 1] = limiter, limiter
   if r.held and r.held <= now then r.held = nil end
+  if r.part_ends and r.part_ends <= now then r.part_ends, r.part_left = nil, nil end
   apply_rules(limiter)
   for _, holder in ipairs(r.holders or holders) do
     if end_of(holder) <= limiter_clock.heard then  -- It may have started its jobs.
@@ -85,7 +87,24 @@ function load_shared(id)
     if waiter.deadline > now then waiters[#waiters + 1] = waiter end
   end
   r.holders, r.waiters = holders, waiters
+  limiter.may_pace = is_pacing and not base and waiters[1]
   return limiter
+end
+
+-- How much cost one part has, if it is paced.
+function part_of(limiter)
+  local rate = limiter.may_pace and limiter.rates[1]
+  local is_paced = rate and SHORTEST_PACED <= rate[2] and rate[2] <= LONGEST_PACED
+  return is_paced and math.ceil(rate[1] / PACED_PARTS) or FOREVER
+end
+
+function part_left(limiter)
+  return limiter.r.part_ends and (limiter.r.part_left or 0) or part_of(limiter)
+end
+
+-- One that needs two limiters might never find a part open in both.
+function part_left_for(limiter, me)
+  return now < me.ticket + LONGEST_PACED and part_left(limiter) or FOREVER
 end
 
 function is_same_waiter(a, b)  -- Inline
@@ -109,6 +128,7 @@ function set_aside(limiter, me, capacity, is_rate)
   if not limiter.r.waiters[1] then return capacity, 0, 0 end
   local rivals, ahead, behind = rivals_of(limiter, me), 0, 0
   local share = math.max(math.floor(capacity / (#rivals + 1)), 1)
+  if is_rate then share = math.min(share, part_of(limiter)) end
   for _, other in ipairs(rivals) do
     local demand = is_rate and other.demand or other.places
     local part = math.min(demand, math.max(share, is_rate and other.cost or 1))
@@ -132,8 +152,9 @@ end
 -- How many places and how much cost it allows one that has just had some of each. The cost is 0
 -- if it is too little for the first job.
 function room_of(limiter, me, had_places, had_cost)
-  if limiter.r.paused or limiter.r.held then return 0, 0 end
-  local places, cost = FOREVER, FOREVER
+  if limiter.r.paused or limiter.r.held or not limiter.base.r.is_defined then return 0, 0 end
+  local places, cost = FOREVER, part_left_for(limiter, me)
+  if cost > 0 and cost < FOREVER then cost = cost + me.cost - 1 end  -- The last may overdraw it.
   if limiter.concurrency then
     places = allowance_of(limiter, me, limiter.concurrency, limiter.places, false, had_places)
   end
@@ -147,6 +168,7 @@ end
 -- When its hold and its rates should let a job start. Reserved cost counts as from now.
 function shared_opens_at(limiter, me)
   local time = limiter.r.held or 0
+  if part_left_for(limiter, me) == 0 then time = math.max(time, limiter.r.part_ends) end
   for n, rate in ipairs(limiter.rates) do
     local wanted = me.cost + select(2, set_aside(limiter, me, rate[1], true))
     if limiter.sums[n] + limiter.reserved + wanted > rate[1] then
@@ -167,7 +189,7 @@ end
 -- Leave out of its record what is empty, and say when the rest will have run out.
 function compact_shared(limiter)
   local r, logs = limiter.r, {}
-  local last = r.held or 0
+  local last = math.max(r.held or 0, r.part_ends or 0)
   for _, waiter in ipairs(r.waiters) do last = math.max(last, waiter.deadline) end
   for _, holder in ipairs(r.holders) do last = math.max(last, end_of(holder)) end
   for _, log in ipairs(r.logs) do

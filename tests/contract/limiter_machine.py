@@ -86,6 +86,7 @@ class Simulation(ModelAgainstServer):
         super().__init__(server, met)
         self.chance, self.is_steady = random.Random(seed), is_steady
         self.workers = [Worker(self, queue, f"w{n}") for n, queue in enumerate("aaab")]
+        self.terms = *self.terms, 0, bool(seed % 3)  # Most are paced.
         self.elapsed, self.started = 0, defaultdict(list)
 
     def take(self, command):
@@ -152,8 +153,10 @@ class Simulation(ModelAgainstServer):
         commands = [
             model.ChangeLimiter(self.some_id(), pick(changes)),
             model.ChangeLimiter(self.some_id(), {}, pick([1000, 2 * SECOND])),
-            model.Spend(self.some_id(), -3, 0, pick([1, 2**52])),
-            model.Spend(self.some_id(), pick([-9, -1, 3]), pick([0, SECOND // 4, 2 * SECOND])),
+            model.Spend(self.some_id(), -3, pick([1, 2**52])),
+            model.Spend(
+                self.some_id(), pick([-9, -1, 3]), self.now - pick([0, SECOND // 4, SECOND])
+            ),
         ]
         self.take(pick(commands))
 

@@ -1,6 +1,7 @@
 """Named limiters, and the jobs that wait for them. Each step of a worker is made by hand."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 import pytest
 
@@ -142,6 +143,69 @@ def test_a_queue_with_many_workers_gets_no_more_than_one_with_few(site, clock):
     assert Counter(order[10:]) == {"a": 50, "b": 50}
 
 
+def starts_of(site, clock, queues, seconds):
+    """For each queue, the hundredths of a second at which its jobs start."""
+    workers, starts = [site.worker(queue) for queue in queues], defaultdict(list)
+    for tick in range(0, seconds * 100, 5):
+        for worker in workers:
+            starts[worker.queue] += [tick] * len(worker.run())
+        clock.advance(0.05)
+    return starts
+
+
+def test_a_paced_rate_gives_each_queue_a_turn_well_within_a_window_and_loses_nothing(site, clock):
+    site.limit("api", rate="10/s")
+    site.terms = (), 0, 0, True
+    for queue in "abc":
+        site.add(queue, "api", count=50, queue=queue)
+    starts = starts_of(site, clock, "abc", 6)
+    assert Counter(tick // 100 for each in starts.values() for tick in each) == dict.fromkeys(
+        range(6), 10
+    )
+    for each in starts.values():
+        assert max(b - a for a, b in pairwise(tick for tick in each if tick >= 200)) <= 75
+
+
+def test_a_job_with_two_paced_limiters_is_not_starved(site, clock):
+    site.terms = (), 0, 0, True
+    for name in "xy":
+        site.limit(name, rate="10/s")
+        site.add(name, name, count=200, queue=name)
+    starts_of(site, clock, "x", 1)
+    for _ in range(10):  # So that their parts are out of step.
+        site.worker("x").run()
+        clock.advance(0.05)
+    starts_of(site, clock, "xy", 2)
+    site.add("z", "x", "y", queue="z")
+    assert starts_of(site, clock, "xyz", 4)["z"]
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("stop", ["pause", "hold", "no limits"])
+def test_a_stopped_limiter_wakes_its_queues_when_it_goes_on(site, stop, key):
+    limiter = site.bus.limiter("api")
+    if stop != "no limits":
+        limiter.limit(rate="9/h")
+        limiter.pause() if stop == "pause" else limiter.hold(60)
+    for queue in "ab":
+        site.add(queue, Need("api", key), queue=queue)
+    a, b = site.worker("a"), site.worker("b")
+    assert a.run() + b.run() == ""
+    limiter.limit(rate="9/h") if stop == "no limits" else limiter.resume()
+    assert a.run() + b.run() == "ab"
+
+
+def test_queues_keep_their_order_through_a_pause(site):
+    limiter = site.limit("api", concurrency=1)
+    limiter.pause()
+    for queue in "ab":
+        site.add(queue, "api", count=9, queue=queue)
+    a, b = site.worker("a"), site.worker("b")
+    assert a.run() + b.run() == ""
+    limiter.resume()
+    assert b.run() + a.run(1) + a.run() + b.run(1) == "ab"
+
+
 def test_queues_that_wait_for_the_same_rate_do_not_keep_each_other_asking(site, clock):
     site.limit("api", rate="1/h")
     for queue in "ab":
@@ -244,6 +308,16 @@ def test_waiting_jobs_are_never_claimed_and_cost_no_commands(site, clock):
     queue = site.bus.queue("jobs")
     assert {(queue.get(id).state, queue.get(id).attempts) for id in ids[1::50]} == {("pending", 0)}
     assert queue.counts().pending == 2 * BATCH - 1
+
+
+def test_naming_jobs_wakes_no_other_worker_to_ask_for_the_same(site):
+    site.limit("api", rate="1/h")
+    site.add("a", "api", count=500)
+    waiter = site.bus.backend.waiter()
+    assert waiter.wait(["jobs"], 1) == "jobs"
+    assert site.worker().exchange(10).wanted
+    assert waiter.wait(["jobs"], 0.01) is None
+    waiter.cancel()
 
 
 def test_a_caller_that_cannot_take_permits_is_given_no_such_job(site):
@@ -393,13 +467,15 @@ def test_a_short_silence_gives_a_short_lease_as_long_again(site, clock, is_alive
     assert granted == [0, 0, 0, 0, not is_alive]
 
 
-def test_a_refund_that_was_held_up_takes_nothing_from_later_starts(site, clock):
+def test_a_refund_that_was_held_up_or_spans_a_clock_step_takes_nothing_from_later_starts(
+    site, clock
+):
     limiter = site.limit("api", rate="10/s")
     start = model.Take("w", 1, LEASE, "jobs", [Holding("api", 0, 0, 10)])
-    sent_at = site.take(start).wakes.stamp
+    granted_at = site.take(start).now
     clock.advance(2)
     site.take(start)
-    site.both(LIMITERS, model.Spend("api", -10, 1000, sent_at))
+    site.both(LIMITERS, model.Spend("api", -10, granted_at))
     assert limiter.status().used == {"10/s": 10}
 
 
@@ -477,20 +553,20 @@ def test_raising_a_limit_wakes_its_waiters_and_a_new_window_remembers_the_old(si
 def test_a_corrected_cost_gives_back_or_takes_more(site, clock, is_reported):
     limiter = site.limit("api", rate="100/min")
     site.add("a", Need("api", cost=80))
-    worker = site.worker()
+    worker, granted_at = site.worker(), site.take(model.Take("", 0, 0)).now
     worker.exchange(1)
     worker.exchange(1)
     worker.start()
     if is_reported:
         worker.report()
-    site.both(LIMITERS, model.Spend("api", -50, SECOND))
+    site.both(LIMITERS, model.Spend("api", -50, granted_at))
     worker.report()
     assert limiter.status().used == {"100/min": 30}
     clock.advance(30)
-    site.both(LIMITERS, model.Spend("api", 500, 31 * SECOND))
+    site.both(LIMITERS, model.Spend("api", 500, granted_at))
     assert limiter.status().used == {"100/min": 530}
     clock.advance(31)
-    site.both(LIMITERS, model.Spend("api", -30, 62 * SECOND))  # Its own cost has left the window.
+    site.both(LIMITERS, model.Spend("api", -30, granted_at))  # Its own cost has left the window.
     assert limiter.status().used == {"100/min": 500}
 
 

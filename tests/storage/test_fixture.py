@@ -155,7 +155,8 @@ def test_the_sample_has_every_kind_of_waiting_for_a_limiter(fresh):
     assert {field for entry in entries for field in entry} >= {"closed", "offered"}
     limiters = records(fresh, "echomq:{#limiters}:limiters").values()
     fields = {field for limiter in limiters for field in limiter}
-    assert fields == {*model.state.SharedLimiter._fields} - {"paused", "credit"}
+    brief = {"paused", "credit", "part_ends", "part_left"}
+    assert fields == {*model.state.SharedLimiter._fields} - brief
 
 
 def test_only_a_queue_whose_jobs_have_needed_a_limiter_has_left_format_1(fresh):

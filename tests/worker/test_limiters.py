@@ -284,14 +284,24 @@ def test_a_block_whose_permit_comes_late_asks_again(app):
         assert (api.status().active, api.status().used) == (1, {"10/h": 10})
 
 
-def test_a_refund_says_when_it_was_sent(app):
+def test_a_refund_takes_one_round_trip(app):
     api, tap, sent = app.limiter("api", rate="10/h"), Tap(app.bus.backend), []
     app.use(tap)
     with api.using(cost=10).acquire() as permit:
-        tap.hook = lambda queue, command, done: sent.append(command)
+        tap.hook = lambda queue, command, done: done and sent.append(command)
         permit.spend(4)
-    assert (sent[-1].change, sent[-1].sent_at > 0) == (-6, True)
+    assert [command.change for command in sent] == [-6]
     assert api.status().used == {"10/h": 4}
+
+
+def test_a_refund_after_a_step_of_the_clock_takes_nothing_from_later_starts():
+    app = App()
+    api = app.limiter("api", rate="10/h").using(cost=10)
+    with Kit(app) as kit, api.acquire() as permit:
+        kit.advance(3601)
+        with api.acquire(timeout=0):
+            permit.spend(0)
+        assert api.status().used == {"10/h": 10}
 
 
 def test_blocks_in_threads_and_tasks_never_hold_more_places_than_there_are(app):

@@ -80,13 +80,6 @@ def _most_cost(history: History, id: str, uses: list[Took], window: int) -> tupl
     """In the window that ends with each start. A lowered cost counts from when it was sent."""
     refunds = {each.use: each for each in history.of[Refunded] if each.limiter == id}
     times = [took.began for took in uses]
-    # A forward step ended such a use's window early, so its refund comes off later starts.
-    strays = [
-        (refund.called, took.costs[id] - refund.cost)
-        for took in uses
-        if (refund := refunds.get(took.use))
-        and history.elapsed(took.since, refund.called) > refund.called - took.since
-    ]
     certain = raw = 0
     for end in times:
         costs = []
@@ -94,7 +87,6 @@ def _most_cost(history: History, id: str, uses: list[Took], window: int) -> tupl
             refund = refunds.get(took.use)
             cost = refund.cost if refund and refund.called <= end else took.costs[id]
             costs.append((cost, history.elapsed(took.since, end) < window))
-        excused = sum(amount for called, amount in strays if 0 <= end - called < 2 * window)
-        certain = max(certain, sum(cost for cost, is_certain in costs if is_certain) - excused)
+        certain = max(certain, sum(cost for cost, is_certain in costs if is_certain))
         raw = max(raw, sum(cost for cost, _ in costs))
     return certain, raw

@@ -26,7 +26,7 @@ def wakes(value: Any, *_: Any) -> model.Wakes:
 
 
 def taken(value: Any, *_: Any) -> model.Taken:
-    granted, refused, too_costly, unknown, changed, has_places, window, woken = value
+    granted, refused, too_costly, unknown, changed, has_places, window, woken, now = value
     return model.Taken(
         granted,
         [*zip(map(bytes.decode, refused[::2]), refused[1::2], strict=True)],
@@ -36,6 +36,7 @@ def taken(value: Any, *_: Any) -> model.Taken:
         has_places,
         window,
         wakes(woken),
+        now,
     )
 
 

@@ -118,7 +118,9 @@ class _InChild(Executor):
                 _die()
             raise
 
-    def run(self, app: App, queue: str, names: list[str], jobs: list[Job]) -> bool:
+    def run(
+        self, app: App, queue: str, names: list[str], jobs: list[Job], granted_at: list[int]
+    ) -> bool:
         """A job, a series with a name for each job, or a batch. False if a task is not declared."""
         if not (source := self._sources.get(queue)):
             source = self._sources[queue] = ServedQueue(app.queue(queue), ThreadEvent())
@@ -134,6 +136,7 @@ class _InChild(Executor):
                 run = Run.of_batch([Run(job, task, source, self, began) for job in jobs], 0)
             else:
                 run = Run(jobs[number - 1], task, source, self, began)
+                run.granted_at = granted_at[number - 1]
             if is_async:
                 self._runner.run(perform(run, ASYNCIO), context=contextvars.Context())
             else:

@@ -151,7 +151,7 @@ class Processes(Threads):
         with contextlib.suppress(OSError):  # Waiting will show that it has died.
             if not runs[0].stop:
                 names, jobs = [run.task.name for run in runs], [run.job for run in runs]
-                process.send((runs[0].queue.name, names, jobs))
+                process.send((runs[0].queue.name, names, jobs, [run.granted_at for run in runs]))
                 process.poll(RECALL_AFTER)
         count = series.recall()
         process.jobs += count - 1
@@ -174,7 +174,8 @@ class Processes(Threads):
                 process.is_ready = True
             if not run.stop:
                 run.started = time.monotonic()
-                process.send((run.queue.name, [run.task.name], [each.job for each in members]))
+                jobs = [each.job for each in members]
+                process.send((run.queue.name, [run.task.name], jobs, [run.granted_at]))
         return self._wait(run, process, planner, members)
 
     def _wait(
