@@ -124,7 +124,7 @@ def _arguments(run: Run, outputs: Callable[[int], Any] | None) -> tuple[list[Any
             _, args, kwargs, _ = envelope.read(payload, task.codec)
             _check_fit(task.signature.bind_partial, args, kwargs)  # Too few is the sender's fault.
             return convert_arguments(task, args, kwargs)
-        parts = task.codec.decode(payload, outputs)
+        parts = task.codec.decode(payload, outputs) if outputs else task.codec.unpack(payload)
         args, kwargs = parts[1], parts[2]
         if len(parts) > 3 and not run.job.needs:
             _check_left_needs(parts[3])

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import msgpack
+from msgspec.msgpack import Decoder
 
 from echomq.interrupts import is_interrupt
 from echomq.tasks.codec.hints import Unresolved, advice_on, classes_in, unresolved_in
@@ -35,7 +36,7 @@ from echomq.tasks.naming import Names, names_of
 NONE = b"\xc0"
 PLAIN = SCALARS | {list, dict}
 
-_Hook = Callable[[int, bytes], Any]
+_Decode = Callable[[Any], Any]
 
 
 def renamed(packed: bytes, name: str) -> bytes:
@@ -61,7 +62,7 @@ class Codec:
         self._classes: dict[str, type] = {}  # By the names that payloads have used.
         self.sent_as: dict[type, str] = {}
         self._unnamed: set[tuple[type, Any]] = set()  # Classes, and where they go as their base.
-        self._hook = self._hook_for(None, 1)
+        self.unpack = self._decoder(None, 1)  # `decode`, for a value with no outputs.
 
     def _learn(self) -> list[type]:
         """Hints are read only once a value needs them, by when their names can be resolved."""
@@ -135,30 +136,28 @@ class Codec:
         return advice
 
     def decode(self, packed: bytes, outputs: Callable[[int], Any] | None = None) -> Any:
-        hook = self._hook_for(outputs, 1) if outputs else self._hook
-        return msgpack.unpackb(packed, strict_map_key=False, ext_hook=hook)
+        return (self._decoder(outputs, 1) if outputs else self.unpack)(packed)
 
-    def _hook_for(self, outputs: Callable[[int], Any] | None, depth: int) -> _Hook:
-        """What rebuilds the extensions at one depth."""
-        deeper: _Hook | None = None
-        unpack = msgpack.unpackb
+    def _decoder(self, outputs: Callable[[int], Any] | None, depth: int) -> _Decode:
+        """For values whose extensions are at one depth."""
+        deeper: _Decode | None = None
 
-        def revive(code: int, packed: bytes) -> Any:
+        def revive(code: int, packed: memoryview) -> Any:
             nonlocal deeper
             if code == OUTPUT:
-                return (outputs or self._no_output)(unpack(packed))
+                return (outputs or self._no_output)(msgpack.unpackb(packed))
             if deeper is None:
                 if depth > MAX_DEPTH + 1:  # Each level takes much of the C stack.
                     raise ValueError(TOO_DEEP)
-                deeper = self._hook_for(outputs, depth + 1)
-            parts = unpack(packed, strict_map_key=False, ext_hook=deeper)
+                deeper = self._decoder(outputs, depth + 1)
+            parts = deeper(packed)
             if code in JOINS:
                 return JOINS[code](parts)
             if code != INSTANCE:
                 raise ValueError(f"it holds a value of the unknown kind {code}")
             return self._instance(*parts)
 
-        return revive
+        return Decoder(ext_hook=revive).decode
 
     def _no_output(self, number: int) -> Any:
         raise ValueError("it holds the output of a job that it does not depend on")
