@@ -23,6 +23,8 @@ P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 
+NEEDS_A_LOOP = "blocking code awaited something that needs an event loop"
+
 
 class Event(Protocol):
     """Any thread may set it. It stays set until the next wait."""
@@ -104,7 +106,7 @@ def block(coroutine: Coroutine[Any, Any, T]) -> T:
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     coroutine.close()
-    raise RuntimeError("blocking code awaited something that needs an event loop")
+    raise RuntimeError(NEEDS_A_LOOP)
 
 
 def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:

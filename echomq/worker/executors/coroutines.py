@@ -142,9 +142,8 @@ class Coroutines(LocalExecutor):
                 run.started = time.monotonic()
                 slots.running.add(run)
                 coroutine, context = perform(run, ASYNCIO), self._context.copy()
-                try:
-                    awaited = context.run(coroutine.send, None)
-                except StopIteration:
+                # `next` gives the run if it has ended, which is cheaper than an exception.
+                if (awaited := context.run(next, coroutine.__await__(), run)) is run:
                     self._stepping, retired = None, bool(runner.cancelling())
                 else:
                     await self._resume(run, runner, coroutine, context, awaited)
@@ -153,7 +152,7 @@ class Coroutines(LocalExecutor):
                         run.stop = run.stop or Stop.SHUTDOWN  # The whole loop is being torn down.
                 out_of_time = run.started > yield_at
                 slots.finish(run)
-                del run, coroutine, context  # A parked runner must not keep a payload alive.
+                del run, coroutine, context, awaited  # A parked runner must keep no payload.
                 if retired:
                     self._runners.discard(runner)
                     return self._wake_runners(len(inbox))

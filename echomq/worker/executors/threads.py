@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from echomq.errors import EchoMQError
-from echomq.styles import BLOCKING, ThreadEvent, block
+from echomq.styles import BLOCKING, NEEDS_A_LOOP, ThreadEvent
 from echomq.tasks.signatures import wraps_async
 from echomq.worker.execution import perform
 from echomq.worker.executors.base import START_WITHIN, LocalExecutor
@@ -62,7 +62,10 @@ class Threads(LocalExecutor):
 
     def execute(self, run: Run) -> Run | None:
         """Gives the run that has its slot at the end, if that may be another."""
-        return contextvars.Context().run(block, perform(run, BLOCKING))
+        # As `block` would, but `next` spares each job a caught exception.
+        if contextvars.Context().run(next, perform(run, BLOCKING).__await__(), run) is not run:
+            raise RuntimeError(NEEDS_A_LOOP)
+        return None
 
     def on_idle(self) -> None:
         """Threads have nothing to let go of."""
