@@ -41,7 +41,8 @@ def _key_of(text: str) -> str:
     return base64.urlsafe_b64encode(digest).decode()
 
 
-def split_traceback(error: str, traceback: str) -> tuple[str, dict[str, str]]:
+@functools.lru_cache(maxsize=64)
+def split_traceback(error: str, traceback: str) -> tuple[str, Mapping[str, str]]:
     """What the fault holds in the traceback's place, and the texts to share, by their keys."""
     if len(traceback) <= SHARE_OVER or _GAP in traceback or _MESSAGE in traceback:
         return traceback, {}

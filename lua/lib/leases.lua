@@ -2,12 +2,13 @@
 -- Uses: faults, history, lifecycle, limits, links, notices, request, rows, runs, store, tags
 -- Uses: task_counts, tuning
 
-function holds_nothing(x, token)
-  for name, value in pairs(x) do
-    if name ~= 'group' and name ~= 'payload_size' and name ~= UPLOADED and name ~= 'priority'
-      and name ~= 'tags' and name ~= 'weight' and name ~= 'needs' and name ~= 'costs'
-      and name ~= 'cost' and name ~= 'start_by' and name ~= 'progress' and name ~= 'records'
-      and not (name == 'runs' and has_run(value, token)) then
+function holds_nothing(x)
+  for name in pairs(x) do
+    if name ~= 'group' and name ~= 'runs' and name ~= 'weight' and name ~= 'payload_size'
+      and name ~= 'ends' and name ~= 'failures' and name ~= 'faults' and name ~= 'last_error'
+      and name ~= 'text_keys' and name ~= 'restarts' and name ~= UPLOADED and name ~= 'priority'
+      and name ~= 'tags' and name ~= 'needs' and name ~= 'costs' and name ~= 'cost'
+      and name ~= 'start_by' and name ~= 'progress' and name ~= 'records' then
       return false
     end
   end
@@ -25,7 +26,12 @@ end
 
 -- The packed extras of a plain job's outcome, which have its run.
 function with_run(x, packed, attempts, started, worker)
-  if x and x.runs then return packed end
+  if x and x.runs and has_run(x.runs, attempts) then return packed end
+  if x and (x.runs or x.last_error) then  -- Release 0.1.0 notes errors and no runs.
+    local job = {x = cmsgpack.unpack(packed), attempts = attempts, at = started}  -- `x` is shared.
+    note_run(job, worker)
+    return cmsgpack.pack(job.x)
+  end
   local only_run = cmsgpack.pack({['runs'] = {attempts, started, worker}})
   if not x then return only_run end
   -- The first byte of a small map counts its fields.
@@ -49,7 +55,7 @@ function complete_plain(ids, tokens, results, worker)
       if extras_size > 0 then x, packed = peek_extras(row, extras_size) end
       if x ~= last_x or attempts ~= last_attempts or started ~= last_start then
         last_x, last_attempts, last_start, extras = x, attempts, started, nil
-        is_simple = not x or holds_nothing(x, attempts)
+        is_simple = not x or holds_nothing(x)
       end
       is_plain = is_simple and not (result and type(result) == 'number')  -- That names a body.
       if x and x.group then is_plain = leaves_group(id, x, is_plain) end
@@ -61,9 +67,12 @@ function complete_plain(ids, tokens, results, worker)
       done[count], changed[count] = id, id
       if keep == 0 then
         deleted[#deleted + 1] = id
-        if x and x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
-        if x and x.tags then drop_tags(id, x.tags) end
-        if x and x.records then drop_records(id, x) end
+        if x then
+          if x.payload_size then defer('HDEL', K.data, payload_field(id, x)) end
+          if x.tags then drop_tags(id, x.tags) end
+          if x.records then drop_records(id, x) end
+          if x.faults then delete_faults(id, x) end
+        end
       else
         local at, payload = #lapses, string.sub(row, HEAD_SIZE + extras_size + 1)
         result = result or ''
