@@ -6,13 +6,17 @@ and its frames are read back from the traceback that the job stored.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import re
+import threading
+import weakref
 from typing import TYPE_CHECKING, Any, Unpack
 
 import sentry_sdk
 
+from echomq.forks import ProcessLocal
 from echomq.tasks.app import App
 from echomq.tasks.context import current
 from echomq.tasks.options import TaskOptions
@@ -31,6 +35,8 @@ _MARGIN = re.compile(r"(?m)^ +[|+](?: |$)")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+), in (.*)\n(?:    (.*)\n)?(?:    .*\n)*')
 _EXCEPTION = re.compile(r"(?ms)^(?:([\w.<>]+)\.)?(\w+)(?:: (.*)|$)")
 _JOB_ID = re.compile(r"\bJOB\w{11}\b")
+_first_event = ProcessLocal(lambda: threading.Lock())
+_used_clients: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def instrument(app: App, **options: Unpack[TaskOptions]) -> None:
@@ -74,8 +80,16 @@ def _report(outcome: Outcome) -> None:
         event["fingerprint"] = [outcome.task, re.sub(r"\d+", "", _JOB_ID.sub("", error))]
     if sentry_sdk.get_client().options.get("send_default_pii"):
         event["extra"] = {"args": outcome.args, "kwargs": outcome.kwargs}
-    sentry_sdk.capture_event(event)
+    _capture(event)
     sentry_sdk.flush()  # The job must not complete while its event is only in memory.
+
+
+def _capture(event: Event) -> None:
+    """For its first event the SDK lists every installed package, and so would each thread."""
+    client = sentry_sdk.get_client()
+    with contextlib.nullcontext() if client in _used_clients else _first_event.get():
+        sentry_sdk.capture_event(event)
+        _used_clients.add(client)
 
 
 def _exceptions(traceback: str) -> list[dict[str, Any]]:

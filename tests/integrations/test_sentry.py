@@ -1,16 +1,18 @@
 """The real SDK, with its default integrations and a transport that keeps what it is given."""
 
 import asyncio
+import itertools
 import logging
 import os
 import signal
+import threading
 
 import pytest
 import sentry_sdk
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from echomq import App, Snooze, current
+from echomq import App, Snooze, Worker, current
 from echomq.model.tuning import MAX_LOST
 from echomq.sentry import instrument
 
@@ -135,3 +137,25 @@ def test_other_errors_in_the_log_are_still_events(app, drain, events):
     app.task(lambda: logging.getLogger("shop").error("odd"), name="logs").enqueue()
     drain()
     assert [event["logentry"]["message"] for event in events] == ["odd"]
+
+
+def test_the_first_event_is_prepared_alone(app, events):
+    instrument(app)
+    arrivals, overlaps, second = itertools.count(), [], threading.Event()
+
+    def before_send(event, hint):
+        if next(arrivals):
+            second.set()
+        else:
+            overlaps.append(second.wait(0.3))
+        return event
+
+    sentry_sdk.get_client().options["before_send"] = before_send
+
+    @app.task(retries=0)
+    def charge() -> None:
+        raise Declined
+
+    app.enqueue_many([charge.prepare() for _ in range(4)])
+    Worker(app, concurrency=4).run(burst=True)
+    assert (len(events), overlaps) == (4, [False])
