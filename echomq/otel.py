@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Iterator
 from typing import Any, cast
@@ -42,23 +41,29 @@ class _Spans:
     def send(self, outgoing: Outgoing) -> Iterator[None]:
         calls = outgoing.calls
         queue, task = _only({c.queue for c in calls}), _only({c.task.name for c in calls})
-        attributes = {"messaging.batch.message_count": None if len(calls) == 1 else len(calls)}
-        with self._span("send", SpanKind.PRODUCER, queue, task, attributes) as span:
+        attributes = {} if len(calls) == 1 else {"messaging.batch.message_count": len(calls)}
+        parent = context.get_current()
+        span = self._start("send", SpanKind.PRODUCER, parent, queue, task, attributes)
+        token = context.attach(trace.set_span_in_context(span, parent))
+        try:
             propagate.inject(outgoing.headers)
-            try:
-                yield
-            except Exception as error:
-                _mark_failed(span, error)
-                raise
+            yield
+        except Exception as error:
+            _mark_failed(span, error)
+            raise
+        else:
             if len(outgoing.handles) == 1:
                 [handle] = outgoing.handles
                 span.set_attribute("messaging.message.id", handle.id)
                 if handle.admission is not None:  # An outbox learns it after the commit.
                     span.set_attribute("messaging.echomq.admission", str(handle.admission))
+        finally:
+            context.detach(token)
+            span.end()
 
     def process(self, job: Context) -> Iterator[None]:
         run, raised = cast(Run, job), None
-        links, origin = [], context.Context()
+        links = []
         for member in run.members or [run]:
             origin = _origin_of(member)
             if (sender := trace.get_current_span(origin).get_span_context()).is_valid:
@@ -71,52 +76,53 @@ class _Spans:
         if not self._same_trace:
             origin = trace.set_span_in_context(trace.INVALID_SPAN, origin)  # Baggage stays.
         names = run.queue.name, run.task.name
-        with contextlib.ExitStack() as stack:
-            stack.callback(context.detach, context.attach(origin))
-            started = self._span("process", SpanKind.CONSUMER, *names, attributes, links)
-            span = stack.enter_context(started)
+        span = self._start("process", SpanKind.CONSUMER, origin, *names, attributes, links)
+        token = context.attach(trace.set_span_in_context(span, origin))
+        try:
+            yield
+        except BaseException as error:
+            raised = error
+            raise
+        finally:
             try:
-                yield
-            except BaseException as error:
-                raised = error
-                raise
+                if span.is_recording():
+                    kind, failure = predict_outcome(run, raised)
+                    span.set_attribute("messaging.echomq.outcome", str(kind or "complete"))
+                    if failure:
+                        _mark_failed(span, failure)
             finally:
-                kind, failure = predict_outcome(run, raised)
-                span.set_attribute("messaging.echomq.outcome", str(kind or "complete"))
-                if failure:
-                    _mark_failed(span, failure)
+                context.detach(token)
+                span.end()
 
-    def _span(
+    def _start(
         self,
         operation: str,
         kind: SpanKind,
+        parent: context.Context,
         queue: str | None,
         task: str | None,
         attributes: dict[str, Any],
         links: list[Link] | None = None,
-    ) -> contextlib.AbstractContextManager[Span]:
-        target = getattr(self._app.bus.backend, "target", None)
-        host, port = target.addresses[0] if target else (None, None)
+    ) -> Span:
+        """The caller makes it current and ends it: the tracer's way of doing so is much slower."""
         attributes = {
             # The conventions have renamed the first to the second; tools read one or the other.
             "messaging.system": "echomq",
             "messaging.system.name": "echomq",
             "messaging.operation.name": operation,
             "messaging.operation.type": operation,
-            "messaging.destination.name": queue,
-            "messaging.echomq.task": task,
-            "server.address": host,
-            "server.port": port or None,
             **attributes,
         }
-        return self._tracer.start_as_current_span(
-            f"{operation} {queue}" if queue else operation,
-            kind=kind,
-            attributes={name: value for name, value in attributes.items() if value is not None},
-            links=links,
-            record_exception=False,
-            set_status_on_exception=False,
-        )
+        if queue:
+            attributes["messaging.destination.name"] = queue
+        if task:
+            attributes["messaging.echomq.task"] = task
+        if target := getattr(self._app.bus.backend, "target", None):
+            attributes["server.address"], port = target.addresses[0]
+            if port:
+                attributes["server.port"] = port
+        name = f"{operation} {queue}" if queue else operation
+        return self._tracer.start_span(name, parent, kind, attributes, links)
 
 
 def _only(values: set[str]) -> str | None:

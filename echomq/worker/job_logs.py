@@ -67,7 +67,8 @@ def _entry(record: logging.LogRecord, attempt: int) -> bytes:
         message = record.getMessage()
     except Exception:
         message = f"{record.msg} (its arguments do not fit)"
-    exception, extra = exception_text(record), json.dumps(extra_fields(record))
+    exception = exception_text(record)
+    extra = json.dumps(fields) if (fields := extra_fields(record)) else "{}"
     if len(extra) > MAX_TEXT:
         extra = json.dumps({"clipped": clipped(extra, MAX_TEXT // 2)})
     return pack_log_entry(

@@ -20,6 +20,9 @@ logger = logging.getLogger("echomq.worker")
 
 
 _STANDARD = {*vars(logging.LogRecord("", 0, "", 0, "", None, None)), "message", "asctime"}
+# `json.dumps` would make one for each call.
+_encode = json.JSONEncoder(default=str).encode
+_encode_strictly = json.JSONEncoder(default=str, allow_nan=False).encode
 
 
 class JobFields(dict[str, Any]):
@@ -40,7 +43,7 @@ def extra_fields(record: logging.LogRecord) -> dict[str, Any]:
 
 def _as_json(value: object) -> Any:
     try:
-        return json.loads(json.dumps(value, default=str, allow_nan=False))
+        return json.loads(_encode_strictly(value))
     except Exception:  # It holds itself, has keys that are not text, or its own code failed.
         return reprlib.repr(value)
 
@@ -78,7 +81,7 @@ class JsonFormatter(logging.Formatter):
             entry["exception"] = exception
         for name, value in extra_fields(record).items():
             entry[f"extra_{name}" if name in entry else name] = value
-        return json.dumps(entry, default=str)
+        return _encode(entry)
 
 
 configured: tuple[str | None, bool] | None = None  # For job processes to do the same.

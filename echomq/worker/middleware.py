@@ -16,23 +16,30 @@ _OVERTIME = 10.0  # Middleware has seen the handler end in time, so it is not ti
 
 async def run_in_middleware(run: Run, style: Style, body: Callable[[], Awaitable[None]]) -> None:
     """Its yields return only if the attempt will be recorded as a success."""
-    async with contextlib.AsyncExitStack() as stack:
-        for wrapper in run.task.app.run_wrappers:
-            manager: Any = wrapper(run)
-            if hasattr(manager, "__enter__"):
-                stack.enter_context(manager)
-            elif style.blocking:
-                stack.enter_context(_OnLoop(run, manager))
-            else:
-                await stack.enter_async_context(manager)
+    if not await _run_inside(run, style, body, 0) and run.suspension:  # Middleware has caught it.
+        raise run.suspension
+
+
+async def _run_inside(
+    run: Run, style: Style, body: Callable[[], Awaitable[None]], first: int
+) -> bool:
+    """Inside the wrappers from the `first` on. False if one of them caught an error."""
+    wrappers = run.task.app.run_wrappers
+    if first == len(wrappers):
         try:
             await body()
         finally:
             run.overtime = _OVERTIME
         run.raise_if_cancelled()
-        return
-    if run.suspension:  # Middleware has caught it.
-        raise run.suspension
+        return True
+    manager: Any = wrappers[first](run)
+    if (is_sync := hasattr(manager, "__enter__")) or style.blocking:
+        with manager if is_sync else _OnLoop(run, manager):
+            return await _run_inside(run, style, body, first + 1)
+    else:
+        async with manager:
+            return await _run_inside(run, style, body, first + 1)
+    return False
 
 
 def set_variables(context: contextvars.Context) -> None:
