@@ -4,6 +4,8 @@ import logging
 import os
 import pickle
 import signal
+import threading
+import time
 
 from echomq import current
 from echomq.worker import timeouts
@@ -24,6 +26,8 @@ def _act(action):
         logging.getLogger("jobs").warning("from %s", current().id)
     elif action == "wait":
         return jobs.pid.enqueue().result(60)
+    elif action == "sleep":
+        time.sleep(0.3)
     elif isinstance(action, int):
         return b"x" * action
     return current().id
@@ -31,6 +35,7 @@ def _act(action):
 
 act = app.task(_act, name="act", executor="process", retries=0, logs=True)
 act_briefly = app.task(_act, name="act-briefly", executor="process", retries=0, timeout=1)
+timed = app.task(_act, name="timed", executor="process")
 
 
 def _force_series():
@@ -47,10 +52,14 @@ def _force_series():
         os.write(descriptor, pickle.dumps(outcome))
         os._exit(3)
 
+    def kill_unless_watching(*args, kill=os.killpg):
+        if threading.current_thread().name != "echomq-orphan":
+            kill(*args)
+
     if os.environ.get("DIE_BETWEEN_JOBS"):
         child.move_on = die_between_jobs
     if os.environ.get("LATE_TO_NOTICE"):  # A child then hears of it from its pipe.
-        child.when_parent_dies = _ignore
+        os.killpg = kill_unless_watching
     series.Series.__init__ = begin_and_note
     series._SPAN, timeouts.START_WITHIN = 1000, 1000
     processes.RECALL_AFTER = float(os.environ.get("RECALL_AFTER", 1000))

@@ -21,7 +21,7 @@ from echomq.model import NackKind
 from echomq.queue import Bus
 from echomq.sqlalchemy import Outbox
 from echomq.worker import fetcher, runtime, timeouts
-from echomq.worker.executors import threads
+from echomq.worker.executors import series, threads
 from echomq.worker.runtime import Host
 from tests.flows.world import Tap
 from tests.outbox.support import leave, rows_in
@@ -48,6 +48,7 @@ CASES = [
     *((f"thread {name}", RuntimeError, False) for name in THREADS),
     *((f"thread {name}", RuntimeError, True) for name in ("job", "proxy")),
     *(("process", OSError, lasts) for lasts in (False, True)),
+    ("side channel", OSError, False),
     *((f"send {name}", error, False) for name in COMMANDS for error in (Unavailable, MemoryError)),
     *((f"reply {name}", OutcomeUnknown, False) for name in COMMANDS),
     ("send Exchange", MemoryError, True),
@@ -206,16 +207,19 @@ def inject(monkeypatch):
 
     @contextlib.contextmanager
     def inject(fault):
-        def before(kind, site):
-            def start(self, start=kind.start):
+        def before(kind, site, method="start"):
+            start = getattr(kind, method)
+
+            def fail_or_start(self):
                 fault(site(self))
                 start(self)
 
-            patch.setattr(kind, "start", start)
+            patch.setattr(kind, method, fail_or_start)
 
         with monkeypatch.context() as patch:
             before(threading.Thread, lambda thread: thread.name.replace("echomq-", "thread "))
             before(multiprocessing.process.BaseProcess, lambda _: "process")
+            before(series.SideChannel, lambda _: "side channel", "__init__")
             logger = logging.getLogger("echomq.worker")
             patch.setattr(logger, "filters", [lambda _: not fault("logging")])
             yield

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from echomq import JobCancelled, JobFailed, gather
+from echomq import JobCancelled, JobFailed, gather, inspection
 from echomq.model import State
 from echomq.worker.executors.series import Planner
 from echomq.worker.slots import Slots
 from tests.support import PATIENCE, reaches
 from tests.worker import jobs
-from tests.worker.short import act, act_briefly
+from tests.worker.short import act, act_briefly, timed
 from tests.worker.site import wait_for_end
 from tools.waiting import wait_until
 
@@ -130,6 +130,27 @@ def test_a_shutdown_gives_back_the_jobs_that_have_not_started(site):
     for handle in handles:
         assert (handle.status().state, handle.status().failures) == (State.PENDING, 0)
     assert not site.events("start", handles[1])
+
+
+@pytest.mark.parametrize("recall_after", [0.2, 1000])
+def test_a_job_is_timed_by_its_own_run(site, recall_after):
+    calls = ["ok", timed.prepare("sleep"), "ok"]
+    assert_ran_once(site, start_series(site, calls, RECALL_AFTER=recall_after))
+
+    def median():
+        found = inspection.tasks([site.queue], name=timed.name)
+        return found and found[0].recent.run_p50
+
+    wait_until(median, "the timings")
+    assert median() > 0.2
+
+
+def test_a_job_that_loses_its_lease_takes_no_other_with_it(site):
+    handles = start_series(site, ["hold", "ok", "ok"])
+    start = site.started(handles[0])
+    site.queue.complete(handles[0].id, 1)
+    wait_for_end(start.pid)
+    assert_ran_once(site, handles[1:])
 
 
 def test_a_child_runs_no_more_than_its_most_jobs(site):
