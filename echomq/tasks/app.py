@@ -42,6 +42,7 @@ from echomq.tasks.schedule_runs import RunInfo, read_runs, run_now, set_paused
 from echomq.tasks.schedules import Missed, Overlap, Recurring, ScheduleInfo
 from echomq.tasks.search import Criteria, Search
 from echomq.tasks.signatures import layers
+from echomq.tasks.steps.codecs import StepCodecs
 from echomq.tasks.task import BatchTask, Task
 from echomq.wording import suggest
 
@@ -117,6 +118,7 @@ class App(Closing):
         self.tasks: dict[str, Task[Any, Any, Any]] = {}
         self.registered: dict[type, Conversion | None] = {}
         self.codec = Codec(self.hints, self.registered)  # For values that any task may meet.
+        self.step_codecs = StepCodecs(self.hints, self.registered)
         self.remotes = Remotes(self)
         self.task_defaults: dict[str, Any] = {}
         if task_defaults is not None:

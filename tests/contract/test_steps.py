@@ -3,12 +3,15 @@
 import asyncio
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
 
 from echomq import JobFailed, LeaseLost, SignalTimeout, State, TooLarge, current, model
 from echomq.model.tuning import MAX_RECORDS, ROW_WEIGHT
 from echomq.queue.batching import chunks
+from echomq.tasks import codec
+from echomq.tasks.codec.hints import classes_in
 from tests.support import claims_of
 
 
@@ -274,6 +277,35 @@ def test_one_command_deletes_a_bounded_number_of_steps(world, command):
     queue.backend.run("a", command)
     assert queue.backend.run("a", model.Stats()).kept == ROW_WEIGHT
     world.assert_no_leftovers()
+
+
+def charge() -> Charge:
+    return Charge(5)
+
+
+def test_the_app_s_hints_are_not_read_again_for_each_step(world, start, monkeypatch):
+    reads = []
+    monkeypatch.setattr(codec, "classes_in", lambda hints: reads.append(1) or classes_in(hints))
+
+    def pay():
+        counts = []
+        for n in range(3):
+
+            def nested() -> Annotated[Charge, "hashable"]:
+                return Charge(5)
+
+            def unhashable() -> Annotated[Charge, []]:
+                return Charge(5)
+
+            before = len(reads)
+            assert current().step(f"a{n}", charge) == current().step(f"b{n}", nested) == Charge(5)
+            counts.append(len(reads) - before)
+            assert current().step(f"c{n}", unhashable) == Charge(5)
+        return counts
+
+    first, *later = start(pay).result(0)
+    assert first > 0
+    assert later == [0, 0]
 
 
 def save(queue, *records):

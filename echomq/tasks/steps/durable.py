@@ -33,7 +33,6 @@ from echomq.tasks.flow_graph import Jobs, read_jobs
 from echomq.tasks.flows import FlowWriter, closure, pages_of
 from echomq.tasks.handle import encoded
 from echomq.tasks.retries import Fail
-from echomq.tasks.signatures import hints_for
 from echomq.tasks.steps.branches import Branches, Operation, logger
 from echomq.tasks.steps.children import match_children, outcomes, pack_children, unpack_children
 from echomq.tasks.steps.records import Attempt, Records, Suspend, Wait, suspension_for
@@ -88,10 +87,10 @@ class Durable(Attempt):
         self, style: Style, name: str, function: Any, args: Any, kwargs: Any, operation: Operation
     ) -> tuple[Codec, bytes]:
         """Gives the step's result as it is stored, and the codec for it."""
-        records, record = operation.records, operation.record
+        app, records, record = self.task.app, operation.records, operation.record
         if (saved := records.saved.get(record)) is not None:
             await operation.end(records.time_of(record) if records.has_branches else 0)
-            return self._codec_for(function), saved
+            return app.step_codecs.of(function), saved
         if was_full_lately(self.queue.backend):
             await self.check_room(style)
         await operation.start()
@@ -107,7 +106,7 @@ class Durable(Attempt):
                 value = await value
             if os.getpid() != pid:  # The step forked, and its result is the parent's to save.
                 raise SystemExit
-            codec = self.task.app.codec if type(value) in _CLASSLESS else self._codec_for(function)
+            codec = app.codec if type(value) in _CLASSLESS else app.step_codecs.of(function)
             try:
                 packed = encoded(codec, f"the result of the step {name!r}", value)
             except InvalidInput as error:  # It would be refused on every retry.
@@ -121,19 +120,10 @@ class Durable(Attempt):
                 with contextlib.suppress(EchoMQError):
                     records.saved[record] = saved or await records.save(style, record, packed)
                 raise
-            return codec if saved is packed else self._codec_for(function), saved
+            return codec if saved is packed else app.step_codecs.of(function), saved
         finally:
             running_step.reset(outer)
             records.steps_running.discard(record)
-
-    def _codec_for(self, function: Any) -> Codec:
-        """It knows the classes of the app, and those that the function says it returns."""
-        app = self.task.app
-
-        def own(_: Any = None) -> list[Any]:
-            return [hints_for(function).get("return")]
-
-        return Codec(lambda: [*own(), *app.hints()], app.registered, own)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function and save its result. Later attempts get that, and do not call it."""
