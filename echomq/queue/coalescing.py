@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import copy
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -37,6 +38,8 @@ _MOST = 1000  # No command holds more writes.
 _MAX_WAIT = 1.0  # After this long, a thread stops waiting for the request ahead of its own.
 _SOON = 0.02  # Callers whose deadlines are this close fail together.
 _LATE = 0.5  # How long past its deadline a thread waits to be told what became of its write.
+_NEAR = 0.003  # If no batch is answered sooner, the time goes on the network and not on work.
+_LEAST_HALF = 16
 _KEY = 0  # The only key of a dict that stands for a lock, and is taken with `setdefault`.
 
 
@@ -133,6 +136,7 @@ class Coalescer(ABC, Generic[W, A]):
     """Sends one kind of write to one queue."""
 
     gives_way = False  # Whether a full server gives up outcomes before it refuses these writes.
+    overlaps = False  # Whether async callers have work of their own to do between writes.
 
     def __init__(self, backend: Backend, queue: str) -> None:
         self._backend, self._queue = backend, queue
@@ -239,14 +243,21 @@ class Coalescer(ABC, Generic[W, A]):
             return  # An interrupt made the caller hand over twice.
         try:
             waiting = state.loops[loop] = waiting.copy()
+            answered, quickest = 0, math.inf
             while waiting:
-                batch = _Batch(self, waiting)
+                # In two halves, one runs while the other is stored. That doubles the round trips.
+                half = max((len(waiting) + answered + 1) // 2, _LEAST_HALF)
+                overlaps, began = self.overlaps and quickest < _NEAR, time.monotonic()
+                batch = _Batch(self, waiting[:half] if overlaps else waiting)
                 while error := await batch.send(ASYNCIO, self._backend, self._queue):
                     late = _out_of_time(waiting[len(batch.callers) :], self._backend)
                     text = f"{self._backend} has not answered the commands before this one"
                     _fail(late, error if isinstance(error, Unavailable) else Unavailable(text))
-                await asyncio.sleep(0)  # Those just answered may have more.
-                del waiting[: len(batch.callers)]
+                answered, quickest = len(batch.callers), min(quickest, time.monotonic() - began)
+                del waiting[:answered]
+                if not overlaps or len(waiting) < _LEAST_HALF:
+                    answered = 0
+                    await asyncio.sleep(0)  # Those just answered may have more.
         except Exception as error:
             _fail(waiting, error)
         finally:

@@ -18,10 +18,13 @@ from echomq.styles import Style
 
 W = TypeVar("W", Progress, Record)
 
+_LARGE = 32 << 10  # A larger record goes alone: copying it into a batch costs more than that saves.
+
 
 class _FencedWrites(Coalescer[W, Verdict]):
     """Each write has its own lease, and gets its own verdict."""
 
+    overlaps = True
     _command: ClassVar[type]
 
     def command_for(self, writes: Sequence[W], bodies: Sequence[bytes]) -> tuple[Any, int]:
@@ -54,7 +57,7 @@ class RecordCoalescer(_FencedWrites[Record]):
         self, style: Style, record: Record, run: headroom.Writer, may_stall: bool = True
     ) -> Verdict:
         """On a full server it goes alone, since the headroom is the job's own."""
-        if not headroom.was_full_lately(self._backend):
+        if len(record.value) <= _LARGE and not headroom.was_full_lately(self._backend):
             try:
                 shared = self._from_thread if style.blocking else self._from_task
                 return await shared(record, record.value, run)

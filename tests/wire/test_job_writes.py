@@ -1,6 +1,7 @@
 """The steps and progress reports of concurrent jobs share round trips, and nothing else."""
 
 import asyncio
+import math
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import echomq
 from echomq import current, model
 from echomq.model.tuning import BATCH, BYTES
+from echomq.queue import coalescing
 from echomq.styles import ASYNCIO
 from tests.support import PATIENCE
 
@@ -82,15 +84,35 @@ def save_at_once(queue, records):
 
 
 @pytest.mark.parametrize(
-    ("size", "count", "sizes"), [(1, BATCH + 9, [1, BATCH, 8]), (BYTES // 2, 6, [1, 2, 2, 1])]
+    ("size", "count", "most"), [(1, 3 * BATCH, BATCH), (BYTES // 32, 99, 32), (BYTES // 2, 4, 1)]
 )
-def test_a_shared_command_is_bounded(app, sent, size, count, sizes):
+def test_a_shared_command_is_bounded(app, sent, size, count, most):
     queue = app.queue()
     queue.enqueue(b"")
     job = queue.claim()
     records = [model.Record(job.id, job.attempts, str(n), bytes(size)) for n in range(count)]
     assert save_at_once(queue, records) == ["ok"] * count
-    assert sent == sizes
+    assert (sum(sent), max(sent)) == (count, most)
+
+
+@pytest.mark.parametrize(("near", "sizes"), [(0, [100] * 3), (math.inf, [50] * 6)])
+def test_near_a_server_half_of_the_jobs_run_while_the_others_wait(
+    app, sent, monkeypatch, near, sizes
+):
+    monkeypatch.setattr(coalescing, "_NEAR", near)
+    queue = app.queue()
+    queue.enqueue(b"")
+    job = queue.claim()
+
+    async def report(times):
+        for _ in range(times):
+            await queue.aprogress(job.id, job.attempts, b"")
+
+    async def main():
+        await asyncio.gather(report(1), *(report(4) for _ in range(100)))
+
+    asyncio.run(main())
+    assert sent == [1, 100, *sizes]
 
 
 def test_a_shared_command_whose_reply_is_lost_runs_once_and_fences_each_write(app, proxy):
