@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from echomq.errors import EchoMQError, InvalidInput
@@ -56,7 +57,8 @@ class Backoff:
 
     def __call__(self, failures: int) -> float:
         """The seconds to wait after the job's first, second or later failure."""
-        base, cap = validation.seconds("base", self.base), validation.seconds("cap", self.cap)
+        base = self.base.total_seconds() if isinstance(self.base, timedelta) else self.base
+        cap = self.cap.total_seconds() if isinstance(self.cap, timedelta) else self.cap
         try:
             wait = min(base * float(self.factor) ** (failures - 1), cap)
         except OverflowError:

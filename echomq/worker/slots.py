@@ -23,6 +23,7 @@ from echomq.worker.run import Executor, Run, ServedQueue
 
 _COSTLY_FOR = 30.0  # How much longer a costly run is kept, before it too is given back.
 _BURST_WAITS = 8  # How often a burst waits for a job that it put off on a full server.
+_FAILED = NackKind.RETRY, NackKind.DIE
 
 
 class Slots:
@@ -91,10 +92,13 @@ class Slots:
             self.busy += took
             self.finished += 1
             run.ended = True
-            if run.members or run.stop or run.nack or self._observer:
+            nack = run.nack
+            if run.members or run.stop or self._observer or (nack and nack.kind not in _FAILED):
                 for member in run.members or (run,):
                     stop, member.took = run.stop or member.stop, took
                     self.end(member, classify_stopped(member, stop) if stop else member.nack)
+            elif nack:
+                _end_in_failure(run, nack)
             else:
                 run.source.ended.append(run)
         if following:
@@ -197,6 +201,15 @@ class Slots:
             self._resuming.append(granted)
             self.dispatch()
         return waits == 1
+
+
+def _end_in_failure(run: Run, nack: Nack) -> None:
+    """For a run whose handler has ended, so that its outcome needs no copy."""
+    try:
+        log_nack(run, run.task.name, nack)
+    finally:
+        run.error = None
+        run.source.ended.append(run)
 
 
 def _is_deferral(nack: Nack) -> bool:

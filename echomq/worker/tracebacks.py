@@ -45,7 +45,7 @@ class _Stacks:
 
     def get(self, first: TracebackType | None) -> _Stack:
         # Code compares equal to the same code in another file, so the key has its identity.
-        places, codes, frames = [getattr(sys, "tracebacklimit", None)], [], first
+        places, codes, frames = [vars(sys).get("tracebacklimit")], [], first
         while frames:
             codes.append(code := frames.tb_frame.f_code)
             places += id(code), frames.tb_lasti, frames.tb_lineno
