@@ -3,6 +3,7 @@
 A page's `python` blocks are one script, in order. A comment just before a block changes that:
 
     <!-- file: tasks.py -->   the block is saved under that name, beside the script
+    <!-- append: tasks.py --> the block is added to the end of that file
     <!-- worker -->           the `sh` block is started first, and stopped when the script ends
     <!-- run -->              the `sh` block is run at that point of the script, and must succeed
     <!-- excerpt -->          the block is from a program that is tested elsewhere: it is compiled
@@ -35,6 +36,9 @@ def assemble(page, folder):
             file = folder / note.removeprefix("file: ")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(code)
+        elif note.startswith("append: "):
+            file = folder / note.removeprefix("append: ")
+            file.write_text(f"{file.read_text()}\n\n{code}")
         elif note == "worker":
             workers.append(code)
         elif note == "run":
