@@ -8,4 +8,4 @@ local function report(job, write)
   return 'ok'
 end
 
-return writing(function(reports) return each_fenced(reports, report) end)
+return amending(function(reports) return each_fenced(reports, report) end)

@@ -7,4 +7,4 @@ local function save_record(job, write)
   return (write[5] and replace_record or add_record)(job, write[3], body(write[4]))
 end
 
-return writing(function(records) return each_fenced(records, save_record) end)
+return amending(function(records) return each_fenced(records, save_record) end)

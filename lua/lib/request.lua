@@ -96,6 +96,17 @@ function writing(transition)
   end)
 end
 
+-- For a command that changes no job's state. Its script then needs no counters or limiters.
+function amending(transition)
+  return once(function()
+    local reply = transition(fields())
+    save_rows()
+    if changed[1] then publish_changes() end
+    flush_all()
+    return pack_reply(reply)
+  end)
+end
+
 -- The queue's counters and limits.
 packed_state = not is_other_format and call('HGET', K.meta, 'state')
 Q = packed_state and cmsgpack.unpack(packed_state) or {
