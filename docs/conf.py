@@ -10,8 +10,9 @@ DOCS = Path(__file__).parent
 # The sidebar. A page goes where it is named, or else under the first pattern that it matches.
 SECTIONS = {
     "Start": "tutorial guides/migrating guides/celery",
-    "Write jobs": """guides/tasks guides/flows guides/scheduling guides/limiters guides/backpressure
-        guides/schedules guides/outcomes guides/search guides/streams guides/testing""",
+    "Write jobs": """guides/tasks guides/retries guides/flows guides/steps guides/scheduling
+        guides/unique-jobs guides/limiters guides/backpressure guides/schedules guides/outcomes
+        guides/search guides/streams guides/middleware guides/testing""",
     "Integrate": "guides/transactions guides/services guides/django guides/fastapi guides/tracing",
     "Run in production": """guides/production guides/workers guides/servers guides/memory
         guides/deploying guides/changing-tasks guides/dashboard guides/troubleshooting guides/*""",
