@@ -26,23 +26,23 @@ class InvalidArguments(InvalidInput, TypeError):
 
 
 class LeaseLost(EchoMQError):
-    """A write was refused because its sender no longer holds the job."""
+    """A write was refused because the caller no longer holds the job."""
 
 
 class Stale(LeaseLost):
-    """The job lives on, under another token or none."""
+    """The job is unfinished, but the caller's lease has ended. Another worker may have it."""
 
 
 class Gone(LeaseLost):
-    """The job has finished or is absent."""
+    """The job has finished or is not stored."""
 
 
 class ReplayRefused(EchoMQError):
-    """A dead job cannot run again yet."""
+    """The job is not dead, another job has its unique key, or a dependency did not complete."""
 
 
 class StoreError(EchoMQError):
-    """The store did not confirm a command."""
+    """The server did not confirm a command. The subclass says whether it took effect."""
 
 
 class NotWritten(StoreError):
@@ -54,7 +54,7 @@ class Unavailable(NotWritten, ConnectionError):
 
 
 class StoreFull(NotWritten):
-    """The server is out of memory, or holds as many queues as ids can number."""
+    """The server is out of memory, or already has the limit of 1,023 queues."""
 
 
 class TooManyQueues(StoreFull):
@@ -62,9 +62,14 @@ class TooManyQueues(StoreFull):
 
 
 class QueueFull(NotWritten):
-    """`queue`, or its `group` if that is not None, has no room under its `max_pending`.
+    """A queue or a group is at its `max_pending`, so the job was not enqueued.
 
-    `cap` is that limit, `pending` how many jobs were pending, and `amount` how many needed room.
+    Attributes:
+        queue: The queue's name.
+        group: The group that is full, or None if the whole queue is.
+        cap: The value of `max_pending`.
+        pending: How many jobs were pending.
+        amount: How many jobs needed room.
     """
 
     def __init__(
@@ -93,11 +98,13 @@ OUTAGES = (Unavailable, OutcomeUnknown)  # The server was out of reach, and refu
 
 
 class PartialEnqueue(StoreError):
-    """`enqueue_many` stopped part-way; `__cause__` says why.
+    """`enqueue_many` stopped part of the way. `__cause__` says why.
 
-    `receipts` are for the jobs that were written, in order. The positions in `unknown` may have
-    been written. No job after those was. A list that keeps changing queue is written a queue at a
-    time, so some in `unknown` may be confirmed: `later` has their receipts, by position.
+    Attributes:
+        receipts: The receipts or handles of the first jobs, which were written, in order.
+        unknown: The positions of the jobs that may have been written. No job after them was.
+        later: The receipts of those in `unknown` that are confirmed, by position. There can be some
+            because a list that mixes queues is written one queue at a time.
     """
 
     def __init__(
@@ -113,7 +120,13 @@ class PartialEnqueue(StoreError):
 
 
 class JobFailed(EchoMQError):
-    """The job is dead. `error` is its last error, and `traceback` that error's text."""
+    """The job is dead: it failed and has no retries left.
+
+    Attributes:
+        id: The job's id.
+        error: Its last error, as text.
+        traceback: The traceback of that error, as text.
+    """
 
     def __init__(self, id: str, error: str, traceback: str = "") -> None:
         super().__init__(id, error, traceback)
@@ -130,11 +143,11 @@ class JobCancelled(EchoMQError):
 
 
 class ResultExpired(EchoMQError):
-    """The job's outcome is not stored."""
+    """The job's outcome is not stored: its `keep` is 0 or has passed, or it was deleted."""
 
 
 class ResultTimeout(EchoMQError, TimeoutError):
-    """The job did not finish in time. It may yet."""
+    """The job did not finish within the time that you waited. It may still finish."""
 
 
 class SignalTimeout(EchoMQError, TimeoutError):

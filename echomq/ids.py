@@ -56,10 +56,15 @@ class ParsedId:
     """The parts of an id."""
 
     namespace: str
+    """The three letters that start the id."""
     snowflake: int
+    """The 63-bit number that the rest of the id spells."""
     time: datetime
+    """When the id was minted, in UTC."""
     node: int
+    """Who minted it. For an id from the server, this is the queue's number."""
     sequence: int
+    """Tells apart the ids that one node minted in one millisecond."""
 
 
 def compose(unix_ms: int, node: int, sequence: int) -> int:
@@ -90,7 +95,7 @@ def validate(id: object, namespace: str | None = "JOB") -> str:
 
 
 def is_valid(id: object, namespace: str | None = "JOB") -> bool:
-    """Tell whether `validate` would accept `id`."""
+    """Tell whether `validate` would accept `id` in `namespace`."""
     try:
         validate(id, namespace)
     except InvalidId:
@@ -107,7 +112,11 @@ def snowflake_of(id: str) -> int:
 
 
 def parse(id: str, namespace: str | None = None) -> ParsedId:
-    """Split an id into its parts, insisting on `namespace` if one is given."""
+    """Split `id` into its parts.
+
+    Raises:
+        InvalidId: The id is not well formed, or `namespace` is given and the id has another.
+    """
     snowflake = snowflake_of(validate(id, namespace))
     return ParsedId(
         namespace=id[:3],
@@ -119,7 +128,7 @@ def parse(id: str, namespace: str | None = None) -> ParsedId:
 
 
 def time_of(id: str) -> datetime:
-    """Tell when an id was minted, in UTC."""
+    """Return when `id` was minted, in UTC."""
     return _time(snowflake_of(id))
 
 
@@ -153,10 +162,15 @@ def number_bits(id: str) -> int:
 
 
 class Minter:
-    """Mints strictly rising ids from any number of threads. `clock` gives Unix seconds.
+    """Mints strictly rising ids from any number of threads.
 
     When the clock steps back, or a millisecond's 4,096 ids are spent, the ids run ahead of the
     clock rather than wait for it. Two minters with the same namespace and node can collide.
+
+    Args:
+        namespace: The three letters that start each id.
+        node: This minter's number, from 0 to 1,023.
+        clock: A function that returns Unix seconds.
     """
 
     def __init__(
@@ -184,7 +198,7 @@ _minters = ProcessLocal[dict[str, Minter]](dict)
 
 
 def mint(namespace: str = "JOB") -> str:
-    """Mint an id that is unique and rising within this process.
+    """Return a new id that starts with `namespace`, and is unique and rising in this process.
 
     The node is the low ten bits of the process id, so two processes can share one. Where that
     matters, give each a `Minter` with its own node, or let the queue mint.

@@ -23,9 +23,14 @@ _instrumented: weakref.WeakSet[App] = weakref.WeakSet()
 def instrument(
     app: App, *, tracer_provider: TracerProvider | None = None, same_trace: bool = False
 ) -> None:
-    """Trace an app, in producers and workers alike. A second call changes nothing.
+    """Trace enqueues and attempts with OpenTelemetry. A second call changes nothing.
 
-    A run links to the span that enqueued it. With `same_trace` it is also that span's child.
+    Call it in both producers and workers. An attempt's span links to the span that enqueued it.
+
+    Args:
+        app: The app.
+        tracer_provider: The provider to use. The default is the global one.
+        same_trace: Also make the attempt's span a child of the span that enqueued it.
     """
     if app not in _instrumented:
         _instrumented.add(app)

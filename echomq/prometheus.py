@@ -72,7 +72,19 @@ _COUNTERS: dict[str, tuple[str, Callable[[QueueSummary], float]]] = {
 
 
 class QueueCollector(Collector):
-    """Reads the named queues, or all, at each scrape. One is enough for a whole deployment."""
+    """A Prometheus collector that reads the queues from the server at each scrape.
+
+    One is enough for a whole deployment.
+
+    Args:
+        bus: The connection, such as `app.bus`.
+        queues: The names of the queues to report. The default is all of them.
+
+    Example:
+        >>> from prometheus_client import CollectorRegistry
+        >>> from echomq.prometheus import QueueCollector
+        >>> CollectorRegistry().register(QueueCollector(app.bus))
+    """
 
     def __init__(self, bus: Bus, queues: Sequence[str] = ()) -> None:
         self._bus, self._names = bus, [bus.queue(name).name for name in dict.fromkeys(queues)]
@@ -229,7 +241,13 @@ def with_demand(metrics: WSGIApplication, bus: Bus, queues: Sequence[str] = ()) 
 def instrument(
     app: App, registry: CollectorRegistry = REGISTRY, buckets: Sequence[float] = BUCKETS
 ) -> None:
-    """Record how long each attempt at the app's tasks waited and ran, wherever it runs."""
+    """Record histograms of how long each attempt waited and ran, in the process that runs it.
+
+    Args:
+        app: The app.
+        registry: The Prometheus registry to add them to.
+        buckets: The upper bounds of the buckets, in seconds.
+    """
 
     def histogram(name: str, text: str) -> Histogram:
         return Histogram(name, text, ["queue", "task"], registry=registry, buckets=buckets)

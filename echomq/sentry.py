@@ -40,9 +40,14 @@ _used_clients: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def instrument(app: App, **options: Unpack[TaskOptions]) -> None:
-    """Report the app's dead jobs to the client of `sentry_sdk.init`. A second call changes nothing.
+    """Report the app's dead jobs to Sentry. A second call changes nothing.
 
-    The options are those of the outcome handler that does it, such as its `queue`.
+    It uses the client that `sentry_sdk.init` set up.
+
+    Args:
+        app: The app.
+        **options: `TaskOptions` for the outcome handler that sends the reports, such as its
+            `queue`.
     """
     # Apps that share a queue may report to different projects.
     defaults: TaskOptions = {"name": f"echomq.sentry.{app.name or app.module}", "keep": 0}

@@ -26,10 +26,34 @@ R = TypeVar("R")
 
 
 class Outbox(BaseOutbox):
-    """Jobs that commit or roll back with your data. The app's workers relay what is left unsent.
+    """Enqueues jobs in a SQLAlchemy transaction, so that they commit or roll back with it.
 
-    `table` is added to `metadata`, or to one of its own. Rows are labelled with `destination`,
-    which by default is the address and prefix of the app's server.
+    Each job is first a row in a table. This process sends it after the commit, and the app's
+    workers send any rows that are left, so create the outbox in a module that workers import.
+
+    Args:
+        app: The app whose jobs it enqueues.
+        engine: The engine of your database, async or not.
+        metadata: Add the table to this `MetaData`, so that your migrations create it.
+        name: The table's name.
+        schema: The table's schema.
+        destination: The label of this outbox's rows. The default is the address and prefix of the
+            app's server.
+
+    Attributes:
+        table: The SQLAlchemy table.
+
+    Example:
+        >>> import sqlalchemy
+        >>> from sqlalchemy.orm import Session
+        >>> from echomq.sqlalchemy import Outbox
+        >>> engine = sqlalchemy.create_engine("sqlite:///shop.db")
+        >>> outbox = Outbox(app, engine)
+        >>> outbox.create_table()
+        >>> with Session(engine) as session, session.begin():
+        ...     handle = outbox.enqueue(session, add.prepare(1, 2))
+        >>> print(handle.status().state)
+        pending
     """
 
     def __init__(
@@ -61,13 +85,28 @@ class Outbox(BaseOutbox):
     def enqueue(
         self, session: Session | scoped_session[Any] | sa.Connection, call: Call[R]
     ) -> Handle[R]:
-        """Write a call, and all that it depends on, in the session's transaction."""
+        """Write a call, and every call that it depends on, in the session's transaction.
+
+        Args:
+            session: A session or connection on the outbox's database.
+            call: A call from `Task.prepare`.
+
+        Returns:
+            The job's `Handle`. The job exists only once the transaction commits.
+
+        Raises:
+            InvalidInput: The session is async, or is on another database.
+        """
         return self.enqueue_many(session, [call])[0]
 
     def enqueue_many(
         self, session: Session | scoped_session[Any] | sa.Connection, calls: Iterable[Call[R]]
     ) -> list[Handle[R]]:
-        """`enqueue` for many calls, in one statement."""
+        """Write many `calls` in the transaction of `session`, with one statement.
+
+        Returns:
+            A `Handle` for each call, in order.
+        """
         session = session() if isinstance(session, scoped_session) else session
         if not isinstance(session, Session | sa.Connection):
             hint = "; use `await outbox.aenqueue(...)`" if hasattr(session, "aclose") else ""
@@ -86,7 +125,11 @@ class Outbox(BaseOutbox):
     async def aenqueue(
         self, session: AsyncSession | async_scoped_session[Any] | AsyncConnection, call: Call[R]
     ) -> Handle[R]:
-        """`enqueue`, for asyncio."""
+        """Write a `call` in the transaction of an async `session` or connection, like `enqueue`.
+
+        Returns:
+            The job's `Handle`. The job exists only once the transaction commits.
+        """
         return (await self.aenqueue_many(session, [call]))[0]
 
     async def aenqueue_many(
@@ -94,7 +137,11 @@ class Outbox(BaseOutbox):
         session: AsyncSession | async_scoped_session[Any] | AsyncConnection,
         calls: Iterable[Call[R]],
     ) -> list[Handle[R]]:
-        """`enqueue_many`, for asyncio."""
+        """Write many `calls` in the transaction of an async `session`, with one statement.
+
+        Returns:
+            A `Handle` for each call, in order.
+        """
         session = session() if isinstance(session, async_scoped_session) else session
         if not isinstance(session, AsyncSession | AsyncConnection):
             kind = type(session).__name__

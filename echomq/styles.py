@@ -148,7 +148,7 @@ class Closing(ABC):
     async def _close(self, style: Style) -> None: ...
 
     def close(self) -> None:
-        """Let go of connections. They are opened again if it is used again."""
+        """Close the connections. They are opened again if you use this object again."""
         block(self._close(BLOCKING))
 
     async def aclose(self) -> None:

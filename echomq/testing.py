@@ -33,7 +33,11 @@ _MOST_SKIPS = 10_000
 
 
 class FakeClock:
-    """For `connect(url, clock=...)`. It moves only when it is told to."""
+    """A clock that moves only when you advance it. Pass it as the `clock` of an `App`.
+
+    Args:
+        start: The time to start at, with a time zone. The default is now.
+    """
 
     def __init__(self, start: datetime | None = None) -> None:
         self._micros = validation.instant("start", start) if start else int(time.time()) * SECOND
@@ -43,22 +47,51 @@ class FakeClock:
 
     @property
     def now(self) -> datetime:
+        """The clock's time, in UTC."""
         return datetime.fromtimestamp(self(), UTC)
 
     def advance(self, duration: Duration) -> None:
+        """Move the clock forward by `duration`."""
         self._micros += validation.micros("duration", duration)
 
 
 class Enqueued(NamedTuple):
+    """An unfinished job, as `Kit.enqueued` lists it."""
+
     task: str
+    """The name of its task."""
     args: tuple[Any, ...]
+    """Its positional arguments."""
     kwargs: dict[str, Any]
+    """Its keyword arguments."""
     queue: str
+    """The name of its queue."""
     job: model.Job
+    """The stored `Job`, with its state, group, priority and tags."""
 
 
 class Kit:
-    """While it is entered, the app's jobs stay in memory, and run only when it is drained."""
+    """Tests an app with no server. Use it in a `with` block, or through the `echomq_kit` fixture.
+
+    Inside the block, the app's jobs stay in memory on a fake clock. They run only when you call
+    `drain`, which uses a real worker.
+
+    Args:
+        app: The app to test.
+        start: The time that the clock starts at. The default is now.
+
+    Attributes:
+        clock: The `FakeClock`.
+        errors: The exceptions that tasks have raised, oldest first.
+
+    Example:
+        >>> from echomq.testing import Kit
+        >>> with Kit(app) as kit:
+        ...     handle = add.using(delay=3600).enqueue(1, 2)
+        ...     kit.advance(3600)
+        ...     kit.drain(), handle.result()
+        (1, 3)
+    """
 
     def __init__(self, app: App, *, start: datetime | None = None) -> None:
         self.app = app
@@ -82,9 +115,15 @@ class Kit:
         self.app.remotes.fakes.clear()
 
     def fake(self, task: Task[Any, Any, Any], result: Any) -> None:
-        """Let drains end a remote task's jobs with `result`, or with what that function returns.
+        """Make `drain` run the jobs of a remote task. Without a fake, they stay pending.
 
-        If the function raises, the job is dead. With no fake, the jobs stay pending.
+        Args:
+            task: One of this app's remote tasks.
+            result: The result of each job, or a function to call with the job's arguments. If the
+                function raises, the job is dead.
+
+        Raises:
+            InvalidInput: The task is not a remote task of this app.
         """
         if not (isinstance(task, Task) and task.is_remote and task.app is self.app):
             raise InvalidInput(f"only this app's remote tasks can be faked, not {task!r}")
@@ -96,10 +135,11 @@ class Kit:
         return released + sum(outbox.relay() for outbox in self.app.outboxes)
 
     def advance(self, duration: Duration) -> None:
+        """Move the clock forward by `duration`. Call `drain` to run the jobs that are then due."""
         self.clock.advance(duration)
 
     def enqueued(self, task: Task[Any, Any, Any] | None = None) -> list[Enqueued]:
-        """The unfinished jobs, of one task or of all, oldest first."""
+        """Return the unfinished jobs of one `task`, or of all tasks, oldest first."""
         self._relay()
         found = []
         for queue in self.app.bus.queue_names():
@@ -114,7 +154,7 @@ class Kit:
         return sorted(found, key=lambda enqueued: enqueued.job.id)
 
     def emitted(self, handle: Handle[Any]) -> list[Chunk]:
-        """The chunks that a job has emitted so far. Unlike `stream`, it does not wait."""
+        """Return the chunks that the job of `handle` has emitted so far, without waiting."""
         queue = block(handle.locate(BLOCKING))
         job = queue.get(handle.id)
         decode = self.app.codec_for(queue.name).decode
@@ -122,10 +162,15 @@ class Kit:
         return [chunk for page in pages for chunk in page]
 
     def drain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
-        """Run what is due, one job at a time, and give how many attempts that took.
+        """Run every job that is due, one at a time, including the jobs that those enqueue.
 
-        The first exception of a handler is then raised as it is, unless `raises` is off. With
-        `skip_waits`, the clock jumps to each delay, retry and sleep until none is left.
+        Args:
+            raises: Afterwards, raise the first exception that a task raised. Pass False to test
+                retries and failures, and read `errors`.
+            skip_waits: Move the clock to each delay, retry and sleep, until none is left.
+
+        Returns:
+            How many attempts ran.
         """
         if self.app.framework:
             self.app.framework.before_drain()

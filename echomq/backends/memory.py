@@ -33,9 +33,14 @@ class _Threads:
 
 
 class Broker(Backend):
-    """Queues that live in this process, and are gone when it exits.
+    """The backend behind `memory://`: queues that live in this process until it exits.
 
-    Commands take turns under one lock. `initial` is a state, or several, to start from.
+    Pass one to `connect` or `App` to share it, or to start from a prepared state. Commands take
+    turns under one lock.
+
+    Args:
+        initial: One `model.QueueState` or several to start from.
+        clock: A function that returns Unix seconds. The default is the real time.
     """
 
     def __init__(
@@ -55,7 +60,7 @@ class Broker(Backend):
         self._threads = ProcessLocal(_Threads)
 
     def snapshot(self, queue: str = "default") -> QueueState:
-        """The queue as it is now. It takes no lock, and later commands do not change it."""
+        """Return the state of `queue` now. It takes no lock, and later commands do not change it."""
         return self._states.get(queue) or QueueState(queue, 0)
 
     async def send(

@@ -138,6 +138,11 @@ def registry_of(backend: Any) -> Registry:
 
 
 class Backend(BaseTaskBackend):  # type: ignore[misc]
+    """The backend for Django's task framework. Name it as the `BACKEND` of an entry of `TASKS`.
+
+    Django creates it and calls its methods. Use Django's own `@task` and `enqueue` in your code.
+    """
+
     supports_defer = True
     supports_priority = True
     supports_async_task = True
@@ -149,6 +154,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
 
     @property
     def app(self) -> App:
+        """The `App` behind this backend."""
         return self.registry.app
 
     def check(self, **kwargs: Any) -> list[Any]:
@@ -288,7 +294,13 @@ def get_backend(alias: str) -> Backend:
 
 
 def get_app(alias: str = "default") -> App:
-    """The app behind an entry of TASKS: for native tasks, schedules, limits and middleware."""
+    """Return the `App` behind an entry of Django's `TASKS` setting.
+
+    Use it to declare EchoMQ's own tasks, schedules, limits and middleware.
+
+    Args:
+        alias: The entry's key in `TASKS`.
+    """
     return get_backend(alias).app
 
 

@@ -33,7 +33,10 @@ _outages: dict[str, tuple[float, float]] = {}  # By alias: its first and latest 
 
 
 def manage_connections(app: App) -> None:
-    """Treat each of the app's jobs as Django treats a request. A second call changes nothing."""
+    """Manage Django's database connections around each job of `app`, as around a request.
+
+    Call it for an `App` of your own whose tasks use the ORM. A second call changes nothing.
+    """
     if _around_job not in app.run_wrappers:
         app.run_wrappers.insert(0, _around_job)  # Outermost, as other middleware may query.
         app.framework = testcase.KitSupport()

@@ -143,9 +143,16 @@ class HeldHandle(Handle[R]):
 
 
 def enqueue_on_commit(call: Call[R], *, using: str | None = None) -> Handle[R]:
-    """Enqueue when the open transaction commits, never if it rolls back, and now outside one.
+    """Enqueue a call when Django's open transaction commits, and never if it rolls back.
 
-    It goes through the outbox, if that database has one.
+    Outside a transaction, it enqueues at once. It uses the outbox if the database has one.
+
+    Args:
+        call: A call from `Task.prepare`.
+        using: The alias of the database.
+
+    Returns:
+        The job's `Handle`.
     """
     if not isinstance(call, Call):
         raise InvalidInput("enqueue_on_commit takes a call made by task.prepare")

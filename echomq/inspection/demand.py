@@ -21,17 +21,25 @@ __all__ = ["Demand", "demand"]
 
 @dataclass(frozen=True)
 class Demand:
-    """Scale on `slots`: it counts running jobs too, so busy workers are not taken away."""
+    """How much work a queue has for workers, for an autoscaler.
 
-    slots: int  # `startable` and `running` together, and at least 1 if `needs_worker`.
-    startable: int  # Jobs that workers with enough free slots would start now.
+    Scale on `slots`: it counts running jobs too, so busy workers are not taken away.
+    """
+
+    slots: int
+    """The sum of `startable` and `running`, and at least 1 if `needs_worker`."""
+    startable: int
+    """The jobs that would start now if workers had enough free slots."""
     running: int
-    needs_worker: bool  # There is upkeep to do, or time will let a job start within a minute.
-    is_estimate: bool  # `startable` comes from a sample, or upkeep may change it.
+    """The jobs that are running."""
+    needs_worker: bool
+    """Whether there is upkeep to do, or time will let a job start within a minute."""
+    is_estimate: bool
+    """Whether `startable` comes from a sample, or upkeep may change it."""
 
 
 def demand(queue: Queue) -> Demand:
-    """How many of the queue's jobs are running or could start. It is right with no worker too."""
+    """Return how many jobs of `queue` are running or could start. It needs no worker."""
     return demand_and_waits(queue)[0]
 
 

@@ -119,10 +119,18 @@ def jobs(
     limit: int = 50,
     scan: int = SCAN_JOBS,
 ) -> JobPage:
-    """Up to `limit` jobs in one order over all the queues, from among the next `scan` or 32 MiB.
+    """List a page of jobs, in one order over all the queues.
 
-    Finished jobs come newest first, and several states one after the other. With None for the
-    state, each page has some of the most recent jobs of every state, and there is no `previous`.
+    Finished jobs come newest first, and several states come one after the other.
+
+    Args:
+        queues: One `Queue` or several.
+        state: One state or several. With None, each page has some of the most recent jobs of every
+            state, and there is no `previous`.
+        where: A `Filter` that the jobs must fit.
+        cursor: The `cursor` or `previous` of an earlier page.
+        limit: The most jobs to return.
+        scan: The most jobs to read in search of them. It also stops after 32 MiB.
     """
     given = [state] if isinstance(state, str) else state
     states = MOST_URGENT_FIRST if given is None else [*map(validation.state, given)]

@@ -53,7 +53,12 @@ _FIELDS = {each.name for each in fields(OutboxInfo)}
 
 
 def outboxes(bus: Bus, queues: Sequence[str] = ()) -> list[OutboxInfo]:
-    """Those that the live workers of the named queues, or of all, relay."""
+    """Return the backlog of each outbox that a live worker relays.
+
+    Args:
+        bus: The connection, such as `app.bus`.
+        queues: Ask only the workers of these queues. The default is all.
+    """
     return outboxes_of(workers(bus, queues))
 
 

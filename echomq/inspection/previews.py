@@ -176,7 +176,10 @@ def _pieces(value: Any, limit: int) -> Iterator[str]:
 
 
 def to_json(value: Any) -> Any:
-    """Times become ISO 8601, durations seconds, bytes Base64, and other types their text."""
+    """Convert a `value` from this module to plain data for `json.dumps`.
+
+    Times become ISO 8601, durations seconds, bytes Base64, and other types their text.
+    """
     if isinstance(value, Enum):
         return value.value
     if value is None or isinstance(value, str):

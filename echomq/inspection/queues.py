@@ -59,6 +59,14 @@ class QueueSummary:
 
 
 def summary(queue: Queue) -> QueueSummary:
+    """Return the counts, totals, limits, recent rates and demand of a `queue`.
+
+    Example:
+        >>> from echomq import inspection
+        >>> handle = add.enqueue(1, 2)
+        >>> inspection.summary(app.queue("default")).counts["pending"]
+        1
+    """
     stats = queue.backend.run(queue.name, model.Stats())
     totals, now, net = stats.totals, stats.now, net_totals(stats.totals, stats.returned)
     oldest = stats.sizes[State.PENDING] and queue.backend.run(queue.name, model.Oldest())
@@ -100,5 +108,5 @@ def _full_groups(queue: Queue, stats: model.Summary, status: model.StatusCounts)
 
 
 def summaries(bus: Bus, names: Sequence[str] = ()) -> list[QueueSummary]:
-    """Of the named queues, or of all."""
+    """Return the `summary` of each queue of `bus` in `names` or, with no names, of all."""
     return [summary(bus.queue(name)) for name in names or bus.queue_names()]

@@ -88,7 +88,10 @@ def _readable(name: str) -> str:
 
 
 def task_totals(queue: Queue) -> dict[str, model.TaskTotals]:
-    """Lifetime counts, by the task's name. The empty name stands for tasks that are not known."""
+    """Return the lifetime counts of each task on `queue`, by the task's name.
+
+    The empty name stands for tasks that are not known.
+    """
     counts = block(queue.send(BLOCKING, model.TaskCounts()))
     return {_readable(name): counts[name] for name in sorted(counts)}
 
@@ -122,10 +125,15 @@ def tasks(
     sort: str = "change",
     histories: slice = slice(None),
 ) -> list[TaskSummary]:
-    """Every task that has run on these queues, or the one with a `name`, over "5m", "1h" or "6h".
+    """Return the throughput, failure rate and timings of every task that has run.
 
-    By default, those that have changed for the worse come first, and then those with the most
-    failures. Only the tasks in the slice `histories` have their `history` filled in.
+    Args:
+        queues: The queues to read.
+        span: How far back to look: "5m", "1h" or "6h".
+        name: Return only the task with this name.
+        sort: The order. By default, the tasks that have changed for the worse come first, and then
+            those with the most failures.
+        histories: Only the tasks in this slice of the result have their `history` filled in.
     """
     for option, given, choices in (("span", span, SPANS), ("sort", sort, ORDERS)):
         if given not in choices:

@@ -48,6 +48,7 @@ def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R
 
 
 def apply(state: QueueState, command: Command[R], now: float) -> tuple[QueueState, R]:
+    """Run any `command` on `state` at `now`, in Unix seconds. Return the new state and the reply."""
     q, reply = transact(state, command, _micros(now))
     return q.freeze(), reply
 
@@ -68,6 +69,16 @@ def enqueue(
     unique: str | None = None,
     keep: int = 0,
 ) -> tuple[QueueState, Receipt]:
+    """Add a job with this `payload` to `state` at `now`. Return the new state and a receipt.
+
+    `id`, `delay`, `priority`, `group`, `unique` and `keep` mean the same as in `JobOptions`.
+
+    Example:
+        >>> state, receipt = model.enqueue(model.QueueState("builds"), b"one", now=1_900_000_000)
+        >>> state, job = model.claim(state, now=1_900_000_001)
+        >>> job.id == receipt.id
+        True
+    """
     if id is not None:
         ids.validate(id)
     options = Options(keep, priority, group, delay=_micros(delay), unique=unique, id=id)
@@ -76,6 +87,7 @@ def enqueue(
 
 
 def claim(state: QueueState, *, now: float, lease: float = 30) -> tuple[QueueState, Job | None]:
+    """Take the next job of `state` at `now` for `lease` seconds. The reply is the job or None."""
     command = Exchange(promote=True, reap=FOREVER, want=1, lease=_micros(lease))
     while True:
         state, reply = apply(state, command, now)
@@ -91,37 +103,47 @@ def _settle(state: QueueState, command: Exchange, now: float) -> _Decided:
 def complete(
     state: QueueState, id: str, token: int, result: bytes = b"", *, now: float
 ) -> _Decided:
+    """Complete the job `id`, held under `token`, with `result` in `state` at `now`."""
     return _settle(state, Exchange(completions=[(id, token, result)]), now)
 
 
 def fail(
     state: QueueState, id: str, token: int, error: str, *, now: float, retry_in: float | None = None
 ) -> _Decided:
+    """Record `error` for the job `id`, held under `token`, in `state` at `now`.
+
+    The job runs again after `retry_in` seconds or, with None, is dead.
+    """
     kind = NackKind.DIE if retry_in is None else NackKind.RETRY
     nack = Nack(id, token, kind, _micros(retry_in or 0), error)
     return _settle(state, Exchange(nacks=[nack]), now)
 
 
 def release(state: QueueState, id: str, token: int, *, now: float, delay: float = 0) -> _Decided:
+    """Give back the job `id`, held under `token`, for `delay` seconds in `state` at `now`."""
     return _settle(state, Exchange(nacks=[Nack(id, token, NackKind.RELEASE, _micros(delay))]), now)
 
 
 def extend(state: QueueState, id: str, token: int, *, now: float, lease: float = 30) -> _Decided:
+    """Make the lease `token` of the job `id` in `state` end `lease` seconds after `now`."""
     state, verdicts = apply(state, Extend([(id, token)], _micros(lease)), now)
     return state, verdicts[0]
 
 
 def progress(state: QueueState, id: str, token: int, value: bytes, *, now: float) -> _Decided:
+    """Save `value` as the progress of the job `id`, held under `token`, in `state` at `now`."""
     state, verdicts = apply(state, SaveProgress([Progress(id, token, value)]), now)
     return state, verdicts[0]
 
 
 def promote(state: QueueState, *, now: float) -> tuple[QueueState, int]:
+    """Make a batch of the jobs of `state` that are due at `now` pending. The reply counts them."""
     state, reply = apply(state, Exchange(promote=True), now)
     return state, reply.promoted
 
 
 def reap(state: QueueState, *, now: float) -> tuple[QueueState, int]:
+    """Take back a batch of the leases of `state` that ended by `now`. The reply counts them."""
     state, reply = apply(state, Exchange(reap=FOREVER), now)
     return state, reply.reaped
 
@@ -132,20 +154,25 @@ def _one(state: QueueState, command: Cancel | Remove | Replay, now: float) -> _D
 
 
 def cancel(state: QueueState, id: str, *, now: float) -> _Decided:
+    """Cancel the job `id` in `state` at `now`, or ask it to stop if it is active."""
     return _one(state, Cancel([id]), now)
 
 
 def remove(state: QueueState, id: str, *, now: float) -> _Decided:
+    """Delete the job `id` from `state` at `now`."""
     return _one(state, Remove([id]), now)
 
 
 def replay(state: QueueState, id: str, *, now: float) -> _Decided:
+    """Make the dead job `id` pending again in `state` at `now`."""
     return _one(state, Replay([id]), now)
 
 
 def pause(state: QueueState, *, now: float) -> tuple[QueueState, None]:
+    """Stop all claims from `state`, starting at `now`."""
     return apply(state, Limit(Scope.QUEUE, {"paused": True}), now)
 
 
 def resume(state: QueueState, *, now: float) -> tuple[QueueState, None]:
+    """End the pause of `state` at `now`."""
     return apply(state, Limit(Scope.QUEUE, {"paused": False}), now)

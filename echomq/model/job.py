@@ -40,13 +40,22 @@ Tags = tuple[tuple[str, str], ...]  # Names and values, sorted by name.
 
 
 class State(StrEnum):
+    """The state of a job. Each member is equal to its name in lower case."""
+
     SCHEDULED = "scheduled"
+    """It is due later, because of a delay, a retry or a sleep."""
     BLOCKED = "blocked"
+    """It is waiting for other jobs or for a signal."""
     PENDING = "pending"
+    """It can start as soon as a worker and its limits allow."""
     ACTIVE = "active"
+    """A worker holds it."""
     COMPLETED = "completed"
+    """It succeeded."""
     DEAD = "dead"
+    """It failed for good. It stays stored, so that you can replay it."""
     CANCELLED = "cancelled"
+    """It was cancelled, or expired before it started."""
 
 
 KEPT = frozenset({State.COMPLETED, State.CANCELLED})  # Outcomes, which last for their `keep`.
@@ -54,9 +63,14 @@ FINISHED = KEPT | {State.DEAD}
 
 
 class Admission(StrEnum):
+    """What an enqueue did."""
+
     ENQUEUED = "enqueued"
+    """It added a new job."""
     DUPLICATE = "duplicate"
-    REPLACED = "replaced"  # A debounced job took the new payload.
+    """It added nothing, because an earlier job has the same id or unique key."""
+    REPLACED = "replaced"
+    """It gave its arguments to an earlier, debounced job."""
 
 
 class Verdict(StrEnum):
@@ -78,8 +92,12 @@ class Wake(IntFlag):
 
 
 class Receipt(NamedTuple):
+    """The answer to `Queue.enqueue`."""
+
     id: str
+    """The id of the new job or, for a duplicate, of the earlier one."""
     admission: Admission
+    """Whether a job was added."""
 
 
 class Channel(StrEnum):
@@ -148,27 +166,41 @@ class RunEnd(NamedTuple):
 
 
 class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
-    """One row. `attempts` is the token of the current or latest lease.
+    """A stored job, as a `Queue` returns it.
 
     It holds only plain values, so the garbage collector need not visit it, nor any tree of jobs.
     """
 
     id: str
+    """The job's id."""
     state: State
+    """Its state."""
     attempts: int
+    """The token of its current or latest lease. To count failures, use `failures`."""
     at: int  # When it entered this state; while scheduled, when it falls due.
-    keep: int  # For how many seconds its outcome is stored.
+    keep: int
+    """For how many seconds its outcome is stored."""
     payload: bytes
+    """The bytes that were enqueued."""
     result: bytes = b""
+    """The bytes that it completed with."""
     group: str | None = None
+    """Its group, or None."""
     priority: int = 0
+    """Its priority. Higher starts first."""
     cost: int = 1
+    """How much of a rate each attempt uses."""
     failures: int = 0
+    """How many attempts have failed since it was enqueued or replayed."""
     lost: int = 0
+    """How many of its leases have run out since it was enqueued or replayed."""
     last_error: str | None = None
+    """The text of its last error."""
     progress: bytes | None = None
+    """Its last report of progress."""
     cancelling: bool = False
     unique: str | None = None
+    """Its unique key, or None."""
     latest: int = 0  # How far a debounce may put it off.
     expires: int = 0
     deferred: int = 0  # Since when workers have not known its task.
@@ -200,6 +232,7 @@ class Job(Struct, frozen=True, gc=False, repr_omit_defaults=True):
     stalled: int = 0  # The token of the attempt that is waiting for room in mid-run.
     full_queue: str | None = None  # If those two are for a cap: its queue, a space, its group.
     tags: Tags = ()
+    """Its tags, as pairs of a name and a value."""
     runs: tuple[RunStart, ...] = ()  # The last few. A lease is listed once it is renewed or ends.
     ends: tuple[RunEnd, ...] = ()  # The last few.
     restarts: int = 0  # How many runs ever ended in a way that is `RESTARTED`.
@@ -287,9 +320,13 @@ class Fault(NamedTuple):
     """One failed or lost attempt."""
 
     at: int
+    """When it happened, in microseconds since 1970."""
     token: int
+    """The token of the attempt's lease."""
     error: str
+    """The error, as text."""
     traceback: str
+    """Its traceback, if it has one."""
 
 
 class Page(NamedTuple):

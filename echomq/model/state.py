@@ -418,7 +418,12 @@ class _Fields:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class QueueState(_Fields):
-    """An immutable queue. Versions share their structure, so keeping old ones is cheap."""
+    """An immutable queue. Versions share their structure, so keeping old ones is cheap.
+
+    Args:
+        name: The queue's name.
+        number: The queue's number, which is part of each id that it mints.
+    """
 
     def __init__(self, name: str = "default", number: int = 1) -> None:
         self.__dict__.update(name=name, number=number)

@@ -34,12 +34,19 @@ class WaitingRow(NamedTuple):
     """A row that has not been sent. Read its fields by name."""
 
     number: int
-    id: str  # Of its job, or of the last job of its flow.
+    """The row's number, for `retry` and `discard`."""
+    id: str
+    """The id of its job, or of the last job of its flow."""
     queue: str
+    """The name of the job's queue."""
     task: str
+    """The name of the job's task."""
     created: datetime
+    """When the row was written."""
     failures: int
+    """How many times sending it has failed."""
     error: str
+    """Why it last failed."""
 
 
 class BaseOutbox:
@@ -144,15 +151,26 @@ class BaseOutbox:
         return OutboxHandle(self.app, queue, id, relays)
 
     def flush(self, timeout: Duration = 2) -> None:
-        """Wait until this process has sent what it committed, unless a server is out of reach."""
+        """Wait until this process has sent the jobs that it committed.
+
+        Call it before a serverless function is frozen. It does not wait for a server that is down.
+
+        Args:
+            timeout: The longest time to wait.
+        """
         self._parts(self.app.bus)[1].flush(validation.seconds("timeout", timeout))
 
     def relay(self) -> int:
-        """Send every waiting row now, on this thread, and give how many there were."""
+        """Send every waiting row now, on this thread, and return how many there were."""
         return self.current_relay.run_all() if self.may_have_rows else 0
 
     def waiting(self, *, failing: bool = False, limit: int = 100) -> list[WaitingRow]:
-        """The oldest rows that have not been sent or, with `failing`, that were refused."""
+        """Return the oldest rows that have not been sent.
+
+        Args:
+            failing: Return only the rows that the server refused.
+            limit: The most rows to return.
+        """
         where = Where(self.destination, sent=False, failing=failing)
         limit = validation.whole("limit", limit, 1)
         return [
@@ -163,13 +181,21 @@ class BaseOutbox:
         ]
 
     def retry(self, *numbers: int) -> int:
-        """End the backoff of these failing rows, or of all. Gives how many there were."""
+        """Make failing rows due now, and return how many there were.
+
+        Args:
+            *numbers: The rows' numbers. With none, it retries every failing row.
+        """
         where = Where(self.destination, sent=False, failing=True)
         parts = [where._replace(numbers=part) for part in _batches(numbers)] or [where]
         return sum(self.storage.update(part, {"due": now()}) for part in parts)
 
     def discard(self, *numbers: int) -> int:
-        """Delete these rows, so that they make no job. Gives how many were waiting."""
+        """Delete the rows with these `numbers`, so that they make no jobs.
+
+        Returns:
+            How many of them were still waiting.
+        """
         count = 0
         for part in _batches(numbers):
             found = self.storage.select(Where(self.destination, part, sent=False), (), BATCH)
@@ -178,7 +204,11 @@ class BaseOutbox:
         return count
 
     def adopt(self, destination: str) -> int:
-        """Take over the rows of another destination, such as a server's old address."""
+        """Take over the rows of another `destination`, such as the server's old address.
+
+        Returns:
+            How many rows were taken over.
+        """
         where = Where(validation.text("destination", destination))
         return self.storage.update(where, {"destination": self.destination})
 

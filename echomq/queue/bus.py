@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 
 class Bus(Closing):
-    """The queues of one backend. Threads, event loops and forked children may all share it."""
+    """A connection to the queues of one server. `connect` returns it.
+
+    Threads, event loops and forked processes can all share it. Close it with `close`, `with` or
+    `async with`.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -31,7 +35,11 @@ class Bus(Closing):
         self._queues: dict[str, Queue] = {}
 
     def queue(self, name: str = "default") -> Queue:
-        """The queue of that name. Its first write creates it."""
+        """Return the `Queue` with this `name`. The first write to a queue creates it.
+
+        Raises:
+            InvalidInput: The name has a character other than letters, digits and `._:-/@+=`.
+        """
         queue = self._queues.get(name) if isinstance(name, str) else None
         if queue is None:
             name = validation.queue_name(name)
@@ -39,17 +47,21 @@ class Bus(Closing):
         return queue
 
     def limiter(self, name: str) -> Limiter:
-        """The limiter of that name, with whatever limits it has been given."""
+        """Return the `Limiter` with this `name`, with whatever limits it has been given."""
         return Limiter(lambda: self.backend, name)
 
     async def list_queues(self, style: Style) -> list[str]:
-        """The queues that have ever been written to."""
+        """Return the sorted names of all the queues that have ever been written to."""
         return sorted(await self.backend.send(style, REGISTRY, Queues()))
 
     queue_names, aqueue_names = twins(list_queues, "queue_names")
 
     async def _queue_of(self, style: Style, id: str) -> Queue | None:
-        """The queue that minted an id or, for an id from an outbox, that has its job."""
+        """Return the `Queue` that minted an `id` or, for an outbox's id, that has its job.
+
+        Returns:
+            The queue, or None if there is none. It does not work for an id that you chose yourself.
+        """
         found = await self.find_queue(style, id)
         if found or not ids.is_from_outbox(id):
             return found
@@ -101,10 +113,34 @@ def connect(
     credential_provider: Provider | None = None,
     clock: Callable[[], float] | None = None,
 ) -> Bus:
-    """A bus on a URL or a backend. Nothing is sent until it is used.
+    """Return a `Bus`, to use queues without an `App`. Nothing is sent until you use it.
 
-    `clock` gives Unix seconds and stands in for the server's time, so that tests can skip ahead.
-    `Connector` describes the other options.
+    Every option except `clock` can also be a query parameter of the URL.
+
+    Args:
+        url: A server URL such as `valkey://host:6379`, or `memory://` for a new store inside this
+            process, or a `Connector` or `Broker`.
+        prefix: The start of every key. Apps with different prefixes share nothing. The default is
+            "echomq".
+        durability: What a write waits for. "off" waits for the primary only, "replica" also for one
+            replica if any is online, and "fsync" also for the disk. The default is "replica", if
+            the server allows it.
+        timeout: For how long a call to the server is retried. The default is 8 seconds.
+        max_connections: How many connections all threads share. Each event loop gets as many again.
+            The default is 4.
+        credential_provider: A redis-py `CredentialProvider`, or the import path of one, for
+            credentials that change.
+        clock: A function that returns Unix seconds. It replaces the server's clock, so that tests
+            can skip ahead.
+
+    Raises:
+        InvalidInput: The URL or an option is not valid.
+
+    Example:
+        >>> with connect("memory://") as bus:
+        ...     receipt = bus.queue("builds").enqueue(b"build 42")
+        ...     bus.queue_names()
+        ['builds']
     """
     options: dict[str, Any] = {
         "prefix": prefix,

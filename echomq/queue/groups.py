@@ -23,7 +23,7 @@ class Pausable(ABC):
     async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None: ...
 
     async def _pause(self, style: Style) -> None:
-        """Start no more jobs. Those that are running go on, and enqueues still work."""
+        """Start no more jobs until `resume`. Running jobs continue, and enqueues still work."""
         await self._change(style, {"paused": True})
 
     pause, apause = twins(_pause)
@@ -35,14 +35,19 @@ class Pausable(ABC):
     resume, aresume = twins(_resume)
 
     async def hold_for(self, style: Style, duration: Duration) -> None:
-        """Start no jobs for `duration`, or for longer if an earlier hold says so."""
+        """Start no jobs for `duration`. This never shortens an earlier hold."""
         await self._change(style, {}, validation.micros("the hold", duration))
 
     hold, ahold = twins(hold_for, "hold")
 
 
 class Group(Pausable):
-    """One group of a queue. Its own limits stand in for the queue's `limit_groups`."""
+    """One group of a queue, such as a tenant. `Queue.group` returns it.
+
+    Attributes:
+        name: The group's name.
+        queue: Its `Queue`.
+    """
 
     def __init__(self, queue: Queue, name: str) -> None:
         self.queue = queue
@@ -61,10 +66,19 @@ class Group(Pausable):
         weight: int | EllipsisType | None = ...,
         max_pending: int | EllipsisType | None = ...,
     ) -> None:
-        """Limit this group. An omitted limit stays, and None clears one.
+        """Give this group its own limits, in place of those from `limit_groups`.
 
-        `weight`, from 1 to 1,000, is how many turns it gets to one of a group with no weight.
-        At `max_pending`, its enqueues are refused.
+        A limit that you leave out stays as it is, and None removes one.
+
+        Args:
+            concurrency: The most jobs of this group that run at once.
+            rate: The most total cost that this group starts in any window, such as "100/s".
+            ordered: Run its jobs one at a time, oldest first.
+            weight: How many turns it gets for each turn of a group with no weight, from 1 to 1,000.
+            max_pending: With this many of its jobs pending, its enqueues raise `QueueFull`.
+
+        Example:
+            >>> app.queue("default").group("acme").limit(concurrency=10, weight=3)
         """
         changes = validation.limits(
             concurrency=concurrency,

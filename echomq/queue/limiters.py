@@ -42,14 +42,23 @@ class LimiterStatus(NamedTuple):
     """A limiter, or one of its keys, as it is now."""
 
     name: str
+    """The limiter's name."""
     key: str | None
-    is_defined: bool  # If not, nobody has given it limits yet, and its jobs wait.
+    """The key, or None."""
+    is_defined: bool
+    """Whether it has been given limits. Until then, its jobs wait."""
     concurrency: int | None
-    active: int  # How many places are held.
-    used: dict[str, int]  # For each rate, such as "500/min", the cost in its window.
+    """Its concurrency limit, or None."""
+    active: int
+    """How many places under that limit are taken."""
+    used: dict[str, int]
+    """For each rate, such as "500/min", the total cost in its current window."""
     paused: bool
+    """Whether it is paused."""
     held_until: datetime | None
-    waiting: tuple[str, ...]  # The queues that it has just refused.
+    """When its hold ends, or None if it is not held."""
+    waiting: tuple[str, ...]
+    """The names of the queues that it has just refused."""
 
     @classmethod
     def of(cls, use: LimiterUse, now: float) -> LimiterStatus:
@@ -64,10 +73,13 @@ class LimiterStatus(NamedTuple):
 
 
 class Limiter(Pausable):
-    """A budget that is shared by name, across queues and apps. `app.limiter` gives one.
+    """A rate or concurrency limit that queues and apps share. `App.limiter` returns it.
 
-    Jobs use it through a task's `limits`, and other code through `acquire`. `pause`, `hold` and
-    `resume` apply to all its keys or, after `using(key=...)`, to that one.
+    Jobs use it through the `limits` option of their task, and other code through `acquire`.
+    `pause`, `hold` and `resume` apply to all its keys or, after `using(key=...)`, to that key.
+
+    Attributes:
+        name: The limiter's name.
     """
 
     def __init__(
@@ -90,9 +102,20 @@ class Limiter(Pausable):
         cost: int | Callable[..., int] | EllipsisType = ...,
         key: str | int | Callable[..., object] | EllipsisType | None = ...,
     ) -> Self:
-        """The same limiter with a cost, or with a key. Each key has a budget of its own.
+        """Return the same limiter with a cost or a key.
 
-        In a task's `limits`, each may be a function of the task's arguments that it names.
+        In the `limits` of a task, each may be a function. It is called with those of the task's
+        arguments that it names.
+
+        Args:
+            cost: How much each attempt takes from the rates. The default is 1.
+            key: Each key, such as a customer, has a budget of its own with the limiter's limits.
+
+        Example:
+            >>> tokens = app.limiter("tokens", rate="10000/min")
+            >>> budget = tokens.using(key=lambda user: user, cost=lambda prompt: len(prompt))
+            >>> @app.task(limits=[budget])
+            ... def ask(user: str, prompt: str) -> None: ...
         """
         used = copy.copy(self)
         if cost is not ...:
@@ -103,9 +126,22 @@ class Limiter(Pausable):
         return used
 
     def acquire(self, timeout: Duration | None = None) -> Permit:
-        """Take its cost from the budget, and hold a place, for a `with` or `async with` block.
+        """Use the limiter for a `with` or `async with` block, in any code.
 
-        It waits its turn among the queues, and raises `LimiterTimeout` after `timeout` seconds.
+        Entering the block waits until the limiter has room, and takes the cost from its rates. The
+        block holds one place under the concurrency limit until it ends.
+
+        Args:
+            timeout: The longest time to wait. By default there is no limit.
+
+        Raises:
+            LimiterTimeout: On entering the block, if there was no room in time.
+
+        Example:
+            >>> api = app.limiter("api", rate="100/min")
+            >>> with api.using(cost=5).acquire(timeout=10):
+            ...     api.status().used
+            {'100/min': 5}
         """
         if callable(self.cost):
             raise InvalidInput(f"acquire needs a number as the cost of {self.name!r}")
@@ -157,16 +193,21 @@ class Limiter(Pausable):
         concurrency: int | EllipsisType | None = ...,
         rate: Rates | EllipsisType | None = ...,
     ) -> None:
-        """Change its limits, or give one key its own. An omitted limit stays, and None clears one.
+        """Change the limits at run time or, after `using(key=...)`, give one key its own.
 
-        The change lasts until the code changes that same limit.
+        A limit that you leave out stays as it is, and None removes one. The change lasts until the
+        code changes the same limit.
+
+        Args:
+            concurrency: The most jobs and `acquire` blocks that run at once.
+            rate: One rate such as "500/min", or a list of rates.
         """
         await self._change(style, validation.shared_limits(concurrency=concurrency, rate=rate))
 
     limit, alimit = twins(_limit)
 
     async def _status(self, style: Style) -> LimiterStatus:
-        """Its limits, and how much of them is in use."""
+        """Return the limits, and how much of them is in use."""
         command = model.ReadLimiters([Need(self.name, self._key()).id])
         [use] = await self.backend.send(style, LIMITERS, command)
         if self.declaration and not use.is_defined:  # Reading must not change limits that it has.
@@ -197,7 +238,7 @@ class Charge:
 
 
 class Permit:
-    """What `Limiter.acquire` gives. Its place is renewed until the block ends."""
+    """The context manager that `Limiter.acquire` returns. Use it for one block only."""
 
     def __init__(self, limiter: Limiter, need: Need, timeout: float | None) -> None:
         self._limiter, self._need, self._timeout = limiter, need, timeout
@@ -296,7 +337,11 @@ class Permit:
             logger.warning(text, describe(self._need.id), error)
 
     async def _spend(self, style: Style, cost: int) -> None:
-        """Give the true cost, once it is known, in place of the one that was taken."""
+        """Replace the cost that was taken with the true `cost`, once you know it.
+
+        Raises:
+            InvalidInput: The permit's block has not been entered.
+        """
         if not self._charge:
             raise InvalidInput("nothing has been taken yet: use the permit in a `with` block")
         await self._charge.correct(style, cost)

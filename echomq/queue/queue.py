@@ -50,15 +50,22 @@ _PURGE_ORDER = (State.BLOCKED, *(state for state in State if state is not State.
 
 
 class Counts(NamedTuple):
-    """How many jobs are in each state now; but `completed` and `cancelled` are lifetime totals."""
+    """The number of a queue's jobs in each state."""
 
     pending: int
+    """Jobs that are waiting for a worker or for a limit."""
     active: int
+    """Jobs that a worker holds."""
     scheduled: int
+    """Jobs that are due later, including retries and sleeps."""
     blocked: int
+    """Jobs that are waiting for other jobs or for a signal."""
     dead: int
+    """Jobs that failed for good and are still stored."""
     completed: int
+    """All the jobs that have ever completed, including those no longer stored."""
     cancelled: int
+    """All the jobs that have ever been cancelled, including those no longer stored."""
 
     @classmethod
     def of(cls, summary: model.Summary) -> Counts:
@@ -67,9 +74,22 @@ class Counts(NamedTuple):
 
 
 class Queue(Pausable):
-    """One queue: bytes in, bytes out. Each method has an asyncio twin, prefixed with `a`.
+    """One queue. `App.queue` and `Bus.queue` return it.
 
-    The public methods that take a `Style` are for EchoMQ's upper layers, and not for users.
+    Use it to count, pause, limit and clean up the jobs of tasks. You can also use it without tasks,
+    with payloads of bytes and your own consumer loop. The methods that take a `Style` are for
+    EchoMQ's upper layers, and not for users.
+
+    Attributes:
+        name: The queue's name.
+
+    Example:
+        >>> queue = connect("memory://").queue("builds")
+        >>> receipt = queue.enqueue(b"build 42")
+        >>> job = queue.claim(lease=30)
+        >>> job.payload
+        b'build 42'
+        >>> queue.complete(job.id, job.attempts)
     """
 
     def __init__(self, backend: Backend, name: str) -> None:
@@ -162,9 +182,20 @@ class Queue(Pausable):
         wait_for_room: Duration | None = None,
         **options: Unpack[JobOptions],
     ) -> Receipt:
-        """Add a job. It returns once the store has it.
+        """Add a job of raw bytes, and return once the server has stored it.
 
-        A full queue or group raises `QueueFull`, after waiting for up to `wait_for_room`.
+        Args:
+            payload: Up to 16 MiB.
+            wait_for_room: How long to wait if the queue or group is at its `max_pending`.
+            **options: `JobOptions`, such as `delay`, `priority` and `group`.
+
+        Returns:
+            A `Receipt` with the job's id.
+
+        Raises:
+            InvalidInput: The payload or an option is not valid.
+            QueueFull: The queue or the group had no room in time.
+            StoreError: The server did not confirm the write.
         """
         wait = None if wait_for_room is None else timeout_of(wait_for_room)
         checked = validation.job_options(options) if options else _NO_OPTIONS
@@ -181,9 +212,19 @@ class Queue(Pausable):
         wait_for_room: Duration | None = None,
         **options: Unpack[JobOptions],
     ) -> list[Receipt]:
-        """Add jobs in order. All are checked first, but they are not written atomically.
+        """Add many jobs in order. All are checked first, but they are not written atomically.
 
-        It stops at a job that has had no room for `wait_for_room`: see `PartialEnqueue`.
+        Args:
+            payloads: The bytes of each job.
+            wait_for_room: How long a job waits if the queue or group is at its `max_pending`.
+            **options: `JobOptions` for all the jobs, except `id`.
+
+        Returns:
+            A `Receipt` for each payload.
+
+        Raises:
+            PartialEnqueue: The server failed or the queue was full. It says which jobs were
+                written.
         """
         if options.get("id") is not None:
             raise InvalidInput("an id names one job, so enqueue_many takes none")
@@ -221,7 +262,11 @@ class Queue(Pausable):
     async def _claim_many(
         self, style: Style, count: int, *, lease: Duration = 30, wait: Duration = 0
     ) -> list[Job]:
-        """Lease up to `count` jobs, waiting up to `wait` for there to be any."""
+        """Take up to `count` jobs, as `claim` takes one, each with this `lease`.
+
+        Returns:
+            The jobs. The list is empty if there were none within `wait`.
+        """
         whole("count", count, 0)
         lease_micros = micros("lease", lease, positive=True)
         deadline = time.monotonic() + validation.seconds("wait", wait)
@@ -246,7 +291,16 @@ class Queue(Pausable):
     claim_many, aclaim_many = twins(_claim_many)
 
     async def _claim(self, style: Style, *, lease: Duration = 30, wait: Duration = 0) -> Job | None:
-        """Lease the next job. Its `attempts` is the token that the other methods need."""
+        """Take the next job, and hold it under a lease.
+
+        Args:
+            lease: How long you hold the job. After that, another consumer may get it.
+            wait: How long to wait if no job can start now.
+
+        Returns:
+            The `Job`, or None. Its `attempts` is the token that `complete`, `fail`, `release`,
+            `extend` and `progress` need.
+        """
         return next(iter(await self._claim_many(style, 1, lease=lease, wait=wait)), None)
 
     claim, aclaim = twins(_claim)
@@ -256,7 +310,16 @@ class Queue(Pausable):
         require_lease(reply.refused.get(0, Verdict.OK), id, token)
 
     async def _complete(self, style: Style, id: str, token: int, result: bytes = b"") -> None:
-        """End the job with a result."""
+        """Mark a claimed job as completed.
+
+        Args:
+            id: The job's id.
+            token: The job's `attempts` when you claimed it.
+            result: Up to 16 MiB, stored for the job's `keep`.
+
+        Raises:
+            LeaseLost: You no longer hold the job.
+        """
         completion = (*lease_of(id, token), body("the result", result))
         await self._settle(style, Exchange(completions=[completion]), id, token)
 
@@ -272,7 +335,16 @@ class Queue(Pausable):
         retry_in: Duration | None = None,
         traceback: str = "",
     ) -> None:
-        """Record a failure. The job runs again after `retry_in` or, with none, is dead."""
+        """Record a failure of the claimed job `id`, which you hold under `token`.
+
+        Args:
+            error: What went wrong. It is cut to 512 bytes.
+            retry_in: Run the job again after this long. With None, the job is dead.
+            traceback: More detail. It is cut to 8 KiB.
+
+        Raises:
+            LeaseLost: You no longer hold the job.
+        """
         nack = model.Nack(
             *lease_of(id, token),
             kind=NackKind.DIE if retry_in is None else NackKind.RETRY,
@@ -285,14 +357,31 @@ class Queue(Pausable):
     fail, afail = twins(_fail)
 
     async def _release(self, style: Style, id: str, token: int, *, delay: Duration = 0) -> None:
-        """Give the job back with no failure counted."""
+        """Give back the job `id`, which you hold under `token`, without counting a failure.
+
+        Args:
+            delay: How long until it can be claimed again.
+
+        Raises:
+            LeaseLost: You no longer hold the job.
+        """
         nack = model.Nack(*lease_of(id, token), NackKind.RELEASE, micros("delay", delay))
         await self._settle(style, Exchange(nacks=[nack]), id, token)
 
     release, arelease = twins(_release)
 
     async def _extend(self, style: Style, id: str, token: int, lease: Duration = 30) -> bool:
-        """Make the lease end `lease` from now. Says whether the job has been asked to stop."""
+        """Renew the lease of the job `id`, which you hold under `token`.
+
+        Args:
+            lease: How long from now the lease lasts.
+
+        Returns:
+            True if the job has been cancelled, so that you should stop working on it.
+
+        Raises:
+            LeaseLost: You no longer hold the job.
+        """
         command = model.Extend([lease_of(id, token)], micros("lease", lease, positive=True))
         [verdict] = await self.send(style, command)
         require_lease(verdict, id, token)
@@ -301,7 +390,14 @@ class Queue(Pausable):
     extend, aextend = twins(_extend)
 
     async def _progress(self, style: Style, id: str, token: int, value: bytes) -> None:
-        """Save how far the job has come, and tell those that wait for it."""
+        """Save the progress of the job `id`, which you hold under `token`.
+
+        Args:
+            value: Up to 1 KiB. It becomes the job's `progress`.
+
+        Raises:
+            LeaseLost: You no longer hold the job.
+        """
         value = body("progress", value, validation.MAX_PROGRESS)
         report = model.Progress(*lease_of(id, token), value)
         require_lease(await self.progress_coalescer.submit(style, report), id, token)
@@ -309,7 +405,7 @@ class Queue(Pausable):
     progress, aprogress = twins(_progress)
 
     async def _promote(self, style: Style) -> int:
-        """Make the jobs that are due pending, as every claim does. Gives how many there were."""
+        """Make the jobs that are due pending, as every claim does. Return how many."""
         total = 0
         while moved := (await self._exchange(style, Exchange(promote=True))).promoted:
             total += moved
@@ -318,7 +414,7 @@ class Queue(Pausable):
     promote, apromote = twins(_promote)
 
     async def _reap(self, style: Style) -> int:
-        """Take back the leases that have run out, as every claim does. Gives how many."""
+        """Take back the jobs whose leases have run out, as every claim does. Return how many."""
         total = 0
         while moved := (await self._exchange(style, Exchange(reap=FOREVER))).reaped:
             total += moved
@@ -329,13 +425,13 @@ class Queue(Pausable):
     # Reading
 
     async def _counts(self, style: Style) -> Counts:
-        """How many jobs are in each state."""
+        """Return how many jobs are in each state."""
         return Counts.of(await self.send(style, model.Stats()))
 
     counts, acounts = twins(_counts)
 
     async def _get(self, style: Style, id: str) -> Job | None:
-        """The job, or None if it is not stored."""
+        """Return the `Job` with this `id`, or None if it is not stored."""
         return (await self.send(style, model.Get([ids.validate(id)])))[0]
 
     get, aget = twins(_get)
@@ -352,10 +448,16 @@ class Queue(Pausable):
     async def _jobs(
         self, style: Style, state: State | str, *, offset: int = 0, limit: int = 100
     ) -> list[Job]:
-        """A page of the jobs in one state.
+        """List a page of the jobs in one state.
 
-        Pending jobs come in claim order, the ungrouped first and then group by group. The others
-        come by their time: due, lease deadline, blocking, death or expiry.
+        Pending jobs come in the order of claiming: those with no group first, and then group by
+        group. The others come in the order of the time when they are due, their lease ends, they
+        were blocked, they died or they expire.
+
+        Args:
+            state: A `State`, or its name, such as "dead".
+            offset: How many jobs to skip.
+            limit: The most jobs to return.
         """
         state = validation.state(state)
         end = whole("offset", offset, 0) + whole("limit", limit, 0)
@@ -364,7 +466,7 @@ class Queue(Pausable):
     jobs, ajobs = twins(_jobs)
 
     async def _errors(self, style: Style, id: str) -> list[model.Fault]:
-        """The job's last ten failures and lost leases, oldest first."""
+        """Return the last ten failures and lost leases of the job `id`, oldest first."""
         return await self.send(style, model.Faults(ids.validate(id)))
 
     errors, aerrors = twins(_errors)
@@ -379,7 +481,7 @@ class Queue(Pausable):
         return self._worker_names.get(run.worker)
 
     async def read_records(self, style: Style, id: str) -> dict[str, bytes]:
-        """What the job's steps and signals have saved, oldest first."""
+        """Return what the steps and signals of the job `id` have saved, oldest first."""
         records: dict[str, bytes] = {}
         while page := await self.send(style, model.Records(ids.validate(id), len(records))):
             records.update(page)
@@ -397,7 +499,7 @@ class Queue(Pausable):
         return job._replace(last_error=await read_cause(style, self.backend, self.name, job))
 
     async def _why(self, style: Style, id: str) -> Reason:
-        """Why the job is not running."""
+        """Return the `Reason` why the job `id` is not running."""
         [job] = await self.send(style, model.Get([ids.validate(id)], False, False))
         if job is None:
             return ABSENT
@@ -409,21 +511,29 @@ class Queue(Pausable):
     # Managing
 
     async def cancel_job(self, style: Style, id: str) -> bool:
-        """Cancel a job, or ask a running one to stop. False if it was too late."""
+        """Cancel the job `id`, or tell it to stop if it is running.
+
+        Returns:
+            False if it was too late, because the job had completed, was cancelled or is not stored.
+        """
         reply = await self.send_and_relay(style, model.Cancel([ids.validate(id)]))
         return reply.verdicts[0] is not Verdict.GONE
 
     cancel, acancel = twins(cancel_job, "cancel")
 
     async def _remove(self, style: Style, id: str) -> bool:
-        """Delete a job in any state. False if there was none."""
+        """Delete the job `id`, whatever its state. Return False if there was none."""
         reply = await self.send_and_relay(style, model.Remove([ids.validate(id)]))
         return reply.verdicts[0] is Verdict.OK
 
     remove, aremove = twins(_remove)
 
     async def _replay(self, style: Style, id: str) -> None:
-        """Run a dead job again, with its retries refilled, or raise `ReplayRefused`."""
+        """Run the dead job `id` again, with all its retries available.
+
+        Raises:
+            ReplayRefused: The job cannot be replayed. The message says why.
+        """
         [verdict], _ = await self.send_and_relay(style, model.Replay([ids.validate(id)]))
         if verdict is not Verdict.OK:
             raise ReplayRefused(f"cannot replay {id}: {_NOT_REPLAYED[verdict]}")
@@ -431,7 +541,11 @@ class Queue(Pausable):
     replay, areplay = twins(_replay)
 
     async def _replay_all(self, style: Style, where: Callable[[Job], bool] | None = None) -> int:
-        """Replay the dead jobs that `where` accepts and that can be. Gives how many."""
+        """Replay all the dead jobs that can be replayed, and return how many.
+
+        Args:
+            where: Replay only the jobs for which this function returns True.
+        """
         end, replayed = (await self.send(style, model.Stats())).sizes[State.DEAD], 0
         # All are read first, as replaying one can take its dependants out of the list too.
         dead = self._list(style, State.DEAD, 0, end, payloads=where is not None, results=False)
@@ -444,7 +558,11 @@ class Queue(Pausable):
     replay_all, areplay_all = twins(_replay_all)
 
     async def _purge(self, style: Style, *states: State | str) -> int:
-        """Remove every job in `states` or, with none given, in any. Gives how many."""
+        """Delete jobs for good, and return how many.
+
+        Args:
+            *states: Delete the jobs in these states. With none, delete all the queue's jobs.
+        """
         wanted = {validation.state(state) for state in states} or set(State)
         while (await self.send_and_relay(style, model.Exchange())).trim_due:
             pass  # Expired outcomes are in no count, so they go first.
@@ -461,7 +579,12 @@ class Queue(Pausable):
     purge, apurge = twins(_purge)
 
     async def _keep_at_most(self, style: Style, size: int | None) -> None:
-        """Cap the bytes of outcomes that the queue keeps. With None, it shares the budget."""
+        """Limit the memory that the queue's completed and cancelled jobs take.
+
+        Args:
+            size: The limit in bytes. None restores the default, a share of the budget for all
+                queues.
+        """
         await self.send(style, model.Cap(None if size is None else whole("size", size, 0)))
 
     keep_at_most, akeep_at_most = twins(_keep_at_most)
@@ -469,7 +592,7 @@ class Queue(Pausable):
     # Limits. An omitted limit stays, and None clears one.
 
     def group(self, name: str) -> Group:
-        """One group, to limit or pause."""
+        """Return the `Group` with this `name`, to limit or pause it."""
         return Group(self, name)
 
     async def _change(self, style: Style, changes: Mapping[str, Any], hold: int = 0) -> None:
@@ -483,7 +606,19 @@ class Queue(Pausable):
         rate: str | EllipsisType | None = ...,
         max_pending: int | EllipsisType | None = ...,
     ) -> None:
-        """Limit the whole queue, across all workers. At `max_pending`, enqueues are refused."""
+        """Change the limits of the whole queue, across all workers.
+
+        A limit that you leave out stays as it is, and None removes one. The change lasts until
+        `App.limit` in the code changes the same limit.
+
+        Args:
+            concurrency: The most jobs that run at once.
+            rate: The most total cost that starts in any window, such as "100/s" or "5/10s".
+            max_pending: With this many jobs pending, an enqueue raises `QueueFull`.
+
+        Example:
+            >>> app.queue("mail").limit(rate="10/s", concurrency=None)
+        """
         changes = validation.limits(concurrency=concurrency, rate=rate, max_pending=max_pending)
         await self._change(style, changes)
 
@@ -498,7 +633,11 @@ class Queue(Pausable):
         ordered: bool | EllipsisType | None = ...,
         max_pending: int | EllipsisType | None = ...,
     ) -> None:
-        """Limit each group that has no such limit of its own."""
+        """Change the limits of each group that has no such limit of its own.
+
+        `concurrency`, `rate`, `ordered` and `max_pending` mean the same as in `App.limit_groups`. A
+        limit that you leave out stays as it is, and None removes one.
+        """
         changes = validation.limits(
             concurrency=concurrency, rate=rate, ordered=ordered, max_pending=max_pending
         )
@@ -513,9 +652,10 @@ class Queue(Pausable):
         count: int | EllipsisType | None = ...,
         age: Duration | EllipsisType | None = ...,
     ) -> None:
-        """Keep the newest `count` dead jobs at most, and none for longer than `age` once dead.
+        """Keep at most `count` dead jobs, and none for longer than `age` after it died.
 
-        Workers remove the others for good, as `remove` does.
+        Workers delete the others for good, starting with those that died first. A limit that you
+        leave out stays as it is, and None removes one.
         """
         changes = validation.dead_limit(count=count, age=age)
         await self.send(style, model.Limit(model.Scope.DEAD, changes))

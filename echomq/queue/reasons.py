@@ -17,12 +17,16 @@ from echomq.wording import UNITS, many, stamp
 
 
 class Reason(NamedTuple):
-    """`code` is for programs and `text` for people. `behind` is the id of the job in the way."""
+    """Why a job is not running, as `Handle.why` returns it."""
 
     code: str
+    """The reason for programs, such as "scheduled", "queue-rate" or "no-worker"."""
     text: str
+    """The reason for people."""
     until: datetime | None = None
+    """When the wait ends, if that is known."""
     behind: str | None = None
+    """The id of the job that it waits behind, if there is one."""
 
     def __str__(self) -> str:
         return self.text

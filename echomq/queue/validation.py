@@ -19,6 +19,7 @@ from echomq.model import Options, State
 from echomq.model.job import SECOND, Tags
 
 Duration = float | timedelta
+"""A length of time: a number of seconds, or a `timedelta`."""
 Rates = str | Sequence[str]
 
 MAX_BODY = 16 << 20
@@ -52,23 +53,42 @@ class SharedOptions(TypedDict, total=False):
     """The options that a task takes in the same form as a queue does."""
 
     keep: Duration | None
+    """How long a completed or cancelled job, with its result, stays readable.
+
+    The default is a day for a task and 0 for a raw queue. With 0 or None, no result is stored.
+    """
     priority: int | None
+    """Jobs with a higher priority start first. The default is 0, and it may be negative."""
     expires: Duration | datetime | None
+    """Cancel the job if it has not started by this time, or this long after the enqueue."""
     throttle: Duration | None
+    """Treat enqueues with the same `unique` key as duplicates for this long after the first."""
     debounce: Duration | None
+    """Wait this long before starting, and start the wait again at each duplicate enqueue.
+
+    A duplicate is one with the same `unique` key. Its arguments replace those of the waiting job.
+    """
     max_wait: Duration | None
+    """The longest that `debounce` can put a job off. The default is ten times `debounce`."""
 
 
 class JobOptions(SharedOptions, total=False):
-    """How one job is admitted. None is the same as leaving an option out."""
+    """The options of `Queue.enqueue`. None is the same as leaving an option out."""
 
     id: str | None
+    """Your own id for the job, from `ids.mint`. Enqueuing a stored id again adds no job."""
     delay: Duration | None
+    """For how long the job is scheduled before it becomes pending."""
     at: datetime | None
+    """When the job becomes pending, as a datetime with a time zone."""
     group: str | None
+    """The group that the job takes turns and shares limits with."""
     cost: int | None
+    """How much of a `rate` each claim of the job uses. The default is 1."""
     unique: str | None
+    """A key. While a job with this key is unfinished, another enqueue is a duplicate."""
     tags: Mapping[str, object] | None
+    """Up to ten names and values to find the job by."""
 
 
 def shown(value: object) -> str:

@@ -81,11 +81,38 @@ class BatchDecorator(Protocol):
 
 
 class App(Closing):
-    """With no `url` it uses ECHOMQ_URL, else a local server.
+    """Holds your tasks, schedules, limits and hooks, and the connection that their jobs use.
 
-    Apps that share a queue each own the schedules and limits that they declare. They are told apart
-    by their `name` or, with none, by their tasks. `task_defaults` are options for every task,
-    under its own. The other options are `connect`'s.
+    Create one when your module is imported. It connects on first use, and threads, event loops and
+    forked processes can all share it.
+
+    Args:
+        url: A server URL such as `valkey://host:6379`, or `memory://` for a store inside this
+            process, or a `Bus` or backend. The default is the environment variable `ECHOMQ_URL`,
+            and then `valkey://localhost:6379`.
+        name: Tells this app apart from others that share a queue. Each app owns the schedules and
+            limits that it declares. Apps with no name are told apart by their tasks.
+        task_defaults: `TaskOptions` for every task. A task's own option replaces the default.
+        prefix: The start of every key on the server. See `connect`.
+        durability: What a write waits for. See `connect`.
+        timeout: For how long a call to the server is retried. See `connect`.
+        max_connections: How many connections the calls of a process share. See `connect`.
+        credential_provider: Supplies credentials that change. See `connect`.
+        clock: Replaces the server's clock in tests. See `connect`.
+
+    Attributes:
+        state: A namespace for what your start-up hooks open, such as a database pool.
+        tasks: The declared tasks, by name.
+
+    Example:
+        >>> app = App("memory://")
+        >>> @app.task
+        ... def add(a: int, b: int) -> int:
+        ...     return a + b
+        >>> handle = add.enqueue(1, 2)
+        >>> Worker(app).run(burst=True)
+        >>> handle.result()
+        3
     """
 
     def __init__(
@@ -162,7 +189,25 @@ class App(Closing):
     @overload
     def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
     def task(self, function: Any = None, /, **options: Unpack[TaskOptions]) -> Any:
-        """Declare a task. Use it bare, or with options."""
+        """Declare a function as a task. Write `@app.task`, or `@app.task(...)` with options.
+
+        Args:
+            function: A `def` or `async def` function, or any other callable. Its type hints say
+                which classes its arguments and result may contain.
+            **options: `TaskOptions`, such as `queue`, `retries`, `timeout`, `limits` and `unique`.
+
+        Returns:
+            A `Task`, which you can enqueue or call like the function.
+
+        Raises:
+            InvalidInput: An option is unknown or wrong, or another task has the same name.
+
+        Example:
+            >>> @app.task(queue="mail", retries=3, timeout=30)
+            ... def send_receipt(order_id: int) -> None: ...
+            >>> send_receipt.enqueue(42).status().queue
+            'mail'
+        """
 
         def declare(function: Callable[..., Any]) -> Task[Any, Any, Any]:
             return self._add(Task(self, function, options))
@@ -170,15 +215,48 @@ class App(Closing):
         return declare if function is None else declare(function)
 
     def remote(self, name: str, **options: Unpack[RemoteOptions]) -> Remote:
-        """Declare a task that another service runs. As a decorator on a stub, it is typed."""
+        """Declare a task whose code is in another service, so that this app can enqueue it.
+
+        Args:
+            name: The task's full name in the other service.
+            **options: `RemoteOptions`. Give the `queue` that the other service works on.
+
+        Returns:
+            A `Remote`. It enqueues any arguments. To have them checked, use it as a decorator on a
+            stub that has the real task's signature.
+
+        Example:
+            >>> @app.remote("billing.charge", queue="billing")
+            ... def charge(order_id: int) -> str: ...
+            >>> charge.enqueue(42).status().queue
+            'billing'
+        """
         return Remote(self, name, options)
 
     def batch(
         self, size: int = 100, wait: Duration = 0.1, **options: Unpack[TaskOptions]
     ) -> BatchDecorator:
-        """Declare a task whose function takes up to `size` items, or what came within `wait`.
+        """Declare a task that handles many jobs in one call. Each job is one item.
 
-        It returns None, or a result for each item; an exception in an item's place fails that one.
+        The function takes a list of items. It returns None, or a list with a result for each item.
+        An exception in an item's place fails only that job. If the function raises, they all fail.
+
+        Args:
+            size: The most items in one call, from 1 to 100,000.
+            wait: How long a worker waits for more items after the first one.
+            **options: `TaskOptions`.
+
+        Returns:
+            A decorator that makes the `Task`.
+
+        Example:
+            >>> @app.batch(size=50, wait=0.01)
+            ... def double(numbers: list[int]) -> list[int]:
+            ...     return [2 * number for number in numbers]
+            >>> handles = [double.enqueue(number) for number in (1, 2, 3)]
+            >>> Worker(app).run(burst=True)
+            >>> gather(handles)
+            [2, 4, 6]
         """
         batch = validation.whole("size", size, 1, 100_000), validation.seconds("wait", wait)
 
@@ -192,10 +270,32 @@ class App(Closing):
     def on_outcome(
         self, *states: str, tasks: Iterable[Any] | None = None, **options: Unpack[TaskOptions]
     ) -> Callable[[Callable[[Outcome], R]], Task[[Outcome], Any, R]]:
-        """Declare a task that gets a job whenever another job ends in one of the `states`.
+        """Declare an outcome handler: a task that gets a job whenever another job ends.
 
-        They are "completed", "dead" and "cancelled". `tasks` narrows it to the jobs of those tasks.
-        It runs on the queue of the job that ended, unless the options name another.
+        The function takes one argument, the `Outcome`.
+
+        Args:
+            *states: One or more of "completed", "dead" and "cancelled".
+            tasks: Handle only the jobs of these tasks, given as tasks or by name.
+            **options: `TaskOptions`, except `unique`, `throttle` and `debounce`. Without a `queue`,
+                the handler runs on the queue of the job that ended.
+
+        Returns:
+            A decorator that makes the `Task`.
+
+        Raises:
+            InvalidInput: A state or an option is not allowed.
+            TooLarge: The app already has 32 outcome handlers.
+
+        Example:
+            >>> results = []
+            >>> @app.on_outcome("completed", tasks=[add])
+            ... def record(outcome: Outcome) -> None:
+            ...     results.append(outcome.result)
+            >>> handle = add.enqueue(1, 2)
+            >>> Worker(app).run(burst=True)
+            >>> results
+            [3]
         """
         outcomes.check_options(options)
         if any(map(callable, states)):
@@ -248,7 +348,26 @@ class App(Closing):
         overlap: Overlap = "allow",
         **options: Unpack[TaskOptions],
     ) -> TaskDecorator:
-        """Declare a task that takes no arguments, and a schedule for it."""
+        """Declare a task that takes no arguments, and run it on a cron schedule.
+
+        The workers enqueue its jobs, so there is no scheduler process to run. To schedule a call
+        with arguments, use `declare`.
+
+        Args:
+            expression: Five cron fields, six with seconds first, or an alias such as "@daily".
+            tz: The time zone of the expression.
+            missed: Which ticks run after a time with no worker: "latest", "all" or "skip". See
+                `Recurring`.
+            overlap: With "skip", a tick is dropped while an earlier tick's job is unfinished.
+            **options: `TaskOptions`.
+
+        Returns:
+            A decorator that makes the `Task`. It also accepts a task that is already declared.
+
+        Example:
+            >>> @app.cron("0 9 * * MON-FRI", tz="Europe/Berlin")
+            ... def send_digest() -> None: ...
+        """
         return self._recurring(options, cron=expression, tz=tz, missed=missed, overlap=overlap)
 
     def every(
@@ -259,7 +378,22 @@ class App(Closing):
         overlap: Overlap = "allow",
         **options: Unpack[TaskOptions],
     ) -> TaskDecorator:
-        """Like `cron`, at a fixed interval."""
+        """Declare a task that takes no arguments, and run it at a fixed interval.
+
+        Args:
+            interval: The time between ticks. The first tick is one interval after a worker saves
+                the schedule.
+            missed: Which ticks run after a time with no worker, as for `cron`.
+            overlap: Whether a tick runs while an earlier job is unfinished, as for `cron`.
+            **options: `TaskOptions`.
+
+        Returns:
+            A decorator that makes the `Task`.
+
+        Example:
+            >>> @app.every(300, overlap="skip")
+            ... def refresh_prices() -> None: ...
+        """
         return self._recurring(options, every=interval, missed=missed, overlap=overlap)
 
     def _recurring(self, options: TaskOptions, **timing: Any) -> TaskDecorator:
@@ -280,7 +414,17 @@ class App(Closing):
         return cast(TaskDecorator, declare)
 
     def declare(self, schedule: Recurring) -> None:
-        """Declare a schedule for any call. Like `cron`, it stops when it leaves the code."""
+        """Declare a schedule in code, for any call. It stops when you remove it from the code.
+
+        Args:
+            schedule: The call and its timing.
+
+        Raises:
+            TooLarge: The app already declares 1,000 schedules. Add more with `schedule`.
+
+        Example:
+            >>> app.declare(Recurring("nightly sum", add.prepare(1, 2), cron="@daily"))
+        """
         if len(self._schedules) >= MAX_DECLARED:
             raise TooLarge(
                 f"code may declare {MAX_DECLARED:,} schedules; add more with app.schedule"
@@ -295,7 +439,21 @@ class App(Closing):
         rate: str | None = None,
         max_pending: int | None = None,
     ) -> None:
-        """Declare a queue's limits. Workers put them in force before their first claim."""
+        """Declare the limits of a queue. They hold across all workers.
+
+        Workers apply them before they take their first job. A second call for the same queue
+        replaces the first. To change a limit at run time, use `Queue.limit`.
+
+        Args:
+            queue: The queue's name.
+            concurrency: The most jobs that run at once.
+            rate: The most total cost that starts in any window, such as "100/s", "600/min" or
+                "5/10s". A job costs 1 by default.
+            max_pending: With this many jobs pending, an enqueue raises `QueueFull`.
+
+        Example:
+            >>> app.limit("mail", concurrency=8, rate="600/min")
+        """
         _, groups = self._limits.get(validation.queue_name(queue), NO_LIMITS)
         own = LimiterState(
             **validation.limits(concurrency=concurrency, rate=rate, max_pending=max_pending)
@@ -311,7 +469,20 @@ class App(Closing):
         ordered: bool | None = None,
         max_pending: int | None = None,
     ) -> None:
-        """Declare the limits that each group of a queue has by default."""
+        """Declare the limits that each group of a queue has by default.
+
+        A second call for the same queue replaces the first. `Group.limit` gives one group its own.
+
+        Args:
+            queue: The queue's name.
+            concurrency: The most jobs of one group that run at once.
+            rate: The most total cost that one group starts in any window, such as "100/s".
+            ordered: Run each group's jobs one at a time, oldest first.
+            max_pending: With this many of a group's jobs pending, its enqueues raise `QueueFull`.
+
+        Example:
+            >>> app.limit_groups("webhooks", concurrency=2)
+        """
         own = self._limits.get(validation.queue_name(queue), NO_LIMITS)[0]
         groups = LimiterState(
             **validation.limits(
@@ -323,10 +494,30 @@ class App(Closing):
     def limiter(
         self, name: str, *, rate: Rates | None = None, concurrency: int | None = None
     ) -> Limiter:
-        """A budget that any queue and app can share by its name. Give it to a task's `limits`.
+        """Declare a rate or concurrency limit that any tasks, queues and apps share by name.
 
-        `rate` is one such as "500/min", or a list of them that all hold. With no limits, this is
-        the limiter that other code, or an operator, gives limits to; until then its jobs wait.
+        With no limits, you get the limiter that other code or an operator gives limits to. Its jobs
+        wait until it has some.
+
+        Args:
+            name: The limiter's name.
+            rate: A rate such as "500/min", or a list of up to five rates that all apply.
+            concurrency: The most jobs that run at once.
+
+        Returns:
+            A `Limiter`, to give to the `limits` option of a task.
+
+        Raises:
+            InvalidInput: This app has already declared the name with other limits.
+
+        Example:
+            >>> api = app.limiter("weather-api", rate="2/min")
+            >>> @app.task(limits=[api])
+            ... def forecast(city: str) -> None: ...
+            >>> handles = [forecast.enqueue(city) for city in ("Oslo", "Lima", "Pune")]
+            >>> Worker(app).run(burst=True)
+            >>> handles[2].why().code
+            'limiter-rate'
         """
         new = Limiter(lambda: self.bus.backend, name, concurrency, rate)
         if not new.declaration:
@@ -338,7 +529,15 @@ class App(Closing):
     def limit_dead(
         self, queue: str = "default", *, count: int | None = None, age: Duration | None = None
     ) -> None:
-        """Declare how many dead jobs a queue keeps at most, and for how long once they are dead."""
+        """Declare how many dead jobs a queue keeps. Without this, it keeps them all.
+
+        Workers delete the other dead jobs for good, starting with those that died first.
+
+        Args:
+            queue: The queue's name.
+            count: The most dead jobs to keep.
+            age: How long to keep a job after it died.
+        """
         limit = DeadLimit(**validation.dead_limit(count=count, age=age))
         self.dead_limits[validation.queue_name(queue)] = limit
 
@@ -367,7 +566,28 @@ class App(Closing):
         encode: Callable[[T], Any] | None = None,
         decode: Callable[[Any], T] | None = None,
     ) -> type[T]:
-        """Let every task send a class. Dataclasses, enums and the like need no functions."""
+        """Allow a class in the arguments and results of every task.
+
+        Dataclasses, enums, pydantic models and similar classes need no functions. They need
+        registering only if no type hint of the task names them.
+
+        Args:
+            cls: The class.
+            encode: Turns an instance into a value that can already be sent.
+            decode: Turns that value back into an instance.
+
+        Returns:
+            The class, so that this works as a decorator.
+
+        Raises:
+            InvalidInput: The class needs `encode` and `decode`, or only one of them was given.
+
+        Example:
+            >>> class Money:
+            ...     def __init__(self, cents):
+            ...         self.cents = cents
+            >>> _ = app.register(Money, encode=lambda money: money.cents, decode=Money)
+        """
         if (encode is None) != (decode is None) or not (encode or conversion_of(cast(Any, cls))):
             raise InvalidInput(f"registering {cls.__qualname__} takes both encode= and decode=")
         self.registered[cls] = Conversion(encode, decode) if encode and decode else None
@@ -378,9 +598,21 @@ class App(Closing):
     @overload
     def on_startup(self, *, queues: Iterable[str] | None = None) -> Callable[[F], F]: ...
     def on_startup(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
-        """Run a function, async or not, in each worker process before its first job.
+        """Declare a function that runs in each worker process before its first job.
 
-        With `queues`, only in the workers that serve one of them.
+        If it raises, the worker does not start. Keep what it opens in `app.state`.
+
+        Args:
+            hook: A `def` or `async def` function with no arguments.
+            queues: Run it only in workers that serve one of these queues.
+
+        Example:
+            >>> @app.on_startup
+            ... def load_prices() -> None:
+            ...     app.state.prices = {"tea": 3}
+            >>> Worker(app).run(burst=True)
+            >>> app.state.prices
+            {'tea': 3}
         """
         return hooks.add(self.startup_hooks, hook, queues)
 
@@ -389,23 +621,58 @@ class App(Closing):
     @overload
     def on_shutdown(self, *, queues: Iterable[str] | None = None) -> Callable[[F], F]: ...
     def on_shutdown(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
-        """Run a function after a worker's last job. The hook declared last runs first."""
+        """Declare a function that runs in each worker process after its last job.
+
+        The hook that was declared last runs first.
+
+        Args:
+            hook: A `def` or `async def` function with no arguments.
+            queues: Run it only in workers that serve one of these queues.
+        """
         return hooks.add(self.shutdown_hooks, hook, queues)
 
     def around_enqueue(self, wrapper: Callable[[Outgoing], Iterator[None]]) -> Any:
-        """Middleware: a plain generator that yields once, while the jobs are written."""
+        """Declare middleware that runs around each `enqueue` or `enqueue_many`.
+
+        Args:
+            wrapper: A generator function that takes an `Outgoing` and yields once. The jobs are
+                written during the yield. It cannot be async.
+
+        Example:
+            >>> @app.around_enqueue
+            ... def add_request_id(outgoing: Outgoing):
+            ...     outgoing.headers["request-id"] = "r-17"
+            ...     yield
+        """
         if inspect.isasyncgenfunction(wrapper):
             raise InvalidInput("around_enqueue cannot be async: a blocking enqueue has no loop")
         self.enqueue_wrappers.append(_as_context_manager(wrapper))
         return wrapper
 
     def around_run(self, wrapper: Callable[[Context], Iterator[None] | AsyncIterator[None]]) -> Any:
-        """Middleware: a generator, async or not, that yields once, while the handler runs."""
+        """Declare middleware that runs around each attempt. The first declared is outermost.
+
+        Args:
+            wrapper: A generator function, async or not, that takes the job's `Context` and yields
+                once. The task runs during the yield, and the yield raises if the attempt fails.
+
+        Example:
+            >>> succeeded = []
+            >>> @app.around_run
+            ... def note_success(job: Context):
+            ...     yield
+            ...     succeeded.append(job.id)
+            >>> handle = add.enqueue(1, 2)
+            >>> Worker(app).run(burst=True)
+            >>> succeeded == [handle.id]
+            True
+        """
         self.run_wrappers.append(_as_context_manager(wrapper))
         return wrapper
 
     @property
     def bus(self) -> Bus:
+        """The `Bus` that the app's jobs go to. The URL is read when this is first used."""
         return self._bus or self._connect()
 
     def _connect(self) -> Bus:
@@ -416,12 +683,26 @@ class App(Closing):
             return self._bus
 
     def use(self, url: str | Backend | Bus | None) -> str | Backend | Bus | None:
-        """Send jobs elsewhere from now on. Gives what was in use, still open, to go back to."""
+        """Send the app's jobs to another server or store from now on.
+
+        Args:
+            url: A URL, `Bus` or backend, as for `App`.
+
+        Returns:
+            What was in use before, still open. Pass it to `use` to go back.
+        """
         previous, self._bus, self._url = self._bus or self._url, None, url
         self._offered.clear()
         return previous
 
     def queue(self, name: str = "default") -> Queue:
+        """Return the `Queue` with this `name`, to count, pause, limit or purge its jobs.
+
+        Example:
+            >>> handle = add.enqueue(1, 2)
+            >>> app.queue("default").counts().pending
+            1
+        """
         return (self._bus or self._connect()).queue(name)
 
     def checked_queue_name(self, name: Any) -> str:
@@ -430,21 +711,43 @@ class App(Closing):
         return str(name)
 
     def handle(self, id: str, queue: str | None = None) -> Handle[Any]:
-        """A handle for any job. Only an id that the caller chose needs its `queue`."""
+        """Return the `Handle` of a job, in any process. Nothing is read until you use it.
+
+        Args:
+            id: The job's id.
+            queue: The job's queue. It is needed only if you chose the id yourself.
+
+        Raises:
+            InvalidId: The id is not well formed.
+
+        Example:
+            >>> id = add.enqueue(1, 2).id
+            >>> print(app.handle(id).status().state)
+            pending
+        """
         queue, id = queue and validation.queue_name(queue), ids.validate(id)
         if self.outboxes and ids.is_from_outbox(id):
             return cast("Handle[Any]", self.outboxes[0].handle(id, queue))
         return Handle(self, queue, id, None)
 
     def find(self, **criteria: Unpack[Criteria]) -> Search:
-        """The stored jobs that fit all of `criteria`, as handles, newest first.
+        """Search the stored jobs. Nothing is read until you use the result.
 
-        Nothing is read until it is used. `Search` can also count, cancel or replay them.
+        Args:
+            **criteria: `Criteria` that a job must all fit, such as `tags`, `task` and `state`.
+
+        Returns:
+            A `Search`. It yields handles, newest first, and can count, cancel or replay the jobs.
+
+        Example:
+            >>> handle = add.using(tags={"customer": 7}).enqueue(1, 2)
+            >>> app.find(tags={"customer": 7}).cancel()
+            1
         """
         return Search(self, criteria)
 
     def afind(self, **criteria: Unpack[Criteria]) -> Search:
-        """`find`, for `async for`."""
+        """Search the stored jobs by `criteria`, for `async for`. It is the same as `find`."""
         return Search(self, criteria)
 
     async def submit_one(self, style: Style, call: Call[R]) -> Handle[R]:
@@ -459,9 +762,24 @@ class App(Closing):
     def enqueue_many(
         self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
     ) -> list[Handle[R]]:
-        """Enqueue calls in batches. It is not atomic: see `PartialEnqueue`.
+        """Enqueue many calls in batches, which is much faster than one at a time.
 
-        It stops at a job whose queue or group has had no room for `wait_for_room`.
+        It is not atomic: if it stops part of the way, the earlier jobs stay enqueued.
+
+        Args:
+            calls: Calls from `Task.prepare`, of any of the app's tasks.
+            wait_for_room: How long a job waits if its queue or group is at its `max_pending`.
+
+        Returns:
+            A `Handle` for each call, in order.
+
+        Raises:
+            PartialEnqueue: The server failed or a queue was full. It says which jobs were written.
+
+        Example:
+            >>> handles = app.enqueue_many(add.prepare(n, n) for n in range(100))
+            >>> len(handles)
+            100
         """
         return block(submit_many(BLOCKING, self, calls, timeout_of(wait_for_room)))
 
@@ -471,7 +789,16 @@ class App(Closing):
         return await submit_many(ASYNCIO, self, calls, timeout_of(wait_for_room))
 
     async def _schedule(self, style: Style, *schedules: Recurring) -> None:
-        """Save schedules at run time. One that has the same name and queue is replaced."""
+        """Save schedules at run time. They stay until `unschedule` removes them.
+
+        Args:
+            *schedules: Each one replaces any schedule with the same name and queue.
+
+        Example:
+            >>> app.schedule(Recurring("report-7", add.prepare(1, 2), every=3600))
+            >>> [schedule.name for schedule in app.schedules()]
+            ['report-7']
+        """
         if not all(isinstance(schedule, Recurring) for schedule in schedules):
             raise InvalidInput("schedule takes echomq.Recurring(name, call, cron=... or every=...)")
         for queue in dict.fromkeys(schedule.queue for schedule in schedules):
@@ -482,7 +809,7 @@ class App(Closing):
     schedule, aschedule = twins(_schedule)
 
     async def _unschedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
-        """False if the queue had no such schedule."""
+        """Remove the schedule `name` from `queue`. Return False if there was none."""
         command = model.SaveSchedules(drop=[validation.text("a schedule's name", name)])
         return await self.queue(queue).send(style, command) > 0
 
@@ -491,7 +818,13 @@ class App(Closing):
     async def _list_schedules(
         self, style: Style, queue: str = "default", *, offset: int = 0, limit: int = 100
     ) -> list[ScheduleInfo]:
-        """A page of a queue's schedules, from the next to tick on."""
+        """List a queue's schedules, starting with the one that is due next.
+
+        Args:
+            queue: The queue's name.
+            offset: How many schedules to skip.
+            limit: The most schedules to return.
+        """
         found: list[ScheduleInfo] = []
         validation.whole("offset", offset, 0)
         while len(found) < validation.whole("limit", limit, 0):
@@ -507,7 +840,11 @@ class App(Closing):
     async def _schedule_runs(
         self, style: Style, name: str, *, queue: str = "default"
     ) -> list[RunInfo]:
-        """A schedule's last ten runs and the five latest dead ones before those, newest first."""
+        """List the latest runs of the schedule `name` on `queue`, newest first.
+
+        Returns:
+            Its last ten runs, and the five latest dead runs before those.
+        """
         return await read_runs(style, self.queue(queue), name)
 
     schedule_runs, aschedule_runs = twins(_schedule_runs)
@@ -515,22 +852,34 @@ class App(Closing):
     async def _run_schedule(
         self, style: Style, name: str, *, queue: str = "default"
     ) -> Handle[Any]:
-        """Enqueue a schedule's job now, even if it is paused. Its next tick stays as it is.
+        """Enqueue a job for the schedule `name` on `queue` now, even if it is paused.
 
-        If `overlap="skip"` refuses it, the handle is of the job in its way, as a duplicate.
+        The time of its next tick does not change.
+
+        Returns:
+            The job's `Handle`. If `overlap="skip"` refuses the job, this is the handle of the
+            unfinished job, and its `admission` is `DUPLICATE`.
         """
         return Handle(self, queue, *await run_now(style, self.queue(queue), name))
 
     run_schedule, arun_schedule = twins(_run_schedule)
 
     async def _pause_schedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
-        """Stop its ticks until it is resumed, whatever is deployed. False if it was paused."""
+        """Pause the schedule `name` on `queue`. It stays paused through deploys.
+
+        Returns:
+            False if it was already paused.
+        """
         return await set_paused(style, self.queue(queue), name, True)
 
     pause_schedule, apause_schedule = twins(_pause_schedule)
 
     async def _resume_schedule(self, style: Style, name: str, *, queue: str = "default") -> bool:
-        """Go on from its next tick, and make up for none. False if it was not paused."""
+        """Resume the schedule `name` on `queue`. The ticks that it missed do not run.
+
+        Returns:
+            False if it was not paused.
+        """
         return await set_paused(style, self.queue(queue), name, False)
 
     resume_schedule, aresume_schedule = twins(_resume_schedule)

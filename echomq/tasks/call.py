@@ -31,10 +31,15 @@ class Wiring(NamedTuple):
 
 
 class Call(Struct, Generic[R], eq=False):
-    """Made by `task.prepare`. Its arguments are encoded at once, so later changes do not show."""
+    """A job that is described but not yet enqueued. `Task.prepare` makes one.
+
+    Its arguments are already encoded, so later changes to them have no effect.
+    """
 
     task: Task[Any, R, Any]
+    """The task to call."""
     queue: str
+    """The name of the queue that the job will go to."""
     options: Options
     payload: bytes
     wiring: Wiring | None
@@ -42,11 +47,15 @@ class Call(Struct, Generic[R], eq=False):
 
     @property
     def output(self) -> R:
-        """Stands for the result. In another call's arguments, it makes that call wait for this."""
+        """A placeholder for this call's result, to pass as an argument to another call.
+
+        The other call then waits for this one, and gets the real result in its place.
+        """
         return cast(R, Output(self))
 
     @property
     def parents(self) -> tuple[Call[Any], ...]:
+        """The calls that this one depends on directly."""
         return self.wiring.parents if self.wiring else ()
 
     @property
@@ -74,7 +83,14 @@ class Call(Struct, Generic[R], eq=False):
         return envelope.read(self.payload, self.task.codec, outputs.__getitem__)
 
     def enqueue(self) -> Handle[R]:
-        """Enqueue this call and all that it depends on, whole or not at all."""
+        """Enqueue this call and every call that it depends on, either all or none.
+
+        Returns:
+            The `Handle` of this call's job.
+
+        Raises:
+            StoreError: The server did not confirm the write, as for `Task.enqueue`.
+        """
         return block(self.task.app.submit_one(BLOCKING, self))
 
     async def aenqueue(self) -> Handle[R]:

@@ -25,14 +25,14 @@ _WINDOW = 8192
 
 @dataclass
 class Outgoing:
-    """One enqueue, as middleware sees it. `handles` are filled in once the store has the jobs.
-
-    `calls` has the calls that were given, and then the other calls of their flows.
-    """
+    """One `enqueue` or `enqueue_many`, as `App.around_enqueue` middleware sees it."""
 
     calls: Sequence[Call[Any]]
+    """The calls that were given, and then the other calls of their flows."""
     headers: dict[str, str] = field(default_factory=dict)
+    """Headers to add to every job. Set them before the yield."""
     handles: Sequence[Handle[Any]] = ()
+    """A handle for each call. They are filled in after the yield."""
 
 
 class Producer(Client, Protocol):

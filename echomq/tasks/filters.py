@@ -38,20 +38,30 @@ def as_pair(text: str) -> tuple[str, str] | None:
 
 @dataclass(frozen=True)
 class Filter:
-    """A job must fit every part that is given."""
+    """Chooses jobs for a list. A job must fit every part that is given."""
 
-    task: str | None = None  # Its name, or as much of that as `task_match` says.
+    task: str | None = None
+    """The name of its task, or as much of the name as `task_match` says."""
     group: str | None = None
-    error: str | None = None  # Part of its last error or of that error's kind, in any case.
-    kind: str | None = None  # Exactly the `error_kind` of its last error.
-    text: str | None = None  # In its arguments.
-    search: str | None = None  # In its arguments, id, task, group, tags or last error.
+    """Its group."""
+    error: str | None = None
+    """Part of its last error or of that error's kind, in upper or lower case."""
+    kind: str | None = None
+    """Exactly the `error_kind` of its last error."""
+    text: str | None = None
+    """Text in its arguments."""
+    search: str | None = None
+    """Text in its arguments, id, task, group, tags or last error."""
     tags: Tags = ()
+    """Pairs of a name and a value that it has as tags."""
     # "end" is the full name or its end after a dot. "part" is any part, in any case.
     task_match: Literal["whole", "end", "part"] = "end"
+    """Whether `task` is the whole name, its end after a dot, or any part of it."""
     # The time that a list shows: when it entered its state, is due or, if pending, was enqueued.
     since: datetime | None = None
+    """The time by which its state is listed, such as when it ended, is this or later."""
     until: datetime | None = None
+    """That time is before this."""
 
     def __bool__(self) -> bool:
         parts = self.group, self.error, self.kind, self.tags, self.since, self.until

@@ -20,13 +20,16 @@ _LONG_PAGES = 32  # How many pages one read takes of a job that has many.
 
 
 class Flow(NamedTuple):
-    """Jobs by queue and id, from the flow's last one back. None for one no longer stored."""
+    """A job and all that it depends on. Each job's key is its queue's name and its id."""
 
     jobs: Jobs
+    """The jobs, starting with the last one of the flow. One that is no longer stored is None."""
     parents: dict[Key, list[Key]]
+    """For each job, the jobs that it depends on directly."""
 
     @property
     def counts(self) -> dict[State | None, int]:
+        """How many of the jobs are in each state. None counts those that are no longer stored."""
         states = Counter(job.state if job else None for job in self.jobs.values())
         return {**dict.fromkeys(State, 0), **states}
 

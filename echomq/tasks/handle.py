@@ -47,23 +47,38 @@ class Client(Protocol):
 
 
 class Status(NamedTuple):
-    """Read its fields by name: a later release may add more."""
+    """A job's state at one moment. Read its fields by name: a later release may add more."""
 
     id: str
+    """The job's id."""
     queue: str
+    """The name of its queue."""
     state: State
-    since: datetime  # When it entered that state or, while scheduled, when it is due.
-    attempts: int  # How many times it has run. Going on after a durable wait does not count.
+    """Its `State`, which is equal to a string such as "pending"."""
+    since: datetime
+    """When it entered that state or, while it is scheduled, when it is due."""
+    attempts: int
+    """How many times it has run. Continuing after a durable wait does not count."""
     failures: int
+    """How many attempts have failed since it was enqueued or replayed."""
     lost: int
+    """How many times its lease ran out, as when its worker was killed."""
     progress: Any
+    """The last value that it gave to `Context.progress`, or None."""
     last_error: str | None
-    lease_expired: bool  # It is active, but its worker has stopped renewing its lease.
+    """The text of its last error."""
+    lease_expired: bool
+    """True if it is active, but its worker has stopped renewing its lease."""
     tags: dict[str, str]
-    enqueued: datetime  # The time in its id.
-    started: datetime | None  # This and `worker` are of its current or latest attempt.
+    """Its tags."""
+    enqueued: datetime
+    """When it was enqueued, from the time in its id."""
+    started: datetime | None
+    """When its current or latest attempt started."""
     ended: datetime | None
+    """When it completed, died or was cancelled."""
     worker: str | None
+    """The id of the worker of its current or latest attempt, if that is known."""
 
 
 def encoded(codec: Codec, what: str, value: Any, limit: int = validation.MAX_BODY) -> bytes:
@@ -92,7 +107,15 @@ def _seconds(timeout: Duration | None) -> float:
 
 
 class Handle(Generic[R]):
-    """`admission` is None for one made by `app.handle`."""
+    """A reference to one job, to get its result, follow it or cancel it.
+
+    `Task.enqueue` returns one. To use it in another process, pass its `id` to `App.handle`.
+
+    Attributes:
+        id: The job's id.
+        admission: The `Admission`, which says whether the enqueue added a new job. It is None for a
+            handle from `App.handle`.
+    """
 
     __slots__ = ("_completed", "_queue", "admission", "app", "id")
 
@@ -178,7 +201,23 @@ class Handle(Generic[R]):
         )
 
     def result(self, timeout: Duration | None = None) -> R:
-        """Wait for the result. Raises JobFailed, JobCancelled, ResultExpired or ResultTimeout."""
+        """Wait for the job to end, and return its result.
+
+        Args:
+            timeout: The longest time to wait. By default there is no limit.
+
+        Raises:
+            JobFailed: The job is dead. The error has its last error and traceback as text.
+            JobCancelled: The job was cancelled, or expired before it started.
+            ResultExpired: The result is not stored. For example, its `keep` is 0 or has passed.
+            ResultTimeout: The timeout passed. The job is not affected.
+
+        Example:
+            >>> handle = add.enqueue(1, 2)
+            >>> Worker(app).run(burst=True)
+            >>> handle.result(timeout=10)
+            3
+        """
         return block(self._result(BLOCKING, timeout))
 
     async def aresult(self, timeout: Duration | None = None) -> R:
@@ -208,7 +247,11 @@ class Handle(Generic[R]):
         )
 
     async def _status(self, style: Style) -> Status:
-        """Raises ResultExpired if the job is no longer stored."""
+        """Return the job's `Status` now, without waiting for it to end.
+
+        Raises:
+            ResultExpired: The job is no longer stored.
+        """
         queue = await self.locate(style)
         [job] = await queue.send(style, model.Get([self.id], payloads=False, results=False))
         return await self._status_of(style, job)
@@ -227,7 +270,15 @@ class Handle(Generic[R]):
                     yield (last := status)
 
     def updates(self, timeout: Duration | None = None) -> Iterator[Status]:
-        """The status now, at each report of progress, and at the end."""
+        """Yield the job's `Status` now, at each report of progress, and when it ends.
+
+        Args:
+            timeout: The longest time to follow the job, in total. By default there is no limit.
+
+        Raises:
+            ResultTimeout: The job did not end in time.
+            ResultExpired: The job is not stored.
+        """
         return iterate(self._updates(BLOCKING, timeout))
 
     def aupdates(self, timeout: Duration | None = None) -> AsyncIterator[Status]:
@@ -250,9 +301,24 @@ class Handle(Generic[R]):
                     await self.value_of(style, item)  # It raises.
 
     def stream(self, after: int | None = None, timeout: Duration | None = None) -> Iterator[Chunk]:
-        """Each chunk that the job emits after that position, until the job completes.
+        """Yield each `Chunk` that the job emits, until the job completes.
 
-        After the last chunk of a job that ends in another way, it raises as `result` does.
+        If the job ends in another way, this yields its chunks and then raises as `result` does.
+
+        Args:
+            after: The `position` of the last chunk that you have. By default it starts at the
+                first.
+            timeout: The longest time to follow the job, in total. By default there is no limit.
+
+        Example:
+            >>> @app.task
+            ... def spell(word: str) -> None:
+            ...     for letter in word:
+            ...         current().emit(letter)
+            >>> handle = spell.enqueue("hi")
+            >>> Worker(app).run(burst=True)
+            >>> [chunk.value for chunk in handle.stream()]
+            ['h', 'i']
         """
         return iterate(self._stream(BLOCKING, after, timeout))
 
@@ -262,7 +328,11 @@ class Handle(Generic[R]):
         return self._stream(ASYNCIO, after, timeout)
 
     async def _logs(self, style: Style) -> list[LogEntry]:
-        """What a task with `logs=True` has logged so far. Raises ResultExpired as `status` does."""
+        """Return what the job has logged so far. Its task needs the option `logs=True`.
+
+        Raises:
+            ResultExpired: The job is no longer stored.
+        """
         queue = await self.locate(style)
         [job] = await queue.send(style, model.Get([self.id], payloads=False, results=False))
         if job is None:
@@ -272,9 +342,20 @@ class Handle(Generic[R]):
     logs, alogs = twins(_logs)
 
     async def _cancel(self, style: Style, *, flow: bool = False) -> bool:
-        """Cancel the job and its children or, with `flow`, all that it depends on.
+        """Cancel the job, and the children that it started with `Context.gather`.
 
-        False if it was too late.
+        A waiting job is cancelled at once. A running job is told to stop: a coroutine is cancelled,
+        a process is killed, and a thread sees `Context.cancelled`.
+
+        Args:
+            flow: Also cancel every job that this one depends on.
+
+        Returns:
+            False if it was too late, because the job had completed or was already cancelled.
+
+        Example:
+            >>> add.enqueue(1, 2).cancel()
+            True
         """
         queue = await self.locate(style)
         if flow:
@@ -284,7 +365,20 @@ class Handle(Generic[R]):
     cancel, acancel = twins(_cancel)
 
     async def _signal(self, style: Style, name: str, value: Any = None) -> bool:
-        """Send what `current().wait_for(name)` returns. False if it is too late, or a repeat."""
+        """Send a signal to the job, which receives it with `Context.wait_for`.
+
+        The signal is stored, so it may be sent before the job waits for it.
+
+        Args:
+            name: The signal's name.
+            value: What `wait_for` returns.
+
+        Returns:
+            False if it is too late, or if the job already has a signal with this name.
+
+        Raises:
+            TooLarge: The value is over 16 MiB, or the job has too many steps and signals.
+        """
         name = f"signal:{validation.text('a signal name', name)}"
         queue = await self.locate(style)
         body = encoded(self._codec, "the signal's value", value)
@@ -296,20 +390,30 @@ class Handle(Generic[R]):
     signal, asignal = twins(_signal)
 
     async def _flow(self, style: Style) -> Flow:
-        """This job and all that it depends on."""
+        """Return the `Flow` of this job: the job and every job that it depends on."""
         return await read_flow(style, self.app.bus, (await self.locate(style)).name, self.id)
 
     flow, aflow = twins(_flow)
 
     def why(self) -> Reason:
-        """Why the job is not running."""
+        """Return the `Reason` why the job is not running, such as a delay or a rate limit.
+
+        Example:
+            >>> add.enqueue(1, 2).why().code
+            'no-worker'
+        """
         return block(self.locate(BLOCKING)).why(self.id)
 
     async def awhy(self) -> Reason:
         return await (await self.locate(ASYNCIO)).awhy(self.id)
 
     def replay(self) -> None:
-        """Run the dead job again."""
+        """Run a dead job again, with all its retries available.
+
+        Raises:
+            ReplayRefused: The job is not dead, another job has its unique key, or a job that it
+                depends on did not complete.
+        """
         block(self.locate(BLOCKING)).replay(self.id)
 
     async def areplay(self) -> None:
@@ -391,7 +495,15 @@ async def _as_completed(
 def as_completed(
     handles: Iterable[Handle[R]], timeout: Duration | None = None
 ) -> Iterator[Handle[R]]:
-    """Each handle as its job ends."""
+    """Yield each handle as soon as its job ends, whether or not it succeeded.
+
+    Args:
+        handles: Handles from one app.
+        timeout: The longest time to wait for all of them. By default there is no limit.
+
+    Raises:
+        ResultTimeout: Some jobs did not end in time.
+    """
     return iterate(_as_completed(BLOCKING, list(handles), timeout))
 
 
@@ -422,7 +534,25 @@ def gather(
     *,
     return_exceptions: bool = False,
 ) -> list[R]:
-    """The results, in order. The first failure is raised, or stands in its result's place."""
+    """Wait for many jobs, and return their results in the order of the handles.
+
+    Inside a task, prefer `Context.gather`, which survives a restart of the worker.
+
+    Args:
+        handles: Handles from one app.
+        timeout: The longest time to wait for all of them. By default there is no limit.
+        return_exceptions: Put a job's error in the place of its result, instead of raising it.
+
+    Raises:
+        JobFailed: A job is dead. The other errors of `Handle.result` are raised too.
+        ResultTimeout: Some jobs did not end in time.
+
+    Example:
+        >>> handles = [add.enqueue(n, n) for n in range(3)]
+        >>> Worker(app).run(burst=True)
+        >>> gather(handles, timeout=10)
+        [0, 2, 4]
+    """
     return block(_gather(BLOCKING, list(handles), timeout, return_exceptions))
 
 

@@ -22,38 +22,97 @@ KEEP = 86_400  # For how many seconds a task's outcomes are kept, unless it says
 
 
 class _Shared(validation.SharedOptions, total=False):
-    """A callable is given those of the task's arguments that it names."""
+    """The options that tasks, calls and remote tasks all take."""
 
     queue: str
+    """The queue that the jobs go to. The default is "default"."""
     group: str | Callable[..., object] | None
+    """The job's group, such as a tenant. Groups take turns, and each can have limits.
+
+    A function here is called with those of the task's arguments that it names, as in `group=lambda
+    tenant: tenant`.
+    """
     cost: int | Callable[..., int]
+    """How much of its queue's and its group's `rate` each attempt uses. The default is 1.
+
+    It may be a function of the task's arguments, like `group`.
+    """
     unique: str | bool | Callable[..., object] | None
+    """A key that stops duplicates of this task while a job with the key is unfinished.
+
+    A duplicate enqueue returns the first job's handle. True makes the key from all the arguments.
+    It may be a function of the task's arguments, like `group`.
+    """
     tags: Mapping[str, object] | Callable[..., Mapping[str, object] | None] | None
+    """Up to ten names and values that `App.find` can find the job by.
+
+    It may be a function of the task's arguments, like `group`.
+    """
     limits: Limiter | Sequence[Limiter] | None
+    """Limiters from `App.limiter`. The job starts only when all of them have room."""
     allow_failures: bool
+    """Run even if a job that this one depends on fails or is cancelled.
+
+    The task then gets an exception, such as `JobFailed`, in place of that job's result.
+    """
 
 
 class CallOptions(_Shared, total=False):
+    """The options of `Task.using`, for single jobs."""
+
     id: str | None
+    """Your own job id, from `ids.mint`. While a job has it, another enqueue is a duplicate."""
     delay: Duration | None
+    """How long to wait before the job may start."""
     at: datetime | None
+    """The earliest time that the job may start. It must have a time zone."""
     after: Call[Any] | Iterable[Call[Any]]
+    """Calls from `Task.prepare` that must complete first. They are enqueued with this one."""
     headers: Mapping[str, str]
+    """Strings that travel with the job. The task reads them from `Context.headers`."""
     wait_for_room: Duration | None
+    """How long the enqueue waits for room in a full queue before it raises `QueueFull`."""
 
 
 class RemoteOptions(_Shared, total=False):
-    classes: Mapping[type, str]  # The names that the other service has for them.
+    """The options of `App.remote`. Retries and timeouts belong to the real task."""
+
+    classes: Mapping[type, str]
+    """For each class of yours, the name that the other service has for it, if that differs."""
 
 
 class TaskOptions(_Shared, total=False):
+    """The options of `App.task` and the other decorators that declare a task."""
+
     name: str
+    """The name by which workers find the task. The default is `module.function`.
+
+    Set it to the old name before you move or rename a task that has jobs waiting.
+    """
     retries: int
+    """How many more attempts a job gets after its first one fails. The default is 5."""
     backoff: Duration | Callable[[int], Duration]
+    """The wait before a retry: a `Backoff`, a duration, or a function of the failure count.
+
+    The default is `Backoff()`, which waits about 1, 2, 4 seconds and so on, up to 10 minutes.
+    """
     retry_on: ExceptionFilter
+    """The exceptions to retry: a class, a tuple of classes, or a function of the exception.
+
+    Any other exception makes the job dead at once. By default, all are retried.
+    """
     timeout: Duration | None
+    """The time limit of one attempt, which then fails with `JobTimeout`. The default is none.
+
+    A coroutine is cancelled and a process is killed. A thread must check `Context.cancelled`.
+    """
     executor: Executor | None
+    """Where the task runs: "async" on the event loop, "thread", or "process" in a child.
+
+    The default is "async" for an `async def` and "thread" for a `def`.
+    """
     logs: bool
+    """Store what the task logs with its job, for `Handle.logs`. The default is False."""
 
 
 def check_names(given: Mapping[str, Any], kind: Any, what: str) -> None:

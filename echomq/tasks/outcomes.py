@@ -25,19 +25,33 @@ MAX_HANDLERS = 32  # For one app: an ending makes a job for each.
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one job ended. It is a copy: the job may have been replayed or deleted since."""
+    """How a job ended, as given to an `App.on_outcome` handler.
+
+    It is a copy: the job may have been replayed or deleted since.
+    """
 
     id: str
-    task: str  # Its name; empty if the payload is not a task's.
+    """The id of the job that ended."""
+    task: str
+    """The name of its task. It is empty if the job was not a task's."""
     queue: str
+    """The name of its queue."""
     state: State
+    """How it ended: completed, dead or cancelled."""
     args: tuple[Any, ...] = ()
+    """Its positional arguments."""
     kwargs: dict[str, Any] = field(default_factory=dict)
+    """Its keyword arguments."""
     result: Any = None
-    error: str | None = None  # Why it died or expired.
-    traceback: str = ""  # That error's, if an attempt raised it.
+    """What it returned, if it completed."""
+    error: str | None = None
+    """Why it died or expired."""
+    traceback: str = ""
+    """The traceback of that error, if an attempt raised it."""
     tags: Mapping[str, str] = field(default_factory=dict)
+    """Its tags."""
     group: str | None = None
+    """Its group, or None."""
 
 
 class OutcomeHandler(Task[[Outcome], Any, Any]):

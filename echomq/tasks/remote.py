@@ -32,7 +32,10 @@ def _any_arguments(*args: Any, **kwargs: Any) -> Any:
 
 
 class RemoteTask(Task[P, R, NoReturn]):
-    """A task that can only be enqueued. Its stub gives the signature and hints, and never runs."""
+    """A task in another service. It has the methods of a `Task`, but cannot be called.
+
+    Its stub gives the signature and the type hints, and never runs.
+    """
 
     is_remote = True
 
@@ -59,7 +62,10 @@ class RemoteTask(Task[P, R, NoReturn]):
 
 
 class Remote(RemoteTask[..., Any]):
-    """What `app.remote` gives: it enqueues any arguments, or decorates a stub to be typed."""
+    """What `App.remote` returns: a `RemoteTask` that enqueues any arguments.
+
+    Use it as a decorator on a stub function to get a `RemoteTask` that checks its arguments.
+    """
 
     def __init__(self, app: App, name: str, options: RemoteOptions) -> None:
         for option in TaskOptions.__optional_keys__ - RemoteOptions.__optional_keys__:

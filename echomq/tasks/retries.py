@@ -14,11 +14,18 @@ from echomq.queue.validation import Duration
 
 
 class Fail(EchoMQError):
-    """Fail for good, whatever retries are left."""
+    """Raise this in a task to make its job dead now, whatever retries are left."""
 
 
 class Retry(EchoMQError):
-    """Spend a retry, and wait `delay` for it instead of the task's backoff."""
+    """Raise this in a task to fail the attempt and choose when the retry runs.
+
+    It spends a retry, and works whatever the task's `retry_on` says.
+
+    Args:
+        reason: The text to store as the job's error.
+        delay: How long to wait. The default is the task's `backoff`.
+    """
 
     def __init__(self, reason: str = "", *, delay: Duration | None = None) -> None:
         super().__init__(reason)
@@ -26,7 +33,11 @@ class Retry(EchoMQError):
 
 
 class Snooze(EchoMQError):
-    """Run again after `delay`, with no retry spent."""
+    """Raise this in a task to run the job again later, without spending a retry.
+
+    Args:
+        delay: How long to wait.
+    """
 
     def __init__(self, delay: Duration = 0) -> None:
         super().__init__(delay)
@@ -42,12 +53,22 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 @dataclass(frozen=True)
 class Backoff:
-    """Waits that grow from `base` by `factor` up to `cap`, each cut by up to `jitter` at random."""
+    """Exponential backoff with jitter, for the `backoff` option of a task.
+
+    Example:
+        >>> backoff = Backoff(base=5, cap=30, jitter=0)
+        >>> [int(backoff(failures)) for failures in (1, 2, 3, 4)]
+        [5, 10, 20, 30]
+    """
 
     base: Duration = 1
+    """The wait after the first failure."""
     cap: Duration = 600
+    """The longest wait."""
     factor: float = 2
+    """What each wait is multiplied by to get the next one. It is 1 or more."""
     jitter: float = 0.25
+    """Each wait is shortened at random by up to this share of it, from 0 to 1."""
 
     def __post_init__(self) -> None:
         for name in ("base", "cap"):

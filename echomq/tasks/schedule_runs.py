@@ -17,20 +17,28 @@ from echomq.tasks.schedules import Spec
 
 
 class RunInfo(NamedTuple):
-    """What became of a tick, or of a run by hand.
-
-    `outcome` is its job's state, "skipped" or "missed". It is "unknown" if the job was removed
-    before it ended, or if a worker of 0.1.0 ended it and it is no longer kept.
-    """
+    """What became of one tick of a schedule, or of one manual run."""
 
     at: datetime
+    """When the tick was due, or when the manual run was requested."""
     outcome: str
-    job: str | None  # For a skipped tick, the job that was in its way.
-    kept: bool  # That job is still stored.
-    ended: datetime | None  # For skipped and missed ticks, when the last of them was dropped.
-    error: str | None  # The start of the last one, also while it waits for a retry.
-    ticks: int  # How many were skipped in a row.
+    """Its job's state, or "skipped" or "missed".
+
+    It is "unknown" if the job was removed before it ended, or if a worker of 0.1.0 ended it and it
+    is no longer kept.
+    """
+    job: str | None
+    """The id of its job. For a skipped tick, the id of the job that was still unfinished."""
+    kept: bool
+    """Whether that job is still stored."""
+    ended: datetime | None
+    """When the job ended. For skipped and missed ticks, when the last of them was dropped."""
+    error: str | None
+    """The start of the job's last error, also while it waits for a retry."""
+    ticks: int
+    """How many ticks in a row were skipped."""
     manual: bool
+    """Whether it was started by hand, as with `App.run_schedule`."""
 
 
 def runs_in(log: model.ScheduleLog, jobs: Mapping[str, tuple[State, str]]) -> list[RunInfo]:

@@ -91,10 +91,27 @@ def _first_after(ticks: CronSim, time: int) -> int:
 
 
 class Recurring:
-    """A call to enqueue again and again: by a `cron` expression in a zone, or `every` so long.
+    """A schedule: a call to enqueue again and again. Give either `cron` or `every`.
 
-    After a time with no worker, `missed` runs the "latest" tick, "all" of them, or does "skip"
-    them. While the last tick's job is unfinished, `overlap` does "allow" or "skip" the next.
+    Pass it to `App.declare` in code, or to `App.schedule` at run time.
+
+    Args:
+        name: Identifies the schedule within the call's queue.
+        call: A call from `Task.prepare`, with no id, dependency or fixed time. Its encoded
+            arguments may take 64 KiB.
+        cron: Five cron fields, six with seconds first, or an alias such as "@daily".
+        every: The time between ticks.
+        tz: The time zone of `cron`.
+        missed: What runs after a time with no worker. "latest" runs the last missed tick, and "all"
+            runs each one. "skip" runs the last one only if it is at most a minute late.
+        overlap: With "skip", a tick is dropped while an earlier tick's job is unfinished.
+
+    Raises:
+        InvalidInput: The call, the timing or the time zone is not valid.
+
+    Example:
+        >>> weekly = Recurring("weekly", add.prepare(1, 2), cron="0 8 * * MON", tz="Asia/Tokyo")
+        >>> app.schedule(weekly)
     """
 
     def __init__(
@@ -186,20 +203,32 @@ def _latest(spec: Spec, due: int, now: int) -> int:
 
 
 class ScheduleInfo(NamedTuple):
+    """A stored schedule, as `App.schedules` lists it."""
+
     name: str
+    """The schedule's name."""
     queue: str
+    """The name of its queue."""
     task: str | None
+    """The name of the task that it enqueues."""
     cron: str | None
+    """Its cron expression, or None if it has an interval."""
     every: float | None
+    """Its interval in seconds, or None if it has a cron expression."""
     tz: str
+    """The name of its time zone."""
     missed: Missed
+    """What it does about missed ticks. See `Recurring`."""
     overlap: Overlap
+    """Whether a tick runs while an earlier job is unfinished. See `Recurring`."""
     next: datetime
-    declared: bool  # In code, and not at run time.
+    """When its next tick is due."""
+    declared: bool
+    """True if it is declared in code, and False if it was saved at run time."""
 
     @property
     def paused(self) -> bool:
-        """Then `next` is centuries away."""
+        """Whether it is paused. If so, `next` is centuries away."""
         return self.next >= moment(FOREVER)
 
     @classmethod

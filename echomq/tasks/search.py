@@ -28,15 +28,22 @@ from echomq.tasks.task import Task
 
 
 class Criteria(TypedDict, total=False):
-    """A job must fit each one that is given. None is the same as leaving one out."""
+    """What `App.find` searches by. A job must fit all that are given and are not None."""
 
     tags: Mapping[str, object] | None
-    text: str | None  # In its arguments.
-    task: Task[Any, Any, Any] | str | None  # A name may be the end of one, after a dot.
+    """The job has all these tags. Tags are indexed; a search without them scans the queues."""
+    text: str | None
+    """The job's arguments contain this text."""
+    task: Task[Any, Any, Any] | str | None
+    """The job's task, or its name, or the end of its name after a dot."""
     state: State | str | None
-    since: datetime | None  # Enqueued at this time or later.
-    until: datetime | None  # Enqueued before this time.
+    """The job's state, such as "dead"."""
+    since: datetime | None
+    """The job was enqueued at this time or later."""
+    until: datetime | None
+    """The job was enqueued before this time."""
     queue: str | Iterable[str] | None
+    """The queue or queues to search. The default is all of them."""
 
 
 def _first_id_at(name: str, time: datetime) -> str:
@@ -84,10 +91,14 @@ class _Query:
 
 
 class Search:
-    """An iterator of handles, newest first, for `for` and for `async for`. `app.find` makes it.
+    """The jobs that `App.find` matches, as an iterator of handles, newest first.
 
-    `scanned` is how many jobs it has read so far. `total` is about how many a scan has to read, or
-    None if there is no scan or it has not begun.
+    Use it with `for` or `async for`, or call a method to act on all the matches.
+
+    Attributes:
+        scanned: How many jobs it has read so far.
+        total: About how many jobs a scan has to read. It is None if there is no scan, or before the
+            scan begins.
     """
 
     def __init__(self, app: Client, criteria: Criteria, task_filter: Filter | None = None) -> None:
@@ -186,13 +197,13 @@ class Search:
         raise StopAsyncIteration
 
     async def _count(self, style: Style) -> int:
-        """How many jobs match. A later `cancel` or `replay` touches none but these."""
+        """Return how many jobs match. A later `cancel` or `replay` changes only these jobs."""
         return len(await self._all(style))
 
     count, acount = twins(_count)
 
     async def _counts(self, style: Style) -> dict[State, int]:
-        """`count`, for each state that has a match."""
+        """Return how many jobs match in each state that has a match."""
         return dict(Counter(match.state for match in await self._all(style)))
 
     counts, acounts = twins(_counts)
@@ -202,13 +213,17 @@ class Search:
         return sum([step.changed async for step in change(style, self._app.bus, action, matches)])
 
     async def _cancel(self, style: Style) -> int:
-        """Cancel the matches, dead ones too, and ask running ones to stop. Gives how many."""
+        """Cancel the matches, including dead ones, and tell running ones to stop.
+
+        Returns:
+            How many jobs were cancelled or told to stop.
+        """
         return await self._change(style, Action.CANCEL)
 
     cancel, acancel = twins(_cancel)
 
     async def _replay(self, style: Style) -> int:
-        """Replay the matches that are dead and can be, oldest first. Gives how many."""
+        """Replay the dead matches that can be replayed, oldest first. Return how many."""
         return await self._change(style, Action.REPLAY)
 
     replay, areplay = twins(_replay)

@@ -32,20 +32,30 @@ class Chunk(NamedTuple):
     """One value that a job emitted."""
 
     value: Any
-    attempt: int  # It rises each time that the handler starts over.
-    position: int  # From 1, through all attempts.
+    """What the task gave to `Context.emit`."""
+    attempt: int
+    """A number that rises each time the task starts over. Drop earlier chunks when it does."""
+    position: int
+    """The chunk's place in the stream, counted from 1 through all attempts."""
 
 
 class LogEntry(NamedTuple):
-    """One record that the handler of a task with `logs=True` logged."""
+    """One log record of a job whose task has `logs=True`."""
 
-    time: datetime  # By the worker's clock.
+    time: datetime
+    """When it was logged, by the worker's clock."""
     attempt: int
+    """The attempt that logged it."""
     level: str
+    """The name of its level, such as "INFO"."""
     logger: str
+    """The name of its logger."""
     message: str
+    """The formatted message."""
     exception: str | None
+    """The traceback that was logged with it, or None."""
     extra: dict[str, Any]
+    """The fields that were passed to the logger as `extra`."""
 
 
 def _step_key(record: str) -> int:

@@ -97,7 +97,24 @@ class Enqueuer(Generic[P, R]):
         return _replaced(options, {"unique": f"{self._task.name} {key}"})
 
     def using(self, **options: Unpack[CallOptions]) -> Enqueuer[P, R]:
-        """The same task, with other options for the jobs that it makes."""
+        """Set options for the jobs that you enqueue next. The task itself does not change.
+
+        Args:
+            **options: `CallOptions`, such as `delay`, `priority`, `queue` and `unique`. They
+                replace the task's options, except that `limits` and a mapping of `tags` are added
+                to the task's own.
+
+        Returns:
+            An object with the same `enqueue`, `aenqueue`, `prepare` and `using` as the task.
+
+        Raises:
+            InvalidInput: An option is unknown or wrong.
+
+        Example:
+            >>> handle = add.using(delay=60, priority=5).enqueue(1, 2)
+            >>> print(handle.status().state)
+            scheduled
+        """
         task = self._task
         if self is not task or task.is_remote or "id" in options or "unique" in options:
             return self._with(options)
@@ -122,7 +139,26 @@ class Enqueuer(Generic[P, R]):
         return Enqueuer(self._task, given)
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-        """Describe a job, for `enqueue_many`, a flow or a schedule."""
+        """Describe a job without enqueuing it, for `App.enqueue_many`, a flow or a schedule.
+
+        Args:
+            *args: The task's positional arguments. One may be the `Call.output` of another call.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            A `Call`. Its arguments are encoded now, so later changes to them have no effect.
+
+        Raises:
+            InvalidArguments: The arguments do not fit the signature, or cannot be encoded.
+            TooLarge: The encoded arguments are over 16 MiB.
+
+        Example:
+            >>> first = add.prepare(1, 2)
+            >>> handle = add.prepare(first.output, 10).enqueue()
+            >>> Worker(app).run(burst=True)
+            >>> handle.result()
+            13
+        """
         task, options, wiring = self._task, self._options, self._wiring
         if ((len(args), *kwargs) if kwargs else len(args)) not in task.shapes:
             task.check_shape(args, kwargs)
@@ -146,7 +182,29 @@ class Enqueuer(Generic[P, R]):
         return Call(task, self.queue, options, payload, wiring, self._ungrouped)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
-        """Add a job. It returns once the store has it."""
+        """Add a job that calls the task, and return once the server has stored it.
+
+        To set options such as a delay, call `using` first.
+
+        Args:
+            *args: The task's positional arguments.
+            **kwargs: The task's keyword arguments.
+
+        Returns:
+            The job's `Handle`, which gives its id, status and result.
+
+        Raises:
+            InvalidArguments: The arguments do not fit the signature, or cannot be encoded.
+            TooLarge: The encoded arguments are over 16 MiB.
+            NotWritten: The job was not stored, for example because the server is down or the queue
+                is full. It is safe to try again.
+            OutcomeUnknown: The server never answered, so the job may have been stored.
+
+        Example:
+            >>> handle = add.enqueue(1, b=2)
+            >>> print(handle.status().state)
+            pending
+        """
         return block(self._task.app.submit_one(BLOCKING, self.prepare(*args, **kwargs)))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
@@ -258,7 +316,17 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 class Task(Enqueuer[P, R], Generic[P, R, C]):
-    """`P` is the parameters, `R` the result, and `C` what a plain call returns."""
+    """A function that workers can run as a job. `App.task` makes one.
+
+    Calling a task runs the function here and now. `enqueue` makes a job of it. In the type `Task[P,
+    R, C]`, `P` is the parameters, `R` the job's result, and `C` what a plain call returns.
+
+    Attributes:
+        name: The name by which workers find the task.
+        queue: The name of the queue that its jobs go to.
+        app: The `App` that declared it.
+        function: The function that was decorated.
+    """
 
     batch: tuple[int, float] | None = None  # The most jobs at once, and the longest wait for them.
     is_remote = False

@@ -50,7 +50,15 @@ def app_of(target: AppSource) -> App:
 
 
 class JobsAPI(SecuredApp):
-    """Every request needs the `token`. Given an `App`, it takes only calls that fit its tasks."""
+    """The HTTP API as an ASGI app, so that other languages can enqueue and follow jobs.
+
+    Args:
+        target: An `App`, a `Bus` or a server URL. With an app, it accepts only calls that fit the
+            app's tasks.
+        token: The bearer token that every request must have.
+        read_only: Refuse every change.
+        max_body: The largest request body, in bytes.
+    """
 
     def __init__(
         self, target: AppSource, *, token: str, read_only: bool = False, max_body: int = 1 << 20

@@ -26,10 +26,25 @@ _LARGEST_FORM = 1 << 20
 
 
 class Dashboard:
-    """An ASGI app, to mount under any path. It needs either a `password` or `authorize`.
+    """The dashboard as an ASGI app, to mount under any path of your own web app.
 
-    `authorize` takes each request, and gives True to admit it, False, or a response to send
-    instead. `hosts` are the only host names to answer under. A `token` adds the HTTP API at /api.
+    Args:
+        target: An `App`, a `Bus` or a server URL.
+        password: The password that visitors must give. Pass either this or `authorize`.
+        authorize: A function that takes each request. It returns True to admit it, False to refuse
+            it, or a response to send instead.
+        read_only: Hide the buttons and refuse every change.
+        hosts: The only host names to answer under. By default, any.
+        token: Also serve the `JobsAPI` under `/api`, with this token.
+
+    Raises:
+        InvalidInput: Neither or both of `password` and `authorize` were given.
+
+    Example:
+        >>> from starlette.applications import Starlette
+        >>> from echomq.web import Dashboard
+        >>> site = Starlette()
+        >>> site.mount("/jobs", Dashboard(app, authorize=lambda request: request.user.is_staff))
     """
 
     def __init__(
@@ -92,9 +107,18 @@ class _Pages(SecuredApp):
 
 
 class Site:
-    """A dashboard that listens at `url`. Call `run`, or use `with` to serve it from a thread.
+    """The dashboard with a web server of its own. Call `run`, or use `with` to serve on a thread.
 
-    Only on loopback may it go without a password. The other options are `Dashboard`'s.
+    Args:
+        target: An `App`, a `Bus` or a server URL.
+        host: The address to listen on.
+        port: The port to listen on. With 0, it takes a free one.
+        root_path: The path that a proxy in front of it strips off.
+        password: The password that visitors must give. Only on loopback may there be none.
+        **options: The other arguments of `Dashboard`.
+
+    Attributes:
+        url: Where it listens.
     """
 
     def __init__(

@@ -29,16 +29,37 @@ from echomq.worker.runtime import Host, Runtime, Settings
 
 
 class WornOut(EchoMQError):
-    """The worker stopped cleanly, so that a fresh process can take its place."""
+    """The worker reached a limit and stopped cleanly, so that a new process can replace it."""
 
 
 class Worker:
-    """Runs an app's tasks from `queues`; by default, from every queue that they declare.
+    """Runs an app's jobs in this process. The command `echomq worker` starts one for you.
 
-    Queues share the slots fairly or, if `strict`, are served in the order given. When it is
-    stopped, running jobs have `grace` to finish. Past `max_jobs` jobs or `max_memory` bytes it
-    stops and raises `WornOut`. A child process for jobs is replaced after `max_jobs_per_child`.
-    `host` is for EchoMQ's own use.
+    Call `run`, or use `async with` to work in the background of a running event loop.
+
+    Args:
+        app: The app whose tasks it runs.
+        queues: The names of the queues to serve. The default is every queue that the app's tasks
+            and schedules declare.
+        concurrency: The most jobs that run at once.
+        lease: How soon the jobs of a dead worker run elsewhere. A live worker renews its leases, so
+            this does not limit how long a job may take.
+        grace: How long running jobs get to finish when the worker stops.
+        strict: Serve the queues in the order given. By default they share the worker fairly.
+        max_jobs: Stop and raise `WornOut` after this many jobs.
+        max_memory: Stop and raise `WornOut` when the worker and its child processes use more than
+            this many bytes.
+        max_jobs_per_child: Replace a child process of the "process" executor after this many jobs.
+        host: For EchoMQ's own use.
+
+    Attributes:
+        id: The worker's name in logs and on the dashboard.
+
+    Example:
+        >>> handle = add.enqueue(1, 2)
+        >>> Worker(app, ["default"], concurrency=4).run(burst=True)
+        >>> handle.result()
+        3
     """
 
     def __init__(
@@ -77,14 +98,30 @@ class Worker:
 
     @property
     def is_stopping(self) -> bool:
+        """Whether the worker has been told to stop and has not finished stopping."""
         return self.lifecycle.is_stopping
 
     def stop(self, *, hurry: bool = False) -> None:
-        """Claim no more, and end after the grace or, in a hurry, at once. Safe from any thread."""
+        """Tell the worker to take no more jobs and to stop. Any thread may call this.
+
+        It returns at once. `run` returns when the worker has stopped.
+
+        Args:
+            hurry: Do not give running jobs the `grace` period to finish.
+        """
         self.lifecycle.stop(hurry=hurry)
 
     def run(self, *, burst: bool = False) -> None:
-        """Work until SIGTERM or SIGINT or, in a `burst`, until nothing is left to run now."""
+        """Run jobs until SIGTERM, SIGINT or `stop`.
+
+        Args:
+            burst: Return as soon as nothing is left to run now. Delayed jobs and retries that are
+                not due stay in their queues.
+
+        Raises:
+            InvalidInput: The app has no tasks, or an event loop is running here. Use `arun` there.
+            WornOut: The worker reached `max_jobs` or `max_memory`.
+        """
         if is_importing_main():
             raise InvalidInput("start the worker under `if __name__ == '__main__':`")
         if running_loop():
@@ -102,7 +139,13 @@ class Worker:
         return signals.handling(handle, *signals.STOP_SIGNALS)
 
     async def arun(self, *, burst: bool = False) -> None:
-        """`run` on this loop, with no signal handlers. Cancelling it stops it as `stop` does."""
+        """Run jobs on the running event loop, like `run` but with no signal handlers.
+
+        Cancelling it stops the worker as `stop` does.
+
+        Args:
+            burst: Return as soon as nothing is left to run now.
+        """
         queues = self.queues or self.app.declared_queues()
         if not queues:
             if self.app.remotes.by_queue:

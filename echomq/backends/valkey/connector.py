@@ -50,13 +50,11 @@ class _State:
 
 
 class Connector(Backend):
-    """Queues on Valkey or Redis. It connects on first use, from any thread, loop or fork.
+    """The backend for Valkey and Redis. `connect` makes one from a URL for you.
 
-    `timeout` is for how many seconds a command is retried. `durability` is what a write waits
-    for: "off", "replica" (where one is online) or "fsync"; by default "replica", if the server
-    allows it. `max_connections` limits those of all threads together, and those of each event
-    loop. `credential_provider` is a redis-py `CredentialProvider`, or the import path of one. Each
-    can also be given in the URL.
+    It connects on first use, from any thread, event loop or forked process. `url`, `prefix`,
+    `durability`, `timeout`, `max_connections`, `credential_provider` and `clock` mean the same as
+    in `connect`.
     """
 
     def __init__(

@@ -126,7 +126,35 @@ class Durable(Attempt):
             records.steps_running.discard(record)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call the function and save its result. Later attempts get that, and do not call it."""
+        """Call a function and save its result, so that later attempts do not call it again.
+
+        After a retry, a crash or a durable wait, the task runs again from the top. Each step that
+        was saved then returns its saved result. A step that was interrupted runs again.
+
+        Args:
+            name: Identifies the step within the job. Give each step its own name.
+            function: The work. Only `astep` accepts an `async def`.
+            *args: Positional arguments for the function.
+            **kwargs: Keyword arguments for the function.
+
+        Returns:
+            The function's result, as it was saved.
+
+        Raises:
+            Fail: The result cannot be encoded, or the task is a batch task.
+
+        Example:
+            >>> charges = []
+            >>> @app.task(backoff=0)
+            ... def checkout(order: int) -> None:
+            ...     current().step("charge", charges.append, order)
+            ...     if current().attempt == 1:
+            ...         raise ConnectionError("the mail server is down")
+            >>> handle = checkout.enqueue(7)
+            >>> Worker(app).run(burst=True)
+            >>> handle.status().attempts, charges
+            (2, [7])
+        """
         body = partial(self._step, BLOCKING, name, function, args, kwargs)
         codec, packed = block(self._perform(BLOCKING, "step", name, body))
         return codec.decode(packed)  # type: ignore[no-any-return]
@@ -140,12 +168,24 @@ class Durable(Attempt):
         self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def astep(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function, async or not, and save its result. This is `step` for async tasks.
+
+        Later attempts get the result that was saved under `name`, and do not call `function` again.
+        `args` and `kwargs` are passed to the function.
+        """
         body = partial(self._step, ASYNCIO, name, function, args, kwargs)
         codec, packed = await self._perform(ASYNCIO, "step", name, body)
         return codec.decode(packed)
 
     async def _sleep(self, style: Style, name: str, duration: Duration) -> None:
-        """Free the slot and go on after `duration`, on whichever worker. It spends no retry."""
+        """Pause the job without holding a worker's slot. It spends no retry.
+
+        The task later runs again from the top, on any worker, so put earlier work in a `step`.
+
+        Args:
+            name: Identifies this sleep within the job.
+            duration: How long to sleep, counted from when the job first came here.
+        """
         length = validation.micros("duration", duration)
 
         async def body(operation: Operation) -> None:
@@ -160,9 +200,30 @@ class Durable(Attempt):
     sleep, asleep = twins(_sleep)
 
     async def _wait_for(self, style: Style, name: str, timeout: Duration | None = None) -> Any:
-        """Free the slot until `handle.signal(name, value)`, and give the value.
+        """Wait for `Handle.signal` without holding a worker's slot.
 
-        A signal that was sent earlier counts. Raises `SignalTimeout`.
+        The task later runs again from the top, so put earlier work in a `step`.
+
+        Args:
+            name: The signal's name. A signal that was sent earlier counts.
+            timeout: The longest time to wait. By default there is no limit.
+
+        Returns:
+            The signal's value.
+
+        Raises:
+            SignalTimeout: The signal did not come in time.
+
+        Example:
+            >>> @app.task
+            ... def publish() -> str:
+            ...     return current().wait_for("approval", timeout=86_400)
+            >>> handle = publish.enqueue()
+            >>> handle.signal("approval", "yes")
+            True
+            >>> Worker(app).run(burst=True)
+            >>> handle.result()
+            'yes'
         """
         length = None if timeout is None else validation.micros("timeout", timeout)
 
@@ -250,9 +311,30 @@ class Durable(Attempt):
     def gather(
         self, name: str, calls: Iterable[Call[T]], *, allow_failures: bool = False
     ) -> list[T]:
-        """Run the calls as jobs, free the slot until they end, and give their results in order.
+        """Run calls as child jobs, and wait for them without holding a worker's slot.
 
-        They take this job's group unless they name their own, and are cancelled if this job is.
+        The children take this job's group unless they have their own, and are cancelled with this
+        job. The task later runs again from the top, so put earlier work in a `step`.
+
+        Args:
+            name: Identifies this gather within the job, so that its children are enqueued only
+                once.
+            calls: Up to 500,000 calls from `Task.prepare`.
+            allow_failures: Return an exception in the place of a failed child's result. Without
+                this, a child that fails makes this job dead.
+
+        Returns:
+            The children's results, in order.
+
+        Example:
+            >>> @app.task
+            ... def total(count: int) -> int:
+            ...     calls = [add.prepare(n, n) for n in range(count)]
+            ...     return sum(current().gather("parts", calls))
+            >>> handle = total.enqueue(4)
+            >>> Worker(app).run(burst=True)
+            >>> handle.result()
+            12
         """
         return block(self._gather(BLOCKING, name, calls, allow_failures))
 
