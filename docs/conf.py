@@ -2,10 +2,12 @@
 
 import fnmatch
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 
 DOCS = Path(__file__).parent
+sys.path[:0] = [str(DOCS), str(DOCS.parent)]
 
 # The sidebar. A page goes where it is named, or else under the first pattern that it matches.
 SECTIONS = {
@@ -23,7 +25,11 @@ SECTIONS = {
 
 project = "EchoMQ"
 release = metadata.version("echomq")
-extensions = ["myst_parser"]
+extensions = ["myst_parser", "api_reference"]
+default_role = "py:obj"  # A name in backticks in a docstring is a link.
+add_module_names = False
+maximum_signature_line_length = 88
+toc_object_entries_show_parents = "hide"
 myst_heading_anchors = 6
 smartquotes = False  # It would turn the `--` of a flag into a dash.
 
@@ -51,6 +57,9 @@ def adapt_page(app, page, source):
     (text,) = source
     if page == "index":
         text = "\n\n".join([text, *sidebar(app.env.found_docs)])
+    elif page == "reference/api/index":
+        pages = re.findall(r"\]\((\w+)\.md\)", text)
+        text += "\n".join(["\n```{toctree}", ":hidden:", "", *pages, "```"])
     elif page == "changelog":
         changelog = DOCS.parent / "CHANGELOG.md"
         app.env.note_dependency(changelog)

@@ -141,6 +141,19 @@ def twins(
     return blocking, awaiting
 
 
+def twin_of(blocking: Callable[P, object]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Give an asyncio form that is written by hand the docstring of its blocking form.
+
+    Editors find the docstring through `P`, as they do for `twins`.
+    """
+
+    def document(twin: Callable[P, T]) -> Callable[P, T]:
+        twin.__doc__ = blocking.__doc__
+        return twin
+
+    return document
+
+
 class Closing(ABC):
     """`close`, `aclose`, `with` and `async with`, from one `_close`."""
 
@@ -151,6 +164,7 @@ class Closing(ABC):
         """Close the connections. They are opened again if you use this object again."""
         block(self._close(BLOCKING))
 
+    @twin_of(close)
     async def aclose(self) -> None:
         await self._close(ASYNCIO)
 

@@ -16,7 +16,7 @@ from echomq.model.job import FINISHED, SECOND
 from echomq.queue import Bus, validation
 from echomq.queue.reasons import reasons_for
 from echomq.queue.validation import Duration
-from echomq.styles import BLOCKING, block, iterate
+from echomq.styles import BLOCKING, block, iterate, twin_of
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import shown_output
@@ -176,8 +176,8 @@ class Kit:
             self.app.framework.before_drain()
         return asyncio.run(self.adrain(raises=raises, skip_waits=skip_waits))
 
+    @twin_of(drain)
     async def adrain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
-        """`drain`, on the running loop."""
         async with self.app.framework.draining() if self.app.framework else nullcontext():
             return await self._drain(raises, skip_waits)
 

@@ -60,7 +60,7 @@ class Broker(Backend):
         self._threads = ProcessLocal(_Threads)
 
     def snapshot(self, queue: str = "default") -> QueueState:
-        """Return the state of `queue` now. It takes no lock, and later commands do not change it."""
+        """Return the state of `queue`. It takes no lock, and later commands do not change it."""
         return self._states.get(queue) or QueueState(queue, 0)
 
     async def send(

@@ -48,7 +48,7 @@ def transact(state: QueueState, command: Command[R], now: int) -> tuple[Draft, R
 
 
 def apply(state: QueueState, command: Command[R], now: float) -> tuple[QueueState, R]:
-    """Run any `command` on `state` at `now`, in Unix seconds. Return the new state and the reply."""
+    """Run any `command` on `state` at `now`, in Unix seconds. Return the new state and a reply."""
     q, reply = transact(state, command, _micros(now))
     return q.freeze(), reply
 

@@ -26,7 +26,7 @@ from echomq.queue.backpressure import timeout_of
 from echomq.queue.batching import chunks
 from echomq.queue.limiters import Limiter
 from echomq.queue.validation import Duration, Rates
-from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twins
+from echomq.styles import ASYNCIO, BLOCKING, Closing, Style, block, twin_of, twins
 from echomq.tasks import defaults, hooks, outcomes
 from echomq.tasks.call import Call
 from echomq.tasks.codec import Codec
@@ -783,6 +783,7 @@ class App(Closing):
         """
         return block(submit_many(BLOCKING, self, calls, timeout_of(wait_for_room)))
 
+    @twin_of(enqueue_many)
     async def aenqueue_many(
         self, calls: Iterable[Call[R]], *, wait_for_room: Duration | None = None
     ) -> list[Handle[R]]:
@@ -835,7 +836,7 @@ class App(Closing):
             found += (ScheduleInfo.of(queue, schedule) for schedule in page)
         return found
 
-    schedules, aschedules = twins(_list_schedules)
+    schedules, aschedules = twins(_list_schedules, "schedules")
 
     async def _schedule_runs(
         self, style: Style, name: str, *, queue: str = "default"

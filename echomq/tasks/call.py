@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 from msgspec import Struct
 
 from echomq.model import Options
-from echomq.styles import ASYNCIO, BLOCKING, block
+from echomq.styles import ASYNCIO, BLOCKING, block, twin_of
 from echomq.tasks import envelope
 from echomq.tasks.codec.lowering import Placeholder
 from echomq.tasks.handle import Handle
@@ -93,6 +93,7 @@ class Call(Struct, Generic[R], eq=False):
         """
         return block(self.task.app.submit_one(BLOCKING, self))
 
+    @twin_of(enqueue)
     async def aenqueue(self) -> Handle[R]:
         return await self.task.app.submit_one(ASYNCIO, self)
 

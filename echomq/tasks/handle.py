@@ -28,7 +28,7 @@ from echomq.model.tuning import MAX_RECORDS
 from echomq.queue import Bus, Queue, Reason, validation
 from echomq.queue.validation import Duration
 from echomq.queue.watching import Key
-from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate, twins
+from echomq.styles import ASYNCIO, BLOCKING, Style, block, iterate, twin_of, twins
 from echomq.tasks.codec import Codec
 from echomq.tasks.codec.values import Unencodable
 from echomq.tasks.flow_graph import Flow, cancel_flow, read_flow
@@ -220,6 +220,7 @@ class Handle(Generic[R]):
         """
         return block(self._result(BLOCKING, timeout))
 
+    @twin_of(result)
     async def aresult(self, timeout: Duration | None = None) -> R:
         return await self._result(ASYNCIO, timeout)
 
@@ -281,6 +282,7 @@ class Handle(Generic[R]):
         """
         return iterate(self._updates(BLOCKING, timeout))
 
+    @twin_of(updates)
     def aupdates(self, timeout: Duration | None = None) -> AsyncIterator[Status]:
         return self._updates(ASYNCIO, timeout)
 
@@ -322,6 +324,7 @@ class Handle(Generic[R]):
         """
         return iterate(self._stream(BLOCKING, after, timeout))
 
+    @twin_of(stream)
     def astream(
         self, after: int | None = None, timeout: Duration | None = None
     ) -> AsyncIterator[Chunk]:
@@ -404,6 +407,7 @@ class Handle(Generic[R]):
         """
         return block(self.locate(BLOCKING)).why(self.id)
 
+    @twin_of(why)
     async def awhy(self) -> Reason:
         return await (await self.locate(ASYNCIO)).awhy(self.id)
 
@@ -416,6 +420,7 @@ class Handle(Generic[R]):
         """
         block(self.locate(BLOCKING)).replay(self.id)
 
+    @twin_of(replay)
     async def areplay(self) -> None:
         await (await self.locate(ASYNCIO)).areplay(self.id)
 
@@ -507,6 +512,7 @@ def as_completed(
     return iterate(_as_completed(BLOCKING, list(handles), timeout))
 
 
+@twin_of(as_completed)
 def aas_completed(
     handles: Iterable[Handle[R]], timeout: Duration | None = None
 ) -> AsyncIterator[Handle[R]]:
@@ -556,6 +562,7 @@ def gather(
     return block(_gather(BLOCKING, list(handles), timeout, return_exceptions))
 
 
+@twin_of(gather)
 async def agather(
     handles: Iterable[Handle[R]],
     timeout: Duration | None = None,

@@ -16,7 +16,7 @@ from echomq.queue import validation
 from echomq.queue.backpressure import timeout_of
 from echomq.queue.limiters import Limiter, checked_limiters
 from echomq.queue.validation import MAX_BODY, JobOptions
-from echomq.styles import ASYNCIO, BLOCKING, block
+from echomq.styles import ASYNCIO, BLOCKING, block, twin_of
 from echomq.tasks import defaults, envelope
 from echomq.tasks.call import Call, Inputs, Wiring
 from echomq.tasks.codec import Codec
@@ -207,6 +207,7 @@ class Enqueuer(Generic[P, R]):
         """
         return block(self._task.app.submit_one(BLOCKING, self.prepare(*args, **kwargs)))
 
+    @twin_of(enqueue)
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         return await self._task.app.submit_one(ASYNCIO, self.prepare(*args, **kwargs))
 

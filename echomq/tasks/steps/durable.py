@@ -25,7 +25,7 @@ from echomq.queue.budget import is_out_of_memory
 from echomq.queue.headroom import was_full_lately
 from echomq.queue.validation import Duration
 from echomq.queue.watching import Key
-from echomq.styles import ASYNCIO, BLOCKING, Style, block, twins
+from echomq.styles import ASYNCIO, BLOCKING, Style, block, twin_of, twins
 from echomq.tasks.call import Call
 from echomq.tasks.codec import PLAIN, Codec
 from echomq.tasks.enqueue import handles_in, wrapped
@@ -338,6 +338,7 @@ class Durable(Attempt):
         """
         return block(self._gather(BLOCKING, name, calls, allow_failures))
 
+    @twin_of(gather)
     async def agather(
         self, name: str, calls: Iterable[Call[T]], *, allow_failures: bool = False
     ) -> list[T]:
