@@ -2,14 +2,13 @@
 
 import logging
 import os
-import pickle
 import signal
 import threading
 import time
 
 from echomq import current
 from echomq.worker import timeouts
-from echomq.worker.executors import child, processes, series
+from echomq.worker.executors import processes, series
 from echomq.worker.prefetch import Prefetch
 from tests.worker import jobs
 from tests.worker.jobs import app, note
@@ -48,8 +47,9 @@ def _force_series():
             timeouts.START_WITHIN, Prefetch._prefetch = usual, property(lambda _: 0, _ignore)
         begin(self, runs, *args)
 
-    def die_between_jobs(descriptor, outcome):
-        os.write(descriptor, pickle.dumps(outcome))
+    def die_between_jobs(self, took, run, move_on=series.FarSide.move_on):
+        self._tickets = -1  # So it leaves the outcome, and takes no ticket.
+        move_on(self, took, run)
         os._exit(3)
 
     def kill_unless_watching(*args, kill=os.killpg):
@@ -57,7 +57,7 @@ def _force_series():
             kill(*args)
 
     if os.environ.get("DIE_BETWEEN_JOBS"):
-        child.move_on = die_between_jobs
+        series.FarSide.move_on = die_between_jobs
     if os.environ.get("LATE_TO_NOTICE"):  # A child then hears of it from its pipe.
         os.killpg = kill_unless_watching
     series.Series.__init__ = begin_and_note

@@ -30,7 +30,7 @@ from echomq.worker.backpressure import JobWait
 from echomq.worker.environment import Environment
 from echomq.worker.execution import perform, run_hooks
 from echomq.worker.executors.proxy import ProxyBackend
-from echomq.worker.executors.series import move_on
+from echomq.worker.executors.series import FarSide
 from echomq.worker.job_logs import watch_records
 from echomq.worker.lifecycle import when_parent_dies
 from echomq.worker.logs import logger
@@ -39,7 +39,7 @@ from echomq.worker.run import Executor, Run, ServedQueue
 
 def serve(
     pipe: Connection[Any, Any],
-    side: Connection[Any, Any],
+    side: tuple[Connection[Any, Any], Connection[Any, Any]],
     proxy: tuple[socket.socket, str, bool],
     source: App | Callable[[], App],
     queues: list[str],
@@ -49,13 +49,13 @@ def serve(
     # In a group of its own, it is spared the worker's signals and can be killed with its children.
     os.setpgid(0, 0)
     when_parent_dies(_die)
-    for end in (pipe, side):
+    for end in (pipe, *side):
         os.set_inheritable(end.fileno(), False)
         keep_from_children(end, end.fileno())
     logs.unbuffer_output(whole_lines=False)
     # A service manager signals every process, but the worker decides when this one ends.
     with signals.handling(lambda *_: None, *signals.STOP_SIGNALS), asyncio.Runner() as runner:
-        executor = _InChild(pipe, side.fileno(), runner)
+        executor = _InChild(pipe, FarSide(*side), runner)
         try:
             with environment.loading_app():
                 app = source if isinstance(source, App) else source()
@@ -95,7 +95,7 @@ class _InChild(Executor):
 
     job_wait = JobWait
 
-    def __init__(self, pipe: Connection[Any, Any], side: int, runner: asyncio.Runner) -> None:
+    def __init__(self, pipe: Connection[Any, Any], side: FarSide, runner: asyncio.Runner) -> None:
         self._pipe, self._side, self._runner = pipe, side, runner
         self._sources: dict[str, ServedQueue] = {}
         self._sending = threading.RLock()  # A job's own threads may wait for results, emit or log.
@@ -145,7 +145,7 @@ class _InChild(Executor):
                 run.ended, is_last = True, self._has_told or number == len(names)
             logs.flush_output()
             took = time.monotonic() - began
-            if is_last or not move_on(self._side, (took, run.result, run.nack)):
+            if is_last or not self._side.move_on(took, run):
                 break
         self.tell("done", took, *((each.result, each.nack) for each in run.members or (run,)))
         return True

@@ -145,12 +145,12 @@ class Launcher:
             backend = self._app.bus.backend
             proxy = self._proxy.address, backend.address, backend.is_private
             side = SideChannel()
-            given = far_end, side.far_end, proxy, load or self._app, self._queues
+            given = far_end, side.far_ends, proxy, load or self._app, self._queues
             settings = logs.configured, environment
             process = context.Process(target=child.serve, args=(*given, *settings))
             with far_end, environment.starting_child():
                 process.start()
-            keep_from_children(side, side.far_end.fileno())
+            side.note_started()
             alive = [each for each in self._children if each.process.exitcode is None]
             self._children = [*alive, Child(process, pipe, side, self._start_limit)]
             return self._children[-1]

@@ -48,7 +48,7 @@ class Processes(Threads):
 
     idle_for = 300.0
     most_lent = 16
-    longest_series = 128
+    longest_series = 256
 
     def __init__(
         self, coroutines: Coroutines, launcher: Launcher, max_jobs_per_child: int | None = None

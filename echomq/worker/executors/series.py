@@ -1,7 +1,7 @@
 """A series: short jobs that are sent to a child together, and that it runs in turn, in one slot.
 
-Waking the worker for each would cost more than the job. So the two share a side channel, on which
-the worker never waits:
+Waking the worker for each would cost more than the job. So the two share a side channel: two
+pipes, on which neither ever waits.
 
 - The worker writes a byte, a ticket, for each job after the first. The child must read one before
   it starts such a job. The worker recalls the rest by reading them itself, and the kernel gives
@@ -14,13 +14,15 @@ A job that sends the worker a message is the last of its series, so every messag
 from __future__ import annotations
 
 import contextlib
-import io
 import multiprocessing
 import os
 import pickle
+import struct
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
 
 from echomq.forks import keep_from_children
 from echomq.model import Nack
@@ -32,43 +34,56 @@ Outcome = tuple[float, bytes, Nack | None]  # Seconds taken, result and nack.
 
 RECALL_AFTER = 0.01  # No job waits for longer behind a slow one.
 _SPAN = 0.004  # About how long a series should take.
-_PER_BYTE = _SPAN / (128 << 10)  # So that its arguments and results fit in a socket's buffer.
+_PER_ARGUMENT_BYTE = _SPAN / (128 << 10)  # So that a series fits in a socket's buffer,
+_PER_RESULT_BYTE = _SPAN / (64 << 10)  # and its results in a pipe's.
 _LONG = 2 * _SPAN  # No job counts for more, so a task's rare slow job is soon forgotten.
-_READ = 256 << 10
+_READ = 64 << 10
+_HEAD = struct.Struct("dII")  # Of an outcome: seconds, and the sizes of its result and nack.
 
 
 class SideChannel:
-    """The worker's side. It keeps the child's end too, from which it reads tickets back."""
+    """The worker's side. The child is given `far_ends`."""
 
     def __init__(self) -> None:
-        self._end, self.far_end = multiprocessing.Pipe()
-        for end in (self._end, self.far_end):
+        self._unused, self._tickets = multiprocessing.Pipe(duplex=False)
+        self._outcomes, far_end = multiprocessing.Pipe(duplex=False)
+        self.far_ends = self._unused, far_end
+        for end in (self._tickets, self._outcomes, *self.far_ends):
             os.set_blocking(end.fileno(), False)
-        keep_from_children(self._end, self._end.fileno())
+        for end in (self._tickets, self._outcomes):
+            keep_from_children(end, end.fileno())
+
+    def note_started(self) -> None:
+        """The child has its ends. The worker keeps one of them, to read tickets back."""
+        keep_from_children(self._unused, self._unused.fileno())
+        self.far_ends[1].close()
 
     def give_tickets(self, count: int) -> int:
         """Gives how many the system took."""
         try:
-            return os.write(self._end.fileno(), bytes(count))
+            return os.write(self._tickets.fileno(), bytes(count))
         except OSError:
             return 0
 
     def recall_tickets(self) -> int:
         """Gives how many were unused."""
-        return len(_read_all(self.far_end.fileno()))
+        return len(_read_all(self._unused.fileno()))
 
     def read_outcomes(self) -> list[Outcome]:
         """The last may have been cut short, and is then left out."""
-        data, outcomes = _read_all(self._end.fileno()), []
-        stream = io.BytesIO(data)
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while stream.tell() < len(data):
-                outcomes.append(pickle.load(stream))
+        data, outcomes = _read_all(self._outcomes.fileno()), []
+        end, size, head = 0, len(data), _HEAD.size
+        while (start := end + head) <= size:
+            took, result_size, nack_size = _HEAD.unpack_from(data, end)
+            middle = start + result_size
+            if (end := middle + nack_size) <= size:
+                nack = pickle.loads(data[middle:end]) if nack_size else None
+                outcomes.append((took, data[start:middle], nack))
         return outcomes
 
     def close(self) -> None:
-        self._end.close()
-        self.far_end.close()
+        for end in (self._tickets, self._outcomes, self._unused):
+            end.close()
 
 
 def _read_all(descriptor: int) -> bytes:
@@ -79,13 +94,20 @@ def _read_all(descriptor: int) -> bytes:
     return data
 
 
-def move_on(descriptor: int, outcome: Outcome) -> bool:
-    """In the child: leave an outcome and take a ticket. False if the series ends here."""
-    data = pickle.dumps(outcome)
-    try:
-        return os.write(descriptor, data) == len(data) and bool(os.read(descriptor, 1))
-    except OSError:
-        return False
+class FarSide:
+    """The child's side."""
+
+    def __init__(self, tickets: Connection[Any, Any], outcomes: Connection[Any, Any]) -> None:
+        self._tickets, self._outcomes = tickets.fileno(), outcomes.fileno()
+
+    def move_on(self, took: float, run: Run) -> bool:
+        """Leave a run's outcome and take a ticket. False if the series ends here."""
+        nack = pickle.dumps(run.nack) if run.nack else b""
+        data = _HEAD.pack(took, len(run.result), len(nack)) + run.result + nack
+        try:
+            return os.write(self._outcomes, data) == len(data) and bool(os.read(self._tickets, 1))
+        except OSError:
+            return False
 
 
 class Planner:
@@ -97,9 +119,9 @@ class Planner:
 
     def note(self, run: Run, took: float) -> None:
         """For a job that has ended."""
-        seconds = min(took + len(run.result) * _PER_BYTE, _LONG)
+        seconds = took + len(run.result) * _PER_RESULT_BYTE
         mean = self._seconds.get(run.task, _LONG)
-        self._seconds[run.task] = mean + (seconds - mean) / 8
+        self._seconds[run.task] = mean + ((seconds if seconds < _LONG else _LONG) - mean) / 8
 
     def take(self, first: Run, most: int) -> list[Run]:
         """`first` and the runs that are next in line, or nothing if it should go alone."""
@@ -113,7 +135,7 @@ class Planner:
             if last.source is source and last.job.priority < priority:
                 return []  # Another slot would start that one ahead of some of these.
             while True:
-                left -= seconds.get(run.task, _LONG) + len(run.job.payload) * _PER_BYTE
+                left -= seconds.get(run.task, _LONG) + len(run.job.payload) * _PER_ARGUMENT_BYTE
                 # A rate or a permit depends on when the job starts, which would be known late.
                 is_plain = not (run.costly or run.grant or run.stop or run.members)
                 if left < 0 or not (is_plain and run.source is source and run.executor is executor):
