@@ -21,6 +21,7 @@ from echomq.django.framework import InvalidTask, exceptions, is_only_logged, sig
 from echomq.django.results import record_at_claim
 from echomq.styles import running_loop
 from echomq.testing import FakeClock
+from echomq.worker import dispatcher
 
 
 def test_a_result_follows_its_task_from_ready_to_successful(shop, drain):
@@ -37,8 +38,13 @@ def test_a_result_follows_its_task_from_ready_to_successful(shop, drain):
 @pytest.fixture
 def saves(shop, monkeypatch):
     """The commands that save records. The first fails if `saves.error` is set."""
-    backend, saves = get_app().queue().backend, SimpleNamespace(commands=[], error=None)
-    send_request = backend.send_request
+    queue = get_app().queue()
+    backend, saves = queue.backend, SimpleNamespace(commands=[], by_tasks=[], error=None)
+    send_request, submit = backend.send_request, queue.record_coalescer.submit
+
+    def submitted(style, record, *args, **kwargs):
+        saves.by_tasks.append(record)
+        return submit(style, record, *args, **kwargs)
 
     def noted(style, queue, command, request):
         if type(command) is model.SaveRecords:
@@ -48,15 +54,18 @@ def saves(shop, monkeypatch):
         return send_request(style, queue, command, request)
 
     monkeypatch.setattr(backend, "send_request", noted)
+    monkeypatch.setattr(queue.record_coalescer, "submit", submitted)
+    monkeypatch.setattr(dispatcher, "_SAVE_WITHIN", 60)
     return saves
 
 
 @pytest.mark.parametrize("error", [None, echomq.Unavailable("cut off"), echomq.StoreFull("full")])
 def test_the_starts_of_one_claim_are_saved_together_or_else_by_each_task(shop, drain, saves, error):
-    saves.error, results = error, [shop.look_at_self.enqueue() for _ in range(8)]
-    drain(*results, concurrency=8)
+    saves.error, results = error, [shop.echo.enqueue() for _ in range(8)]
+    echomq.Worker(load(), ["default"], concurrency=8).run(burst=True)
+    drain(*results)
     assert len(saves.commands[0].records) == 8
-    assert error or len(saves.commands) == 1
+    assert bool(saves.by_tasks) == bool(error)
     assert all(result.started_at and all(result.worker_ids) for result in results)
 
 
