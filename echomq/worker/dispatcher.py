@@ -67,6 +67,9 @@ class Dispatcher:
         self._slots.ready += ready
         if self._lifecycle.is_stopping:
             self.release()
+
+    def dispatch(self) -> None:
+        """Start what has been admitted."""
         self._slots.dispatch()
 
     def _save_start_records(self, queue: ServedQueue, runs: list[Run]) -> None:

@@ -160,7 +160,11 @@ class Fetcher:
             sent = sent._replace(command=sent.command._replace(want=share[0], prefetch=share[1]))
         else:
             answer = None if is_second else permits.next_answer()
-            sent = self._prepare(queue, share, answer, *_take_outcomes(queue))
+            asked = share
+            if permits.is_used and share.want + share.prefetch == BATCH:
+                # No more is claimed than a batch, so the rest is room to name the next one.
+                asked = share._replace(prefetch=share.prefetch + BATCH)
+            sent = self._prepare(queue, asked, answer, *_take_outcomes(queue))
         command, request, runs = sent
         request.began, request.deadline = began, began + self._backend.timeout
         is_overlapped = may_overlap and any(share[:2])
@@ -170,12 +174,14 @@ class Fetcher:
         except StoreError as error:
             self._note_outage(queue, sent, error)
         now = time.monotonic()
+        # Short jobs wait for the take, so that they run during the next exchange, which is longer.
+        asks_first = bool(reply and reply.wanted and permits.is_quick and self._prefetch.is_at_most)
         if reply:
             # With no room, a marker that it sets is for other workers: it must not wait on that.
             is_full = not share.want and (queue.more or 0 < reply.wake <= reply.now + SECOND)
             more = reply.more or (is_full and bool(reply.wake)) or is_resend
             more = more or is_second or self._is_in_flight(queue)  # Either reply may be the older.
-            self._take(queue, reply, more, bool(runs), began, command.answer)
+            self._take(queue, reply, more, bool(runs), began, command.answer, not asks_first)
             if runs:
                 queue.timings.add(runs, command.tasks)
             queue.held.difference_update(runs)
@@ -190,6 +196,8 @@ class Fetcher:
         if not is_second and (permits.is_used or (reply and reply.wanted)):
             permits.end_claim(command.answer)
             self._ask(queue, reply)
+        if asks_first:
+            self._shared.dispatcher.dispatch()
 
     @contextlib.contextmanager
     def _overlapping(self, queue: ServedQueue) -> Iterator[None]:
@@ -244,11 +252,14 @@ class Fetcher:
         has_settled: bool,
         due: float,
         answer: Answer | None = None,
+        dispatch: bool = True,
     ) -> None:
         now, shared = time.monotonic(), self._shared
         if reply.jobs:
             grants = shared.permits[queue].grants_for(answer)
             shared.dispatcher.admit(queue, reply.jobs, now, reply.costly, grants)
+            if dispatch:
+                shared.dispatcher.dispatch()
             shared.on_claim()
         self._hold_off_reaping(queue, reply.now, now, due)
         if queue.fetch_errors:

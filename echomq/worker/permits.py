@@ -14,8 +14,8 @@ import secrets
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import TypeVar
 
@@ -52,6 +52,7 @@ NOTHING = Answer()
 _ANSWER_WITHIN = 1.0  # A fetcher waits no longer for the limiters, as other jobs may need none.
 _RENEW_EVERY = 1.0  # Often enough for the store to tell an outage from a quiet spell.
 _RETRY_AFTER = 0.2
+_QUICK = 0.01
 # Every idle worker learns of a refusal's timer, and one is enough to ask. So one that asked in vain
 # lets the others go first, by so long and at most a tenth of the wait, for so many seconds.
 _GIVE_WAY, _GIVE_WAY_FOR = 0.03, 30.0
@@ -71,6 +72,7 @@ class Permits:
         self._backend, self._lifecycle = queue.queue.backend, lifecycle
         self.event = ThreadEvent()
         self._started = threading.Lock()  # Taken once, and never released.
+        self._is_polling = False  # The thread will look again within the lag.
         self.is_used = False
         self.delivered_at = 0.0  # When it last woke a queue.
 
@@ -97,6 +99,11 @@ class Permits:
     @property
     def has_news(self) -> bool:
         return self._answer is not NOTHING
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether the limiters' last answer came soon enough for claimed jobs to wait for one."""
+        return self._round_trip < _QUICK and not self._down_since
 
     def delayed(self, wait: float, now: float) -> float:
         """How long this worker waits for a timer of the queue that is due in `wait`."""
@@ -143,13 +150,14 @@ class Permits:
                     self._report(wanted, within, is_fetcher=True)
                 finally:
                     self._sending.release()
-        if self._stored or self._wakes or self._down_since:
+        if (self._stored and not self._is_polling) or self._wakes or self._down_since:
             self.event.set()
 
     def _serve(self) -> None:
         wait: float | None = 0
         while not self._lifecycle.over.is_set():
             self.event.block(wait)
+            self._is_polling = False
             if self._is_report_due():
                 with self._sending:
                     self._report((), self._backend.timeout, is_fetcher=False)
@@ -160,7 +168,7 @@ class Permits:
                 self._lifecycle.over.wait(_RETRY_AFTER)
                 wait = 0
             elif any(grant.unstarted for grant in self._grants.copy()):
-                wait = max(self._lag / 2, 0.0005)
+                wait, self._is_polling = max(self._lag / 2, 0.0005), True
             else:
                 wait = self._renew_every / 2 if self._stored else None
 
@@ -182,8 +190,8 @@ class Permits:
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         with self._lock:
             for grant in self._grants:
-                started = _sum_costs(grant, map(_costs, self._advance(grant, now - self._lag)))
-                reserved = _sum_costs(grant, chain(grant.unclaimed, map(_costs, grant.unstarted)))
+                started = _sum_costs(grant, [*map(_costs, self._advance(grant, now - self._lag))])
+                reserved = _sum_costs(grant, [*grant.unclaimed, *map(_costs, grant.unstarted)])
                 places = len(grant.unclaimed) + len(grant.unstarted) + len(grant.running)
                 for id, start, reservation in zip(grant.ids, started, reserved, strict=True):
                     totals[id][0] += places
@@ -358,10 +366,9 @@ class Permits:
                     self._slots.tell_to_stop(run.batch or run, Stop.LEASE_LOST)
 
 
-def _sum_costs(grant: Grant, costs: Iterable[str]) -> list[int]:
+def _sum_costs(grant: Grant, costs: list[str]) -> list[int]:
     """For each of its limiters."""
-    totals = [0] * len(grant.ids)
-    for text, jobs in Counter(costs).items():
-        for n, cost in enumerate(costs_of(text, len(totals))):
-            totals[n] += jobs * cost
-    return totals
+    count = len(grant.ids)
+    if len(costs) == costs.count(""):  # Each costs 1, as most do.
+        return [len(costs)] * count
+    return [*map(sum, zip(*map(costs_of, costs, repeat(count)), strict=True))]

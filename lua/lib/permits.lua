@@ -24,7 +24,11 @@ function take_with_permits(batch, answer)  -- Lazy
   local function drop_first(sub, count)
     local buffer = sub.buffer
     local members, first = buffer.members, buffer.first
-    for n = first, first + count - 1 do defer('ZREM', K.grouped, members[n]) end
+    if count == 1 then
+      defer('ZREM', K.grouped, members[first])
+    else
+      read('ZREMRANGEBYLEX', K.grouped, '[' .. members[first], '[' .. members[first + count - 1])
+    end
     buffer.first = first + count
     shorten_subqueue(sub, count)
   end
