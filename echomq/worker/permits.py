@@ -368,7 +368,9 @@ class Permits:
 
 def _sum_costs(grant: Grant, costs: list[str]) -> list[int]:
     """For each of its limiters."""
-    count = len(grant.ids)
-    if len(costs) == costs.count(""):  # Each costs 1, as most do.
-        return [len(costs)] * count
+    count, ones = len(grant.ids), costs.count("")
+    if ones == len(costs):
+        return [ones] * count
+    if count == 1:
+        return [ones + sum(map(int, filter(None, costs)))]
     return [*map(sum, zip(*map(costs_of, costs, repeat(count)), strict=True))]
