@@ -10,7 +10,7 @@ from sphinx.ext.napoleon import Config, GoogleDocstring
 
 from tools import api
 
-STYLE = Config(napoleon_use_ivar=False, napoleon_use_rtype=False)
+STYLE = Config(napoleon_use_rtype=False)
 
 
 class Verbatim(str):
@@ -37,9 +37,17 @@ def verbatim(annotation):
     return Verbatim(annotation) if isinstance(annotation, str) else annotation
 
 
+def description(entry):
+    """A parameter in backticks must not link to a method that happens to have its name."""
+    text = entry.doc
+    for parameter in api.parameters(entry.value):
+        text = text.replace(f"`{parameter.name}`", f"``{parameter.name}``")
+    return str(GoogleDocstring(text, STYLE))
+
+
 def directive(entry, is_member=False):
     """The reStructuredText for one entry and its members."""
-    value, body = entry.value, [str(GoogleDocstring(entry.doc, STYLE))]
+    value, body = entry.value, [description(entry)]
     if inspect.isclass(value):
         kind = "exception" if issubclass(value, BaseException) else "class"
         head = [signature(entry) if api.parameters(value) else entry.name]
@@ -51,6 +59,8 @@ def directive(entry, is_member=False):
         kind, head = "method" if is_member else "function", [signature(entry)]
         if entry.twin:
             head.append(signature(entry.twin))
+            form = "await" if inspect.iscoroutinefunction(entry.twin.value) else "async for ... in"
+            body.append(f"In asyncio code, write ``{form} {entry.twin.name}(...)``.")
         elif inspect.iscoroutinefunction(value):
             head.append(":async:")
     else:
@@ -78,7 +88,7 @@ def link_short_name(app, env, node, text):
         return None
     domain, target = env.get_domain("py"), node["reftarget"]
     names = [name for name in domain.objects if name.endswith(f".{target}")]
-    if len(names) != 1 or not target[0].isupper():
+    if len(names) != 1 or (target.islower() and "." not in target):
         return None
     return domain.resolve_xref(env, node["refdoc"], app.builder, "obj", names[0], node, text)
 

@@ -11,7 +11,7 @@ sys.path[:0] = [str(DOCS), str(DOCS.parent)]
 
 # The sidebar. A page goes where it is named, or else under the first pattern that it matches.
 SECTIONS = {
-    "Start": "tutorial guides/migrating guides/celery",
+    "Start": "tutorial guides/celery guides/migrating",
     "Write jobs": """guides/tasks guides/retries guides/flows guides/steps guides/scheduling
         guides/unique-jobs guides/limiters guides/backpressure guides/schedules guides/outcomes
         guides/search guides/streams guides/middleware guides/testing""",
@@ -27,14 +27,16 @@ project = "EchoMQ"
 release = metadata.version("echomq")
 extensions = ["myst_parser", "api_reference"]
 default_role = "py:obj"  # A name in backticks in a docstring is a link.
-add_module_names = False
 maximum_signature_line_length = 88
 toc_object_entries_show_parents = "hide"
 myst_heading_anchors = 6
-smartquotes = False  # It would turn the `--` of a flag into a dash.
+smartquotes_action = "D"  # Dashes only: quotes in the text are often those of Python.
 
 html_theme = "furo"
 html_title = f"EchoMQ {release}"
+html_static_path = ["static"]
+html_css_files = ["site.css"]
+html_search_scorer = str(DOCS / "search_scorer.js")
 html_show_copyright = False
 html_copy_source = False
 

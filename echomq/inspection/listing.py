@@ -46,28 +46,52 @@ MOST_URGENT_FIRST = (
 
 @dataclass(frozen=True)
 class JobRow:
+    """One job of a `JobPage`. The fields that `Status` also has mean the same as there."""
+
     id: str
+    """The job's id."""
     queue: str
+    """The name of its queue."""
     state: State
-    task: str | None  # None for a raw payload.
-    arguments: str  # The start of them, or of the raw payload.
-    created: datetime  # The time in its id.
-    since: datetime  # When it entered its state or, while scheduled, when it is due.
+    """Its state."""
+    task: str | None
+    """The name of its task, or None for a raw payload."""
+    arguments: str
+    """The start of its arguments or of its raw payload, as text."""
+    created: datetime
+    """The time in its id."""
+    since: datetime
+    """When it entered its state or, while scheduled, when it is due."""
     group: str | None
+    """Its group, or None."""
     priority: int
-    failures: int  # This and the next: since it was enqueued or last replayed.
+    """Its priority."""
+    failures: int
+    """Its failed attempts since it was enqueued or last replayed."""
     lost: int
+    """Its lost leases since it was enqueued or last replayed."""
     last_error: str | None
+    """Its last error, as text."""
     progress: str | None
+    """Its last report of progress, as text."""
     tags: dict[str, str]
-    started: datetime | None  # Its current or latest attempt.
+    """Its tags."""
+    started: datetime | None
+    """When its current or latest attempt started."""
     ended: datetime | None
-    attempts: int  # How many times it has run.
-    token: int  # Of its latest lease.
+    """When it ended."""
+    attempts: int
+    """How many times it has run."""
+    token: int
+    """The token of its latest lease."""
     lease_expired: bool
-    stranded: bool  # It died of a dependency, so it cannot be replayed itself.
-    dependants: int  # How many jobs depend on it directly, and still need it.
-    children: int  # How many unfinished children would be cancelled with it.
+    """Whether it is active under a lease that has run out."""
+    stranded: bool
+    """Whether it died because a dependency did, so that it cannot be replayed itself."""
+    dependants: int
+    """How many jobs depend on it directly, and still need it."""
+    children: int
+    """How many unfinished children would be cancelled with it."""
 
     @classmethod
     def of(cls, queue: str, job: Job) -> JobRow:
@@ -100,14 +124,24 @@ class JobRow:
 
 @dataclass(frozen=True)
 class JobPage:
+    """One page of a list, as `inspection.jobs` returns it."""
+
     jobs: list[JobRow]
-    cursor: str | None  # Pass it back for more. With a filter, even an empty page may have one.
+    """The jobs on this page."""
+    cursor: str | None
+    """Pass it back for the next page. With a filter, even an empty page may have one."""
     scanned: int
-    total: int  # In those states, whatever the filter.
+    """How many jobs were read to fill this page."""
+    total: int
+    """How many jobs are in the listed states, whatever the filter."""
     now: datetime
-    previous: str | None  # The cursor of the page before.
-    backwards: bool  # Whether it was read from its end, so that `previous` is what goes on.
-    sizes: dict[State, int]  # Of every state, whatever the filter.
+    """The server's time when this was read."""
+    previous: str | None
+    """The cursor of the page before."""
+    backwards: bool
+    """Whether the page was read from its end, so that `previous` continues the list."""
+    sizes: dict[State, int]
+    """How many jobs are in each state, whatever the filter."""
 
 
 def jobs(

@@ -17,17 +17,30 @@ SLOW_AFTER = 60.0
 
 @dataclass(frozen=True)
 class OutboxInfo:
-    id: str  # The same for all the workers that relay these rows.
+    """The backlog of one outbox, as its workers last reported it."""
+
+    id: str
+    """The same for all the workers that relay these rows."""
     name: str
-    waiting: int = 0  # Rows that have not been sent, failing ones included.
-    is_estimate: bool = False  # Only the first 10,000 are counted.
-    oldest: float = 0  # Seconds since the oldest was written.
-    failing: int = 0  # Rows that were refused, up to 10,000.
-    error: str = ""  # Of the oldest of those.
-    problem: str = ""  # Why a worker cannot use the table.
-    is_reachable: bool = True  # Some worker can. Otherwise the figures are unknown.
-    stranded: str = ""  # Another destination, whose rows nobody relays.
-    age: float = 0  # Seconds since it was measured.
+    """The outbox's name, for people."""
+    waiting: int = 0
+    """How many rows have not been sent, including failing ones."""
+    is_estimate: bool = False
+    """Whether there may be more, as only the first 10,000 are counted."""
+    oldest: float = 0
+    """The seconds since the oldest waiting row was written."""
+    failing: int = 0
+    """How many rows were refused, up to 10,000."""
+    error: str = ""
+    """The error of the oldest failing row."""
+    problem: str = ""
+    """Why a worker cannot use the table."""
+    is_reachable: bool = True
+    """Whether some worker can use the table. If not, the figures are unknown."""
+    stranded: str = ""
+    """Another destination, whose rows nobody relays."""
+    age: float = 0
+    """The seconds since this was measured."""
 
     def __str__(self) -> str:
         if not self.is_reachable:

@@ -26,31 +26,58 @@ __all__ = [
 
 @dataclass(frozen=True)
 class QueueSummary:
+    """One queue at one moment, as `summary` returns it."""
+
     name: str
-    counts: dict[State, int]  # Stored now. Completed and cancelled jobs expire; see the totals.
+    """The queue's name."""
+    counts: dict[State, int]
+    """The jobs stored now, by state. Completed and cancelled jobs expire; see the totals."""
     completed_total: int
+    """How many jobs have ever completed."""
     cancelled_total: int
-    failed_total: int  # Attempts, whether retried or not.
+    """How many jobs have ever been cancelled."""
+    failed_total: int
+    """How many attempts have ever failed, whether retried or not."""
     claimed_total: int
-    waited_total: float  # Seconds that the claimed jobs had been pending.
-    started_total: int  # Claims, less those whose jobs were given back unstarted.
-    started_waited_total: float  # Seconds that those had been pending.
-    suspended_total: int  # Runs that neither completed nor failed, as with a snooze or a wait.
-    oldest_age: float | None  # For how long the oldest pending job has been pending.
+    """How many claims there have ever been."""
+    waited_total: float
+    """The total seconds that the claimed jobs had been pending."""
+    started_total: int
+    """The claims, less those whose jobs were given back unstarted."""
+    started_waited_total: float
+    """The total seconds that those jobs had been pending."""
+    suspended_total: int
+    """The runs that neither completed nor failed, as with a snooze or a wait."""
+    oldest_age: float | None
+    """For how many seconds the oldest pending job has been pending."""
     demand: Demand
-    limiters: list[LimiterWait]  # The named ones that its jobs need.
-    recent: Rates | None  # Over the last minute. None if no worker has ever served it.
+    """How many jobs are running or could start."""
+    limiters: list[LimiterWait]
+    """The named limiters that its jobs need."""
+    recent: Rates | None
+    """Its rates over the last minute. None if no worker has ever served it."""
     limits: Limits
-    group_limits: Limits  # The default for each group.
+    """The limits of the whole queue."""
+    group_limits: Limits
+    """The default limits of each group."""
     dead_limit: DeadLimit
-    groups: int  # With pending jobs.
-    full_groups: int  # At their `max_pending`, among the 256 with the longest backlogs.
+    """How many dead jobs it keeps, and for how long."""
+    groups: int
+    """How many groups have pending jobs."""
+    full_groups: int
+    """How many of the 256 groups with the longest backlogs are at their `max_pending`."""
     schedules: int
-    workers: int  # Live, and not late.
+    """How many schedules it has."""
+    workers: int
+    """How many workers are live and not late."""
     status: model.StatusCounts
+    """Counts of late and lost workers, paused groups, failing schedules and the like."""
     kept_bytes: int
+    """The size of its stored outcomes."""
     kept_cap: int
+    """The most bytes of outcomes that it may keep."""
     now: datetime
+    """The server's time when this was read."""
 
     @property
     def is_full(self) -> bool:

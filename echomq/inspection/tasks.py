@@ -27,20 +27,32 @@ _SLOW = 0.01  # Seconds. A task that is quicker than this has not become slow.
 
 @dataclass(frozen=True)
 class TaskRates:
-    """One task, over the `seconds` that end `at`. Times are None if nothing ran."""
+    """What one task did in a period. Times are in seconds, and None if nothing ran."""
 
     at: datetime
+    """When the period ended."""
     seconds: float
+    """The length of the period."""
     completed: int
-    failed: int  # Attempts, whether retried or not.
+    """How many jobs completed."""
+    failed: int
+    """How many attempts failed, whether retried or not."""
     dead: int
+    """How many jobs died."""
     cancelled: int
-    throughput: float  # Jobs completed a second.
-    failure_rate: float | None  # Of the attempts that completed or failed, from 0 to 1.
+    """How many jobs were cancelled."""
+    throughput: float
+    """The jobs completed per second."""
+    failure_rate: float | None
+    """The share that failed of the attempts that completed or failed, from 0 to 1."""
     run_p50: float | None
+    """The median time that it ran."""
     run_p95: float | None
+    """The 95th percentile of the time that it ran."""
     wait_p50: float | None
+    """The median time that its jobs were pending."""
     wait_p95: float | None
+    """The 95th percentile of the time that its jobs were pending."""
 
     @classmethod
     def of(cls, period: Period, end: int) -> TaskRates:
@@ -62,14 +74,23 @@ class TaskRates:
 
 @dataclass(frozen=True)
 class TaskSummary:
-    name: str  # Empty for the tasks that are not known.
+    """One task, as `inspection.tasks` returns it."""
+
+    name: str
+    """The task's name. It is empty for the tasks that are not known."""
     queues: list[str]
-    totals: TaskTotals  # Over its lifetime.
-    recent: TaskRates  # Over the span, up to this moment.
+    """The names of the queues that it has run on."""
+    totals: TaskTotals
+    """Its lifetime counts."""
+    recent: TaskRates
+    """Its rates over the span, up to this moment."""
     # Its last quarter of the span, against the first half.
     is_failing_more: bool
+    """Whether its failure rate has clearly risen."""
     is_slower: bool
-    history: list[TaskRates]  # The span's finished periods, oldest first.
+    """Whether its run time has clearly risen."""
+    history: list[TaskRates]
+    """The span's finished periods, oldest first."""
 
 
 def _percentiles(histogram: Mapping[int, int]) -> tuple[float | None, float | None]:
@@ -131,8 +152,9 @@ def tasks(
         queues: The queues to read.
         span: How far back to look: "5m", "1h" or "6h".
         name: Return only the task with this name.
-        sort: The order. By default, the tasks that have changed for the worse come first, and then
-            those with the most failures.
+        sort: "name", "throughput", "failures", "dead", "run-p50", "run-p95", "wait-p50" or
+            "wait-p95". With "change", the tasks that have changed for the worse come first, and
+            then those with the most failures.
         histories: Only the tasks in this slice of the result have their `history` filled in.
     """
     for option, given, choices in (("span", span, SPANS), ("sort", sort, ORDERS)):

@@ -169,9 +169,13 @@ class TaskTotals(NamedTuple):
     """One task's lifetime counts."""
 
     completed: int = 0
+    """How many jobs completed."""
     cancelled: int = 0
+    """How many jobs were cancelled."""
     dead: int = 0
-    failed: int = 0  # Attempts, whether retried or not.
+    """How many jobs died."""
+    failed: int = 0
+    """How many attempts failed, whether retried or not."""
 
 
 class Period(NamedTuple):
