@@ -15,6 +15,7 @@ from echomq.queue import validation
 from echomq.tasks import envelope
 from echomq.tasks.app import App
 from echomq.tasks.codec import Classless
+from echomq.tasks.codec.values import Unknown
 from echomq.tasks.context import Stop
 from echomq.tasks.ownership import short_hash
 from echomq.tasks.retries import Backoff, Fail, Retry, Snooze, leaves
@@ -107,6 +108,8 @@ def classify(run: Run, error: BaseException, *, with_text: bool = True) -> Nack:
         )
     if isinstance(error, Misfit) or _is_misfit(run, error):
         return _put_off(run, f"cannot take its arguments ({error})")
+    if run.records_used and all(type(part) is Unknown for part in parts):
+        return _put_off(run, f"cannot read a value that was saved for it ({parts[0]})")
     if isinstance(error, Snooze):
         return run.nack_as(NackKind.RELEASE, error.delay, Ending.SNOOZED)
     failure = error

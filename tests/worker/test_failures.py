@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import threading
-from dataclasses import make_dataclass
+from dataclasses import dataclass, make_dataclass
 from enum import Enum
 from unittest import mock
 
@@ -153,6 +153,31 @@ class TestARollingDeploy:
         assert "cannot take its arguments" in status.last_error
         clock.advance(1)
         Worker(ship.app).run(burst=True)
+        assert handle.result(0) == 1
+
+    def test_a_saved_step_of_a_class_that_this_version_lacks_is_put_off(self, app, clock, drain):
+        @dataclass
+        class Style: ...
+
+        def new_style() -> Style:
+            return Style()
+
+        def job(choose):
+            current().step("choose", choose)
+            current().sleep("wait", 1)
+            return current().attempt
+
+        newer = App(app.bus)
+        app.task(lambda: job(lambda: None), name="ship", retries=0)
+        handle = newer.task(lambda: job(new_style), name="ship", retries=0).enqueue()
+        Worker(newer).run(burst=True)
+        clock.advance(1)
+        drain()
+        status = handle.status()
+        assert (status.state, status.failures) == ("scheduled", 0)
+        assert "cannot read a value that was saved" in status.last_error
+        clock.advance(1)
+        Worker(newer).run(burst=True)
         assert handle.result(0) == 1
 
     def test_a_type_error_of_the_handlers_own_is_a_failure(self, app, drain):
