@@ -18,7 +18,7 @@ SECTIONS = {
     "Integrate": "guides/transactions guides/services guides/django guides/fastapi guides/tracing",
     "Run in production": """guides/production guides/workers guides/servers guides/memory
         guides/deploying guides/changing-tasks guides/dashboard guides/troubleshooting guides/*""",
-    "Explanation": "explanation/guarantees explanation/model explanation/*",
+    "Explanation": "explanation/how-it-works explanation/guarantees explanation/*",
     "Reference": "reference/api/index reference/cli reference/* glossary",
     "Project": "changelog development *",
 }

@@ -146,6 +146,16 @@ def test_the_enqueue_script_takes_options(app, evaluate, prefix):
     assert app.tasks["echo"].using(unique="k").enqueue(0).id == id
 
 
+def test_a_number_repeats_a_run_in_a_call_of_1000_payloads(app, evaluate, prefix):
+    evaluate("register", "default", evaluate("number", "default"))
+    runs = [[{"group": "a"}, 1], [{"group": "b", "cost": 2}, 1], *[1, 2] * 499]
+    request = msgpack.packb([f"{prefix}:events:0", 0, runs])
+    reply = evaluate("enqueue", 1, 60_000, "", request, *['["echo"]'] * 1000)
+    ids = msgpack.unpackb(reply)[0].split()
+    jobs = {job.id: job for job in app.queue().jobs("pending", limit=1000)}
+    assert [(jobs[id].group, jobs[id].cost) for id in ids] == [("a", 1), ("b", 2)] * 500
+
+
 @pytest.fixture
 def enqueue(evaluate, prefix):
     """Sends one `echo` for each set of options, and gives the ids."""
