@@ -25,6 +25,7 @@ from echomq.model.state import Draft, Holder, LimiterState, Log, Rate, SharedLim
 from echomq.model.tuning import (
     BATCH,
     LONGEST_PACED,
+    MOST_PACED,
     OUTAGE,
     PACED_PARTS,
     PARTS_PER_WINDOW,
@@ -85,7 +86,7 @@ class Usage:
         """How much cost one part has, if it is paced."""
         amount, window = self.rates[0] if self.rates else (0, 0)
         is_paced = self.may_pace and SHORTEST_PACED <= window <= LONGEST_PACED
-        return -(-amount // PACED_PARTS) if is_paced else FOREVER
+        return -(-amount // PACED_PARTS) if is_paced and amount <= MOST_PACED else FOREVER
 
     @property
     def part_left(self) -> int:

@@ -32,6 +32,7 @@ PACED_PARTS = 5
 PARTS_PER_WINDOW = 7
 LONGEST_PACED = 2 * SECOND
 SHORTEST_PACED = SECOND // 2
+MOST_PACED = 100  # A larger amount is left whole, as spreading it out delays a short backlog.
 # A waiter is woken when there is room. In case that is lost, it asks again after so long:
 ASK_AGAIN = SECOND  # for a place or a pause;
 ASK_AGAIN_FOR_RATE = 10 * SECOND

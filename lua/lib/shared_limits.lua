@@ -95,7 +95,7 @@ end
 function part_of(limiter)
   local rate = limiter.may_pace and limiter.rates[1]
   local is_paced = rate and SHORTEST_PACED <= rate[2] and rate[2] <= LONGEST_PACED
-  return is_paced and math.ceil(rate[1] / PACED_PARTS) or FOREVER
+  return is_paced and rate[1] <= MOST_PACED and math.ceil(rate[1] / PACED_PARTS) or FOREVER
 end
 
 function part_left(limiter)

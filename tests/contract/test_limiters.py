@@ -166,6 +166,16 @@ def test_a_paced_rate_gives_each_queue_a_turn_well_within_a_window_and_loses_not
         assert max(b - a for a, b in pairwise(tick for tick in each if tick >= 200)) <= 75
 
 
+def test_a_large_rate_is_not_paced(site, clock):
+    site.limit("api", rate="101/s")
+    site.terms = (), 0, 0, True
+    site.add("a", "api", count=300)
+    worker = site.worker()
+    assert len(worker.run(200)) == 101
+    clock.advance(1)
+    assert len(worker.run(200)) == 101
+
+
 def test_a_job_with_two_paced_limiters_is_not_starved(site, clock):
     site.terms = (), 0, 0, True
     for name in "xy":
