@@ -56,6 +56,7 @@ _QUICK = 0.01
 # Every idle worker learns of a refusal's timer, and one is enough to ask. So one that asked in vain
 # lets the others go first, by so long and at most a tenth of the wait, for so many seconds.
 _GIVE_WAY, _GIVE_WAY_FOR = 0.03, 30.0
+_ONE_OPENING = 0.25  # A refusal this soon after a grant only ends the same opening.
 _OUTAGE_GRACE = 12 * SECOND  # Other holders may be waiting out a timeout.
 _MOST_HOLDINGS = 4 * BATCH  # In one command.
 _NO_GRANTS: Grants = {}
@@ -81,7 +82,7 @@ class Permits:
         self._stored: dict[str, tuple[int, int] | None] = {}  # By limiter. None is not known.
         self._starts: Counter[str] = Counter()  # Cost that has started and is not reported.
         self._has_declared = False
-        self._gives_way_until = 0.0
+        self._granted_at = self._gives_way_until = 0.0
         self._renewed_at = self._down_since = self._round_trip = 0.0
         self._lag = limiters.LAG / SECOND
 
@@ -296,7 +297,10 @@ class Permits:
         if not wanted:
             return []
         self._lag = min(limiters.LAG, (taken.window or math.inf) / WINDOW_PER_LAG) / SECOND
-        self._gives_way_until = 0.0 if any(taken.granted) else asked_at + _GIVE_WAY_FOR
+        if any(taken.granted):
+            self._granted_at, self._gives_way_until = asked_at, 0.0
+        elif asked_at > self._granted_at + _ONE_OPENING:  # Or none might be left to go first.
+            self._gives_way_until = asked_at + _GIVE_WAY_FOR
         too_costly = {position: (id, most) for position, id, most in taken.too_costly}
         permits, grants, until = [], dict[str, Grant](), asked_at + self._lease / SECOND
         for position, (permit, ask, jobs) in enumerate(
