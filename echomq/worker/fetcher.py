@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from echomq.backends.base import Request, Waiter
 from echomq.errors import StoreError
-from echomq.model import Answer, Completion, Exchange, Exchanged, Nack, Verdict
+from echomq.model import Answer, Completion, Exchange, Exchanged, Job, Nack, Verdict
 from echomq.model.job import SECOND
 from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
 from echomq.queue.queue import report_missing
@@ -47,6 +47,8 @@ _HEAD_START = 0.0002  # For a job to begin, with no rival for the GIL.
 _UNCOVERED = 0.05  # How often an idle queue is polled until a wait is free for it.
 _LEAVE_WITHIN = 1.0  # For the outcomes that are left at the exit.
 _TINY_JOB = 0.0005  # One that ends this soon is waited for.
+_ONE_WRITE = 64_000  # A server writes about 64 KiB to one client at a time.
+_ROW_OVERHEAD = 70
 _NOTHING = contextlib.nullcontext()
 
 
@@ -182,6 +184,7 @@ class Fetcher:
             more = reply.more or (is_full and bool(reply.wake)) or is_resend
             more = more or is_second or self._is_in_flight(queue)  # Either reply may be the older.
             self._take(queue, reply, more, bool(runs), began, command.answer, not asks_first)
+            queue.batch_size = _overlapping_size(reply.jobs) if is_overlapped else BATCH
             if runs:
                 queue.timings.add(runs, command.tasks)
             queue.held.difference_update(runs)
@@ -369,6 +372,15 @@ class Fetcher:
                 return None
             self._is_blocking = True
             return self._prepare(queue, share, self._shared.permits[queue].empty_answer)
+
+
+def _overlapping_size(jobs: Sequence[Job]) -> int:
+    """How many such jobs the server can send before it turns to the other exchange.
+
+    The rest of a longer reply would wait for that script, and both would then come together.
+    """
+    count = _ONE_WRITE // (len(jobs[-1].payload) + _ROW_OVERHEAD) if jobs else BATCH
+    return count if BATCH // 3 <= count < BATCH else BATCH
 
 
 def _take_outcomes(queue: ServedQueue) -> tuple[list[Run], list[Completion], list[Nack]]:

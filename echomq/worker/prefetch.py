@@ -65,7 +65,7 @@ class Prefetch:
                 )
             if not (must or want or prefetch):
                 return None
-            prefetch = min(prefetch, BATCH - want)
+            prefetch = min(prefetch, max(queue.batch_size - want, 0))
             first = self._reserved.get(queue, Reservation(0, 0, now))
             self._reserved[queue] = Reservation(
                 first.want + want, first.prefetch + prefetch, first.at

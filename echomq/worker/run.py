@@ -15,6 +15,7 @@ from echomq import model
 from echomq.backends.base import Backend, Request
 from echomq.errors import EchoMQError, QueueFull, StoreError, StoreFull
 from echomq.model import Channel, Exchange, Job, Nack, NackKind, limits
+from echomq.model.tuning import BATCH
 from echomq.queue import Queue
 from echomq.queue.backpressure import RoomWait
 from echomq.queue.budget import is_out_of_memory
@@ -75,6 +76,7 @@ class ServedQueue:
 
         # Its fetcher's.
         self.more = True  # There may be work, so there is no need to wait for a marker.
+        self.batch_size = BATCH  # What a claim is filled up to by its prefetch.
         self.poll_at = 0.0
         self.reap_due = False
         self.reaping = ReapLimit()
