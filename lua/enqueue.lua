@@ -8,10 +8,14 @@
 -- Uses: admission, backpressure, needs, request, rows, store
 
 -- Only another language's producer can fail this, so the model has no such check.
-for _, run in ipairs((fields())) do
-  local options = type(run) == 'table' and run[1]
-  local fault = options and (options.needs or options.costs)
-    and fault_in_needs(options.needs, options.costs)
+local given_runs = fields()
+for _, run in ipairs(given_runs) do
+  local fault
+  if type(run) ~= 'table' then
+    fault = type(given_runs[run]) ~= 'table' and 'a number must be the position of a run'
+  elseif run[1].needs or run[1].costs then
+    fault = fault_in_needs(run[1].needs, run[1].costs)
+  end
   if fault then return redis.error_reply('ECHOMQ_ARGUMENTS ' .. fault) end
 end
 

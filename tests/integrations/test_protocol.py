@@ -156,6 +156,15 @@ def test_a_number_repeats_a_run_in_a_call_of_1000_payloads(app, evaluate, prefix
     assert [(jobs[id].group, jobs[id].cost) for id in ids] == [("a", 1), ("b", 2)] * 500
 
 
+@pytest.mark.parametrize("position", [0, 2, 3, "1"])
+def test_a_number_that_is_no_run_is_refused_with_nothing_written(app, evaluate, prefix, position):
+    evaluate("register", "default", evaluate("number", "default"))
+    request = msgpack.packb([f"{prefix}:events:0", 0, [[{}, 1], position]])
+    with pytest.raises(redis.ResponseError, match=r"^ECHOMQ_ARGUMENTS .*position of a run"):
+        evaluate("enqueue", 1, 60_000, "", request, "[]", "[]")
+    assert not any(app.queue().counts())
+
+
 @pytest.fixture
 def enqueue(evaluate, prefix):
     """Sends one `echo` for each set of options, and gives the ids."""

@@ -112,9 +112,9 @@ def test_a_queue_that_cannot_forget_blocks_no_other(app, outbox, echo, monkeypat
 def test_large_rows_are_read_a_few_at_a_time_and_in_order(app, outbox, echo, monkeypatch):
     sizes, send = [], outbox.current_relay.send
 
-    def measured(rows, marks):
+    def measured(rows, *rest):
         sizes.append(sum(len(row.body) for row in rows))
-        return send(rows, marks)
+        return send(rows, *rest)
 
     monkeypatch.setattr(outbox.current_relay, "send", measured)
     leave(outbox, [echo.prepare(n, "x" * (n % 2) * 100_000) for n in range(40)])

@@ -61,7 +61,7 @@ def test_two_apps_on_their_own_queues_keep_to_one_rate(url):
     handles = []
     for app, queue in zip(apps, "ab", strict=True):
         call = app.task(
-            lambda: starts.append(time.monotonic()),
+            lambda: starts.append(current().started),  # Its thread may be held up after that.
             name="call",
             queue=queue,
             limits=[app.limiter("api")],
