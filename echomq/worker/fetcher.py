@@ -94,7 +94,7 @@ class Fetcher:
     def serve(self, is_second: bool = False) -> None:
         while not self._shared.lifecycle.over.is_set():
             with self.lock:
-                if is_second and not self._prefetch.is_at_most:
+                if is_second and not self._prefetch.is_large:
                     self._has_second = False
                     return self._event.set()
                 back_at = self._sleeps_until = self._turn()
@@ -149,7 +149,7 @@ class Fetcher:
     def _exchange(self, queue: ServedQueue, must: bool) -> None:
         began, permits = time.monotonic(), self._shared.permits[queue]
         is_usual = queue.more and not (queue.unanswered or permits.is_used)
-        may_overlap = is_usual and self._prefetch.is_at_most
+        may_overlap = is_usual and self._prefetch.is_large
         is_second = bool(self._in_flight) and self._is_in_flight(queue)
         if is_second and not may_overlap:
             return
@@ -177,7 +177,7 @@ class Fetcher:
             self._note_outage(queue, sent, error)
         now = time.monotonic()
         # Short jobs wait for the take, so that they run during the next exchange, which is longer.
-        asks_first = bool(reply and reply.wanted and permits.is_quick and self._prefetch.is_at_most)
+        asks_first = bool(reply and reply.wanted and permits.is_quick and self._prefetch.is_large)
         if reply:
             # With no room, a marker that it sets is for other workers: it must not wait on that.
             is_full = not share.want and (queue.more or 0 < reply.wake <= reply.now + SECOND)

@@ -19,7 +19,7 @@ from echomq.worker.slots import Slots
 
 SLOW = 0.05  # An exchange that takes longer, and several times the best round trip, is slow.
 
-_MOST = 2 * BATCH  # One batch runs while the next is on its way.
+_MOST = 3 * BATCH  # One batch runs while the next two are on their way.
 _REFILL = 0.004  # About how long a busy worker takes to settle jobs and start the next.
 _DOZENS = 64
 _SPAN = 0.02  # Prefetched jobs should all have started within this long.
@@ -73,9 +73,9 @@ class Prefetch:
             return Reservation(want, prefetch, now)
 
     @property
-    def is_at_most(self) -> bool:
+    def is_large(self) -> bool:
         """Whether jobs are so short, and so many, that two exchanges at once would pay."""
-        return self._prefetch == _MOST and self._slots.concurrency > 1
+        return self._prefetch >= 2 * BATCH and self._slots.concurrency > 1
 
     def reserve_all(self, now: float) -> Reservation | None:
         """For a blocking fetch: every slot, however long it takes, if the worker is idle."""
@@ -160,7 +160,7 @@ class Prefetch:
         want = max(min(free - min(slow, slots.concurrency // 2), self._most, BATCH), 0)
         if want:
             prefetch = max(prefetch, self._dispatcher.wanted)
-        elif prefetch < self._prefetch // 2:  # A few at a time would be dear.
+        elif prefetch < min(self._prefetch // 2, BATCH):  # A few at a time would be dear.
             prefetch = 0
         want = int(min(want, quota))
         return want, int(min(max(prefetch, 0), quota - want))

@@ -27,7 +27,7 @@ from echomq.worker.logs import logger
 from echomq.worker.run import Run
 from echomq.worker.slots import Slots
 
-_TURN = 0.003  # How long jobs that never wait may keep the loop from everything else.
+_TURN = 0.0005  # How long jobs that never wait keep the loop, and the GIL, from everything else.
 _BLOCKED = 1.0
 _PING_EVERY = 0.25
 
