@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from contextlib import nullcontext
 from datetime import UTC, datetime
@@ -30,6 +31,7 @@ from echomq.worker.runtime import Host
 from echomq.worker.worker import Worker, WornOut
 
 _MOST_SKIPS = 10_000
+_DRAIN_GRACE = 2.0  # Another thread has this long to start a drain that the test waits for.
 
 
 class FakeClock:
@@ -98,9 +100,14 @@ class Kit:
         self.clock = FakeClock(start)
         self.errors: list[BaseException] = []  # What handlers raised, oldest first.
         self._broker = Broker(clock=self.clock)
+        self._draining = threading.Event()
 
     def __enter__(self) -> Self:
-        self._previous = self.app.use(Bus(self._broker))
+        bus, thread = Bus(self._broker), threading.current_thread()
+        bus.watcher.is_stalled = lambda: (
+            threading.current_thread() is thread and not self._draining.wait(_DRAIN_GRACE)
+        )
+        self._previous = self.app.use(bus)
         queues = {*self.app.declared_queues(), *self.app.remotes.by_queue}
         for queue in sorted(queues):  # Schedules count from now, as if deployed.
             listing = Listing(self.app, self.app.queue(queue), "kit")
@@ -167,7 +174,8 @@ class Kit:
         Args:
             raises: Afterwards, raise the first exception that a task raised. Pass False to test
                 retries and failures, and read `errors`.
-            skip_waits: Move the clock to each delay, retry and sleep, until none is left.
+            skip_waits: Move the clock to each delay, retry, sleep, rate limit and hold, until
+                none is left.
 
         Returns:
             How many attempts ran.
@@ -178,8 +186,12 @@ class Kit:
 
     @twin_of(drain)
     async def adrain(self, *, raises: bool = True, skip_waits: bool = False) -> int:
-        async with self.app.framework.draining() if self.app.framework else nullcontext():
-            return await self._drain(raises, skip_waits)
+        self._draining.set()
+        try:
+            async with self.app.framework.draining() if self.app.framework else nullcontext():
+                return await self._drain(raises, skip_waits)
+        finally:
+            self._draining.clear()
 
     async def _drain(self, raises: bool, skip_waits: bool) -> int:
         runs: list[BaseException | None] = []

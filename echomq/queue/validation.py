@@ -69,7 +69,7 @@ class SharedOptions(TypedDict, total=False):
     A duplicate is one with the same `unique` key. Its arguments replace those of the waiting job.
     """
     max_wait: Duration | None
-    """The longest that `debounce` can put a job off. The default is ten times `debounce`."""
+    """The longest that `debounce` can delay a job. The default is ten times `debounce`."""
 
 
 class JobOptions(SharedOptions, total=False):

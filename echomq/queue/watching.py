@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
@@ -80,6 +81,8 @@ class Watcher:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._waiters = ProcessLocal(_Waiters)
+        # The test kit sets this. It says whether a thread that blocks now would never be woken.
+        self.is_stalled: Callable[[], bool] = lambda: False
 
     async def changes(
         self,
@@ -110,6 +113,13 @@ class Watcher:
                     await before_waiting([*unfinished])
                     before_waiting = None
                 elif not waiter.changes:
+                    is_endless = style.blocking and deadline == math.inf
+                    if is_endless and self.is_stalled() and not waiter.changes:
+                        raise ResultTimeout(
+                            f"{next(iter(unfinished))[1]} has not ended, and under the test kit "
+                            "jobs run only in kit.drain(). Call that first; if the job still "
+                            "waits, handle.why() says why"
+                        )
                     await waiter.event.wait(min(deadline, waiter.recheck_at) - now)
         finally:
             waiters.remove(waiter, all_keys)

@@ -36,7 +36,8 @@ class Snooze(EchoMQError):
     """Raise this in a task to run the job again later, without spending a retry.
 
     Args:
-        delay: How long to wait.
+        delay: How long to wait. With none, the job runs again as soon as its limits and holds
+            allow.
     """
 
     def __init__(self, delay: Duration = 0) -> None:
