@@ -7,9 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from echomq import JobCancelled, JobFailed, gather, inspection
+from echomq import JobCancelled, JobFailed, current, gather, inspection
 from echomq.model import State
+from echomq.worker import fetcher, timeouts
+from echomq.worker.executors import processes, series
 from echomq.worker.executors.series import Planner
+from echomq.worker.prefetch import Prefetch
 from echomq.worker.slots import Slots
 from tests.support import PATIENCE, reaches
 from tests.worker import jobs
@@ -156,6 +159,31 @@ def test_a_job_that_loses_its_lease_takes_no_other_with_it(site):
 def test_a_child_runs_no_more_than_its_most_jobs(site):
     assert_ran_once(site, start_series(site, ["ok"] * 6, "--max-jobs-per-child", 4))
     assert max(Counter(start.pid for start in site.events("start")).values()) == 4
+
+
+def test_the_worker_learns_how_many_steps_each_job_saved(app, drain, monkeypatch):
+    """That bounds how many records one exchange deletes."""
+    used, take = {}, fetcher._take_outcomes
+
+    def note(queue):
+        outcomes = take(queue)
+        used.update((run.id, run.records_used) for run in outcomes[0])
+        return outcomes
+
+    monkeypatch.setattr(fetcher, "_take_outcomes", note)
+    monkeypatch.setattr(series, "_SPAN", 1000)
+    monkeypatch.setattr(processes, "RECALL_AFTER", 1000)
+    monkeypatch.setattr(timeouts, "START_WITHIN", 1000)
+    monkeypatch.setattr(Prefetch, "_prefetch", property(lambda _: 64, lambda *_: None), False)
+
+    @app.task(executor="process", keep=0)
+    def take_steps(count):
+        for n in range(count):
+            current().step(str(n), int)
+
+    handles = app.enqueue_many(map(take_steps.prepare, range(1, 6)))
+    drain(concurrency=1)
+    assert [used[id] for id in ids(handles)] == [1, 2, 3, 4, 5]
 
 
 def test_children_end_in_silence_when_their_worker_is_killed(site):

@@ -147,7 +147,8 @@ class _InChild(Executor):
             took = time.monotonic() - began
             if is_last or not self._side.move_on(took, run):
                 break
-        self.tell("done", took, *((each.result, each.nack) for each in run.members or (run,)))
+        outcomes = ((each.result, each.nack, each.records_used) for each in run.members or (run,))
+        self.tell("done", took, *outcomes)
         return True
 
     def wake(self) -> None:

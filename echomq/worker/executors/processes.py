@@ -194,7 +194,7 @@ class Processes(Threads):
                 if kind == "done":
                     took, *outcomes = body
                     for member, outcome in zip(members, outcomes, strict=True):
-                        member.result, member.nack = outcome
+                        member.result, member.nack, member.records_used = outcome
                     run.started = max(run.started, time.monotonic() - took)
                     planner.note(run, math.inf if has_asked else took)
                     return None
@@ -217,7 +217,7 @@ class Processes(Threads):
                 elif kind == "broken":
                     return _reap_broken(process, *body)
         if series and not run.stop and (outcome := series.last_outcome()):
-            _, run.result, run.nack = outcome  # It died between two jobs.
+            _, run.result, run.nack, run.records_used = outcome  # It died between two jobs.
             process.reap()
             return None
         ending = process.reap(0 if run.stop else 1)

@@ -30,7 +30,7 @@ from echomq.tasks.context import Stop
 from echomq.worker.run import AnyTask, Run
 from echomq.worker.slots import Slots
 
-Outcome = tuple[float, bytes, Nack | None]  # Seconds taken, result and nack.
+Outcome = tuple[float, bytes, Nack | None, int]  # Seconds taken, result, nack and records used.
 
 RECALL_AFTER = 0.01  # No job waits for longer behind a slow one.
 _SPAN = 0.004  # About how long a series should take.
@@ -38,7 +38,7 @@ _PER_ARGUMENT_BYTE = _SPAN / (128 << 10)  # So that a series fits in a socket's 
 _PER_RESULT_BYTE = _SPAN / (64 << 10)  # and its results in a pipe's.
 _LONG = 2 * _SPAN  # No job counts for more, so a task's rare slow job is soon forgotten.
 _READ = 64 << 10
-_HEAD = struct.Struct("dII")  # Of an outcome: seconds, and the sizes of its result and nack.
+_HEAD = struct.Struct("dIII")  # Of an outcome: seconds, records, and the sizes of result and nack.
 
 
 class SideChannel:
@@ -74,11 +74,11 @@ class SideChannel:
         data, outcomes = _read_all(self._outcomes.fileno()), []
         end, size, head = 0, len(data), _HEAD.size
         while (start := end + head) <= size:
-            took, result_size, nack_size = _HEAD.unpack_from(data, end)
+            took, records, result_size, nack_size = _HEAD.unpack_from(data, end)
             middle = start + result_size
             if (end := middle + nack_size) <= size:
                 nack = pickle.loads(data[middle:end]) if nack_size else None
-                outcomes.append((took, data[start:middle], nack))
+                outcomes.append((took, data[start:middle], nack, records))
         return outcomes
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class FarSide:
     def move_on(self, took: float, run: Run) -> bool:
         """Leave a run's outcome and take a ticket. False if the series ends here."""
         nack = pickle.dumps(run.nack) if run.nack else b""
-        data = _HEAD.pack(took, len(run.result), len(nack)) + run.result + nack
+        data = _HEAD.pack(took, run.records_used, len(run.result), len(nack)) + run.result + nack
         try:
             return os.write(self._outcomes, data) == len(data) and bool(os.read(self._tickets, 1))
         except OSError:
@@ -178,7 +178,7 @@ class Series:
         outcomes = self._side.read_outcomes()
         run.interrupt, self._unused = None, outcomes[len(others) :]
         for following, outcome in zip(others, outcomes[: len(others)], strict=True):
-            took, run.result, run.nack = outcome
+            took, run.result, run.nack, run.records_used = outcome
             planner.note(run, took)
             following.started = run.started + took
             run.started = time.monotonic() - took  # As `finish` takes the time from this.
