@@ -20,7 +20,7 @@ from echomq.backends.base import Request, Waiter
 from echomq.errors import StoreError
 from echomq.model import Answer, Completion, Exchange, Exchanged, Job, Nack, Verdict
 from echomq.model.job import SECOND
-from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE
+from echomq.model.tuning import BATCH, BYTES, RECORDS_AT_ONCE, WAKE_AGAIN
 from echomq.queue.queue import report_missing
 from echomq.styles import BLOCKING, ThreadEvent, block
 from echomq.worker import logs
@@ -187,11 +187,12 @@ class Fetcher:
             queue.batch_size = _overlapping_size(reply.jobs) if is_overlapped else BATCH
             if runs:
                 queue.timings.add(runs, command.tasks)
-            queue.held.difference_update(runs)
+            # Another thread may be deciding whether a burst is over, and it takes no lock.
             if runs or reply.jobs:
                 queue.busy_at = now
-            else:
+            elif not queue.more:
                 queue.empty_at = began
+            queue.held.difference_update(runs)
             queue.is_due |= is_resend  # That reply may be an old one.
             _log_refusals(reply.refused, command, is_resend)
         had_permits = bool(command.answer and command.answer.permits)
@@ -275,6 +276,9 @@ class Fetcher:
         wait = 0.1 if reply.reap_due else self._poll_interval(queue, now)
         if reply.wake:
             wait = min(shared.permits[queue].delayed((reply.wake - reply.now) / SECOND, now), wait)
+        if answer and answer.refused and 0 < reply.wake <= reply.now + WAKE_AGAIN:
+            # A wake-up may have overtaken the refusal, so a burst has to ask again.
+            queue.due_back_at = max(queue.due_back_at, now + wait)
         queue.poll_at = now + wait
         report_missing(queue.name, reply)
         if reply.schedule_due:

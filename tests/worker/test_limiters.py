@@ -269,6 +269,22 @@ def test_code_outside_a_job_takes_from_the_same_budget(app, drain):
     assert (handle.status().state, api.status().used) == ("completed", {"10/h": 5})
 
 
+def test_a_burst_runs_a_job_whose_wake_up_overtook_its_refusal(app, drain):
+    app.use(backend := Tap(app.bus.backend))
+    one = app.limiter("one", concurrency=1)
+    handle = app.task(lambda: 1, name="call", limits=[one]).enqueue()
+
+    def free_the_place(queue, command, sent):
+        if type(command) is model.Exchange and command.answer and command.answer.refused:
+            place.close()
+
+    with contextlib.ExitStack() as place:
+        place.enter_context(one.acquire())
+        backend.hook = free_the_place
+        drain()
+    assert handle.status().state == "completed"
+
+
 def test_a_block_whose_permit_comes_late_asks_again(app):
     api, tap, grants = app.limiter("api", rate="10/h", concurrency=1), Tap(app.bus.backend), []
 
