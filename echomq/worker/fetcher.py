@@ -161,12 +161,11 @@ class Fetcher:
             # These count only if it had not been run.
             sent = sent._replace(command=sent.command._replace(want=share[0], prefetch=share[1]))
         else:
-            answer = None if is_second else permits.next_answer()
             asked = share
             if permits.is_used and share.want + share.prefetch == BATCH:
                 # No more is claimed than a batch, so the rest is room to name the next one.
                 asked = share._replace(prefetch=share.prefetch + BATCH)
-            sent = self._prepare(queue, asked, answer, *_take_outcomes(queue))
+            sent = self._prepare(queue, asked, permits.next_answer(), *_take_outcomes(queue))
         command, request, runs = sent
         request.began, request.deadline = began, began + self._backend.timeout
         is_overlapped = may_overlap and any(share[:2])
@@ -200,6 +199,8 @@ class Fetcher:
         if not is_second and (permits.is_used or (reply and reply.wanted)):
             permits.end_claim(command.answer)
             self._ask(queue, reply)
+        elif reply and reply.wanted:
+            permits.start()  # That ends the overlapping, so the next exchange can ask.
         if asks_first:
             self._shared.dispatcher.dispatch()
 

@@ -91,3 +91,23 @@ def test_a_stop_gives_back_the_jobs_of_both(drain):
 def test_a_worker_with_one_slot_has_one_in_flight(drain):
     backend, ran, _ = drain(concurrency=1)
     assert (backend.pairs, len(ran)) == (0, JOBS)
+
+
+def test_both_name_a_job_that_needs_a_limiter_in_mid_backlog(url):
+    """Else such a job waits for as long as the exchanges go on overlapping."""
+    ran, answers = [], []
+
+    class Noting(Pairing):
+        async def send_request(self, style, queue, command, request):
+            if type(command) is model.Exchange:
+                answers.append(command.answer)
+            return await super().send_request(style, queue, command, request)
+
+    with App() as app:
+        app.use(Bus(Noting(url, lambda count: count == 1 and urgent.enqueue(JOBS))))
+        task = app.task(lambda n: ran.append(n), name="note", keep=0)
+        urgent = task.using(priority=1, limits=[app.limiter("one", concurrency=1)])
+        app.enqueue_many(map(task.prepare, range(JOBS)))
+        Worker(app, ["first", "default"], concurrency=8).run(burst=True)
+    assert sorted(ran) == [*range(JOBS + 1)]
+    assert None not in answers
