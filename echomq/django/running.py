@@ -44,7 +44,11 @@ def handler_for(task: Any, sender: type) -> Callable[..., Any]:
 async def _run(style: Style, task: Any, sender: type, args: Any, kwargs: Any) -> Any:
     run: Any = current()
     result = await results.start_attempt(style, run, task, args, kwargs)
-    await _send_signal(style, signals.task_started, sender, result)
+    try:
+        await _send_signal(style, signals.task_started, sender, result)
+    except BaseException as error:  # A timeout or a stop can come while receivers run.
+        await _finish(style, run, sender, result, error)
+        raise
     context = [base.TaskContext(task_result=result)] if task.takes_context else []
     call = functools.partial(task.func, *context, *result.args, **result.kwargs)
     return await _call(style, run, sender, result, call)

@@ -196,6 +196,20 @@ def test_a_snooze_is_neither_an_attempt_nor_a_failure(shop, drain, heard):
     assert [status for name, _, status, _ in heard if name == "finished"] == ["SUCCESSFUL"]
 
 
+def test_a_timeout_in_a_receiver_of_the_start_also_finishes_the_task(shop, configure, drain, heard):
+    async def hang(**_):
+        await asyncio.Event().wait()
+
+    configure(timeout=0.05)
+    signals.task_started.connect(hang)
+    try:
+        drain(result := shop.hang.enqueue())
+    finally:
+        signals.task_started.disconnect(hang)
+    assert [error.exception_class for error in result.errors] == [echomq.JobTimeout]
+    assert ("finished", result.id, "FAILED") in [each[:3] for each in heard]
+
+
 def test_a_timeout_fails_the_task(shop, configure, drain, heard):
     configure(timeout=0.05)
     drain(result := shop.hang.enqueue())
