@@ -96,6 +96,10 @@ class Image:
 
 def start(stack, command, **options):
     def kill():
+        if process.poll() is None:  # tini gives its child a process group of its own.
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
