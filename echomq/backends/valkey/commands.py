@@ -259,7 +259,7 @@ def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _verdict(value: bytes, *_: Any) -> Verdict:
-    return Verdict(value.decode())
+    return _VERDICTS[value]
 
 
 def _each_verdict(value: list[bytes], *_: Any) -> list[Verdict]:
@@ -267,7 +267,7 @@ def _each_verdict(value: list[bytes], *_: Any) -> list[Verdict]:
 
 
 def _verdicts(value: Any, *_: Any) -> model.Verdicts:
-    return model.Verdicts([_verdict(verdict) for verdict in value[0]], value[1])
+    return model.Verdicts(_each_verdict(value[0]), value[1])
 
 
 def _full(value: Any, *_: Any) -> model.Full | None:
